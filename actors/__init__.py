@@ -1,0 +1,1 @@
+"""The actors and their messages: the only owner of running state."""

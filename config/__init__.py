@@ -1,0 +1,1 @@
+"""The one typed schema, and the files and layers that fill it."""

@@ -1,0 +1,1 @@
+"""Records, tables, validation and snapshots. No I/O and no threads."""

@@ -1,0 +1,98 @@
+"""Every error that the package raises, sorted by who has to act."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class RpkiError(Exception):
+    """The base of all our errors. `code` is stable, for programs; the text is for people."""
+
+    code: str = "error"
+
+
+class Problem(NamedTuple):
+    """One thing that is wrong with a configuration, and where."""
+
+    path: tuple[str, ...]
+    message: str
+    origin: str | None = None
+    """The file or other layer that the value came from."""
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.origin, ".".join(self.path), self.message) if part)
+
+
+class ConfigurationError(RpkiError):
+    """A configuration was refused, and nothing of it was applied."""
+
+    code = "invalid_configuration"
+
+    def __init__(self, message: str, *, code: str | None = None, problems: Iterable[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = tuple(problems)
+        if code is not None:
+            self.code = code
+
+    @classmethod
+    def of(cls, problems: Iterable[Problem], *, code: str | None = None) -> "ConfigurationError":
+        """One error that lists all of `problems`, a line each."""
+        listed = tuple(problems)
+        return cls("\n".join(map(str, listed)), code=code, problems=listed)
+
+
+class ConfigurationConflictError(ConfigurationError):
+    """Someone else committed first. Read the config again, and decide again."""
+
+    code = "configuration_conflict"
+
+
+class ResourceLimitError(RpkiError):
+    """A limit was reached. The text names it."""
+
+    code = "resource_limit"
+
+
+class DataUnavailableError(RpkiError):
+    """There is no usable data to answer from. This is never the same as "not found"."""
+
+    code = "data_unavailable"
+
+
+class InvalidInputError(RpkiError, ValueError):
+    """A prefix, AS number, path or document is malformed. `row` is its index in a batch."""
+
+    code = "invalid_input"
+
+    def __init__(self, message: str, *, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class TransportError(RpkiError):
+    """A source could not be reached or read. The text names the cause and holds no credential."""
+
+    code = "transport_failed"
+
+
+class PersistenceError(RpkiError):
+    """The store could not be opened or written. What is in memory is not affected."""
+
+    code = "persistence_failed"
+
+
+class ResyncRequired(RpkiError):
+    """A subscription has lost events and has ended. Subscribe again, and start from its snapshot."""
+
+    code = "resync_required"
+
+
+class SnapshotGone(RpkiError):
+    """The snapshot that a token names is no longer retained. Start again from the current one."""
+
+    code = "snapshot_gone"
+
+
+class ClosedError(RpkiError):
+    """The object was closed, has died, or belongs to another process."""
+
+    code = "closed"

@@ -1,0 +1,1 @@
+"""The RPKI-to-Router protocol, both ends, without I/O."""

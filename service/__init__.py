@@ -1,0 +1,1 @@
+"""The outer application: command line, daemon, HTTP API and web page."""

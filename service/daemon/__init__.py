@@ -1,0 +1,1 @@
+"""The daemon: a supervisor with its config files and listeners."""

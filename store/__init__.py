@@ -1,0 +1,1 @@
+"""The last complete state, on disk."""

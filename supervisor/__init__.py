@@ -1,0 +1,1 @@
+"""RPKI data kept in sync from RTR caches and JSON exports, and routes validated against it."""
