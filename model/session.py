@@ -1,0 +1,21 @@
+"""Where an RTR client stands with its cache, and the intervals that the cache has set."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """Names one set of records. It means nothing in another protocol version, or on another cache."""
+
+    version: int
+    session_id: int
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timers:
+    """The intervals of an End of Data, in seconds. The defaults are the protocol's."""
+
+    refresh: int = 3600
+    retry: int = 600
+    expire: int = 7200
