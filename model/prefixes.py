@@ -1,0 +1,167 @@
+"""IP prefixes, one at a time and as columns."""
+
+import ipaddress
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.columns import Column, as_list, shown
+from rpki_supervisor.model.errors import InvalidInputError
+
+Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
+PrefixLike: TypeAlias = str | Network | ipaddress.IPv4Address | ipaddress.IPv6Address
+
+BITS: Final = {4: 32, 6: 128}
+LENGTHS: Final = {family: {str(n): n for n in range(bits + 1)} for family, bits in BITS.items()}
+"""Every spelling of a length. `int()` would also take signs, underscores and other scripts' digits."""
+
+AF_INET: Final = int(socket.AF_INET)
+AF_INET6: Final = int(socket.AF_INET6)
+
+HIGH_MASKS: Final = np.array([2**64 - 2 ** max(64 - n, 0) for n in range(256)], np.uint64)
+LOW_MASKS: Final = np.array([2**64 - 2 ** min(max(128 - n, 0), 64) for n in range(256)], np.uint64)
+
+_IP_TYPES: Final = (
+    ipaddress.IPv4Network,
+    ipaddress.IPv6Network,
+    ipaddress.IPv4Address,
+    ipaddress.IPv6Address,
+)
+
+
+def _portable_pton(family: int, text: str) -> bytes:
+    if "%" in text:
+        raise ValueError("a prefix has no zone")
+    return (ipaddress.IPv4Address if family == AF_INET else ipaddress.IPv6Address)(text).packed
+
+
+def _strict_pton() -> Callable[[int, str], bytes]:
+    """The system's fast parser, unless it takes leading zeros or zones, as that of macOS does."""
+    for family, text in (AF_INET, "010.0.0.0"), (AF_INET6, "00001::"), (AF_INET6, "fe80::1%1"):
+        try:
+            socket.inet_pton(family, text)
+        except OSError:
+            continue
+        return _portable_pton
+    return socket.inet_pton
+
+
+pack_address: Final = _strict_pton()
+
+
+def split_prefix(value: object) -> tuple[int, int, int]:
+    """Family (4 or 6), address as written, and length. Raises `InvalidInputError`."""
+    if not isinstance(value, str):
+        if not isinstance(value, _IP_TYPES):
+            raise InvalidInputError(f"{shown(value)} is not an IP prefix: give text or an ipaddress network")
+        value = str(value)
+    text, slash, digits = value.strip().partition("/")
+    family = 6 if ":" in text else 4
+    try:
+        address = int.from_bytes(pack_address(AF_INET if family == 4 else AF_INET6, text))
+    except (OSError, ValueError):
+        raise InvalidInputError(f"{shown(value)} is not an IP prefix: the address is malformed") from None
+    length = LENGTHS[family].get(digits) if slash else BITS[family]
+    if length is None:
+        raise InvalidInputError(f"{shown(value)} is not an IP prefix: the length must be 0 to {BITS[family]}")
+    return family, address, length
+
+
+def parse_prefix(value: object, *, strict: bool = False) -> tuple[int, int, int]:
+    """Family (4 or 6), address with the bits past the length cleared, and length.
+
+    A bare address is a host route. Raises `InvalidInputError`; if `strict`, also for bits past the length.
+    """
+    family, address, length = split_prefix(value)
+    spare = BITS[family] - length
+    network = address >> spare << spare
+    if strict and network != address:
+        meant = format_prefix(family, network, length)
+        raise InvalidInputError(f"{shown(value)} has bits set past its length: did you mean {meant}?")
+    return family, network, length
+
+
+def format_prefix(family: int, address: int, length: int) -> str:
+    """The canonical text of a prefix (RFC 5952)."""
+    if family == 4:
+        return f"{socket.inet_ntoa(address.to_bytes(4))}/{length}"
+    text = socket.inet_ntop(AF_INET6, address.to_bytes(16))
+    if "." in text:  # systems disagree on when to end in a dotted quad, so we never do
+        high, low = address >> 16 & 0xFFFF, address & 0xFFFF
+        text = f"{text.rpartition(':')[0]}:{high:x}:{low:x}"
+    return f"{text}/{length}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Prefixes:
+    """Prefixes as columns. The address is left-aligned in `high` and `low`, bits past the length cleared.
+
+    `family` is 4, 6, or 0 for a malformed row. `host_bits` tells where bits had to be cleared.
+    """
+
+    family: NDArray[np.uint8]
+    high: NDArray[np.uint64]
+    low: NDArray[np.uint64]
+    length: NDArray[np.uint8]
+    host_bits: NDArray[np.bool_]
+
+    @classmethod
+    def masked(
+        cls,
+        family: NDArray[np.uint8],
+        high: NDArray[np.uint64],
+        low: NDArray[np.uint64],
+        length: NDArray[np.uint8],
+    ) -> "Prefixes":
+        """From addresses that may have bits set past their length."""
+        at = length.astype(np.intp)
+        kept_high, kept_low = high & HIGH_MASKS.take(at), low & LOW_MASKS.take(at)
+        return cls(family, kept_high, kept_low, length, (kept_high != high) | (kept_low != low))
+
+    @staticmethod
+    def concat(parts: Sequence["Prefixes"]) -> "Prefixes":
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*(part._columns() for part in parts or [parse_prefixes([])]), strict=True)
+        return Prefixes(*(np.concatenate(column) for column in columns))
+
+    def __len__(self) -> int:
+        return len(self.family)
+
+    def take(self, rows: NDArray[Any] | slice) -> "Prefixes":
+        """The rows that a mask, an array of indices or a slice selects."""
+        return Prefixes(*(column[rows] for column in self._columns()))
+
+    def texts(self) -> list[str]:
+        """Canonical text for each row; a malformed one is empty."""
+        columns = self.family.tolist(), self.high.tolist(), self.low.tolist(), self.length.tolist()
+        return [
+            format_prefix(family, high >> 32 if family == 4 else high << 64 | low, length) if family else ""
+            for family, high, low, length in zip(*columns, strict=True)
+        ]
+
+    def _columns(self) -> tuple[NDArray[Any], ...]:
+        return self.family, self.high, self.low, self.length, self.host_bits
+
+
+def parse_prefixes(column: Column) -> Prefixes:
+    """`parse_prefix` of every row. A malformed row gets family 0 and raises nothing."""
+    return _parse_each(as_list(column, "prefixes"))
+
+
+def _parse_each(values: Sequence[object]) -> Prefixes:
+    packed = np.frombuffer(b"".join(map(_pack, values)), [("a", ">u8", 2), ("f", "u1"), ("n", "u1")])
+    high, low = packed["a"].T.astype(np.uint64)
+    return Prefixes.masked(packed["f"].copy(), high, low, packed["n"].copy())
+
+
+def _pack(value: object) -> bytes:
+    try:
+        family, address, length = split_prefix(value)
+    except InvalidInputError:
+        return bytes(18)
+    return (address << 144 - BITS[family] | family << 8 | length).to_bytes(18)

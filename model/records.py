@@ -1,0 +1,155 @@
+"""The three kinds of record that a validator hands out."""
+
+import ipaddress
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import total_ordering
+from numbers import Integral, Real
+from typing import Final
+
+from rpki_supervisor.model.asns import AsnLike, parse_asn
+from rpki_supervisor.model.columns import as_list, shown
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.prefixes import BITS, Network, PrefixLike, format_prefix, parse_prefix
+
+SKI_BYTES: Final = 20
+
+_set: Final = object.__setattr__
+
+
+class RecordClass(StrEnum):
+    VRPS = "vrps"
+    ROUTER_KEYS = "router_keys"
+    ASPAS = "aspas"
+
+
+@total_ordering
+@dataclass(frozen=True, slots=True, init=False)
+class Vrp:
+    """`asn` may originate `prefix`, and its more specifics up to `max_length`.
+
+    `ta` (the trust anchor) and `expires` (Unix seconds) are outside equality. VRPs sort as tables do:
+    by family, address, length, max length and ASN. A malformed one raises `InvalidInputError`.
+    """
+
+    prefix: str
+    max_length: int
+    asn: int
+    ta: str | None = field(default=None, compare=False)
+    expires: float | None = field(default=None, compare=False)
+
+    def __init__(
+        self,
+        prefix: PrefixLike,
+        max_length: int,
+        asn: AsnLike,
+        ta: str | None = None,
+        expires: float | None = None,
+    ) -> None:
+        family, address, length = parse_prefix(prefix, strict=True)
+        text = format_prefix(family, address, length)
+        whole = isinstance(max_length, int | Integral) and not isinstance(max_length, bool)
+        if not whole or not length <= max_length <= BITS[family]:
+            raise InvalidInputError(
+                f"the max length of {text} must be from {length} to {BITS[family]}, not {shown(max_length)}"
+            )
+        if ta is not None and not isinstance(ta, str):
+            raise InvalidInputError(f"the trust anchor of {text} must be text, not {shown(ta)}")
+        self._fill(text, int(max_length), parse_asn(asn), ta, _checked_expiry(expires))
+
+    @classmethod
+    def unchecked(
+        cls, prefix: str, max_length: int, asn: int, ta: str | None, expires: float | None
+    ) -> "Vrp":
+        """For values out of a table, which are known to be canonical."""
+        vrp = object.__new__(cls)
+        vrp._fill(prefix, max_length, asn, ta, expires)
+        return vrp
+
+    def _fill(self, prefix: str, max_length: int, asn: int, ta: str | None, expires: float | None) -> None:
+        _set(self, "prefix", prefix)
+        _set(self, "max_length", max_length)
+        _set(self, "asn", asn)
+        _set(self, "ta", ta)
+        _set(self, "expires", expires)
+
+    @property
+    def network(self) -> Network:
+        return ipaddress.ip_network(self.prefix)
+
+    @property
+    def length(self) -> int:
+        """The length of the prefix itself."""
+        return int(self.prefix.partition("/")[2])
+
+    def sort_key(self) -> tuple[int, int, int, int, int]:
+        """Family, address, length, max length and ASN."""
+        return *parse_prefix(self.prefix), self.max_length, self.asn
+
+    def __lt__(self, other: "Vrp") -> bool:
+        if not isinstance(other, Vrp):
+            return NotImplemented
+        return self.sort_key() < other.sort_key()
+
+    def __str__(self) -> str:
+        return f"{self.prefix}-{self.max_length} AS{self.asn}"
+
+
+@dataclass(frozen=True, slots=True, init=False, order=True)
+class RouterKey:
+    """A BGPsec router's public `key` (DER), with its subject key identifier: 20 bytes, or their hex text.
+
+    `expires` is outside equality. A malformed one raises `InvalidInputError`.
+    """
+
+    ski: bytes
+    asn: int
+    key: bytes
+    expires: float | None = field(default=None, compare=False)
+
+    def __init__(self, ski: bytes | str, asn: AsnLike, key: bytes, expires: float | None = None) -> None:
+        if not isinstance(key, bytes | bytearray | memoryview) or not key:
+            raise InvalidInputError(f"a router key must be the bytes of a public key, not {shown(key)}")
+        _set(self, "ski", _parse_ski(ski))
+        _set(self, "asn", parse_asn(asn))
+        _set(self, "key", bytes(key))
+        _set(self, "expires", _checked_expiry(expires))
+
+
+@dataclass(frozen=True, slots=True, init=False, order=True)
+class Aspa:
+    """The `providers` that `customer` has authorised: sorted, unique, and `(0,)` if it has none.
+
+    `expires` is outside equality. A malformed one raises `InvalidInputError`.
+    """
+
+    customer: int
+    providers: tuple[int, ...]
+    expires: float | None = field(default=None, compare=False)
+
+    def __init__(self, customer: AsnLike, providers: Iterable[AsnLike], expires: float | None = None) -> None:
+        listed = providers if isinstance(providers, set | frozenset) else as_list(providers, "providers")
+        _set(self, "customer", parse_asn(customer))
+        _set(self, "providers", tuple(sorted(set(map(parse_asn, listed)) - {0})) or (0,))
+        _set(self, "expires", _checked_expiry(expires))
+
+
+def _parse_ski(ski: object) -> bytes:
+    try:
+        raw = bytes.fromhex(ski.replace(":", "")) if isinstance(ski, str) else ski
+    except ValueError:
+        raw = None
+    if not isinstance(raw, bytes | bytearray | memoryview) or len(raw) != SKI_BYTES:
+        raise InvalidInputError(
+            f"{shown(ski)} is not a subject key identifier ({SKI_BYTES} bytes, or their hex)"
+        )
+    return bytes(raw)
+
+
+def _checked_expiry(expires: float | None) -> float | None:
+    if expires is None:
+        return None
+    if isinstance(expires, bool) or not isinstance(expires, int | Real) or not 0 <= expires < 2**63:
+        raise InvalidInputError(f"expires must be a time in Unix seconds, not {shown(expires)}")
+    return int(expires) if isinstance(expires, Integral) else float(expires)

@@ -1,0 +1,113 @@
+"""The answers of origin and path validation, one at a time and by the batch."""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import Any, Final, Generic, NoReturn, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.revision import SnapshotId
+
+VALID_CODE: Final = 0
+NOT_FOUND_CODE: Final = 1
+UNKNOWN_CODE: Final = 1
+INVALID_CODE: Final = 2
+ERROR_CODE: Final = 255
+ERROR_LABEL: Final = "error"
+
+
+class _Verdict(StrEnum):
+    def __bool__(self) -> NoReturn:
+        kind = type(self).__name__
+        raise TypeError(f"a verdict is neither true nor false: compare it, as in `verdict is {kind}.INVALID`")
+
+    @property
+    def code(self) -> int:
+        """The number that stands for this verdict in `Verdicts.codes`."""
+        return list(type(self)).index(self)
+
+
+class Validity(_Verdict):
+    """A route's origin validation state (RFC 6811), in the order of RFC 8097's codes. Refuses `bool()`."""
+
+    VALID = "valid"
+    NOT_FOUND = "not-found"
+    INVALID = "invalid"
+
+
+class PathValidity(_Verdict):
+    """An AS path's ASPA verification state, in the order of its codes. Refuses `bool()`."""
+
+    VALID = "valid"
+    UNKNOWN = "unknown"
+    INVALID = "invalid"
+
+
+V = TypeVar("V", Validity, PathValidity)
+
+# Iterating over an enum class costs more than a small batch does.
+_BY_CODE: Final[dict[type, dict[int, Any]]] = {
+    kind: {**dict(enumerate(kind)), ERROR_CODE: None} for kind in (Validity, PathValidity)
+}
+
+
+class Verdicts(Generic[V]):
+    """The verdicts of a batch, in the order of its rows, all from the snapshot `snapshot_id`.
+
+    `codes` has 0 for valid, 1 for not found (or unknown) and 2 for invalid. A row that
+    `errors="mark"` marked has code 255, verdict `None` and label "error", and `errors[row]` says why.
+    """
+
+    __slots__ = ("codes", "errors", "kind", "snapshot_id")
+
+    def __init__(
+        self,
+        kind: type[V],
+        codes: NDArray[np.uint8],
+        snapshot_id: SnapshotId,
+        errors: Mapping[int, str] | None = None,
+    ) -> None:
+        self.kind: type[V] = kind
+        self.codes = codes
+        self.snapshot_id = snapshot_id
+        self.errors: Mapping[int, str] = errors or {}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a batch of verdicts is neither true nor false: use len() or counts()")
+
+    def __iter__(self) -> Iterator[V | None]:
+        return map(_BY_CODE[self.kind].__getitem__, self.codes.tobytes())
+
+    @overload
+    def __getitem__(self, row: int) -> V | None: ...
+    @overload
+    def __getitem__(self, row: slice) -> "Verdicts[V]": ...
+    def __getitem__(self, row: int | slice) -> "V | Verdicts[V] | None":
+        if isinstance(row, slice):
+            kept = range(len(self))[row]
+            errors = {kept.index(at): why for at, why in self.errors.items() if at in kept}
+            return Verdicts(self.kind, self.codes[row], self.snapshot_id, errors)
+        verdict: V | None = _BY_CODE[self.kind][int(self.codes[row])]
+        return verdict
+
+    def __repr__(self) -> str:
+        return f"<Verdicts {self.counts()}>"
+
+    def labels(self) -> list[str]:
+        """Each row's verdict as plain text, ready to be a column of a data frame."""
+        names = np.full(ERROR_CODE + 1, ERROR_LABEL, dtype=object)
+        names[: len(self.kind)] = [verdict.value for verdict in self.kind]
+        labels: list[str] = names[self.codes].tolist()
+        return labels
+
+    def counts(self) -> dict[str, int]:
+        """Rows per verdict, by label or by the verdict itself. "error" is there only if a row was marked."""
+        names = {code: verdict.value for code, verdict in enumerate(self.kind)}
+        counts = {name: int(np.count_nonzero(self.codes == code)) for code, name in names.items()}
+        if marked := len(self) - sum(counts.values()):
+            counts[ERROR_LABEL] = marked
+        return counts
