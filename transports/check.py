@@ -1,0 +1,64 @@
+"""What can be known to be wrong with a source before it is started."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+
+from rpki_supervisor.config.schema import JsonSource, RtrSource, Ssh, Tls
+from rpki_supervisor.model.errors import Problem
+from rpki_supervisor.transports.failures import BadSetting
+
+_Check = Callable[[], object]
+
+
+def check_source(source: RtrSource | JsonSource) -> list[Problem]:
+    """Load the source's libraries, keys and certificates, and list what fails, by path within the source.
+
+    Reads files. Opens no connection, and calls no provider.
+    """
+    problems = []
+    try:
+        for check in _checks(source):
+            try:
+                check()
+            except BadSetting as error:
+                problems.append(Problem(error.path, error.reason))
+    except BadSetting as missing:
+        problems.append(Problem(missing.path, missing.reason))
+    return problems
+
+
+def _checks(source: RtrSource | JsonSource) -> Iterator[_Check]:
+    if source.tls is not None:
+        yield from _tls_checks(source.tls)
+    if isinstance(source, RtrSource):
+        if source.ssh is not None:
+            yield from _ssh_checks(source.ssh, source.host, source.effective_port)
+    elif source.location.lower().startswith(("http://", "https://")):
+        _need("urllib3", "location")
+
+
+def _need(library: str, field: str) -> None:
+    try:
+        import_module(library)
+    except ImportError:
+        raise BadSetting((field,), f"needs {library}, which cannot be imported") from None
+
+
+def _tls_checks(tls: Tls) -> Iterator[_Check]:
+    _need("ssl", "tls")
+    import ssl
+
+    from rpki_supervisor.transports.tls import load_ca, load_identity
+
+    for load in (load_ca, load_identity):
+        yield partial(load, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), tls)
+
+
+def _ssh_checks(ssh: Ssh, host: str, port: int) -> Iterator[_Check]:
+    _need("paramiko", "ssh")
+    from rpki_supervisor.transports.ssh_hosts import trusted_keys
+    from rpki_supervisor.transports.ssh_login import check_key_file
+
+    yield partial(trusted_keys, ssh, host, port)
+    yield partial(check_key_file, ssh)
