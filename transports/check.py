@@ -34,7 +34,7 @@ def _checks(source: RtrSource | JsonSource) -> Iterator[_Check]:
     if isinstance(source, RtrSource):
         if source.ssh is not None:
             yield from _ssh_checks(source.ssh, source.host, source.effective_port)
-    elif source.location.lower().startswith(("http://", "https://")):
+    elif source.is_url:
         _need("urllib3", "location")
 
 

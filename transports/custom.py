@@ -86,15 +86,21 @@ def adopt(opened: object, write_timeout: float = WRITE_TIMEOUT) -> Stream:
         if opened.fileno() == -1:
             raise TransportError("the transport factory returned a closed socket")
         keep_alive(opened)
-        if isinstance(opened, getattr(sys.modules.get("ssl"), "SSLSocket", ())):
+        if "ssl" in sys.modules:
+            from ssl import SSLSocket
+
             from rpki_supervisor.transports.tls import TlsStream
 
-            return TlsStream(opened, write_timeout)
+            if isinstance(opened, SSLSocket):
+                return TlsStream(opened, write_timeout)
         return SocketStream(opened, write_timeout)
-    if isinstance(opened, getattr(sys.modules.get("paramiko"), "Channel", ())):
+    if "paramiko" in sys.modules:
+        from paramiko import Channel
+
         from rpki_supervisor.transports.ssh_stream import ChannelStream
 
-        return ChannelStream(opened, write_timeout)
+        if isinstance(opened, Channel):
+            return ChannelStream(opened, write_timeout)
     if isinstance(opened, ByteStream):
         return ForeignStream(opened, write_timeout)
     kind = type(opened).__name__

@@ -49,7 +49,7 @@ def bad_file(path: tuple[str, ...], file: str | os.PathLike[str], reason: str) -
 
 def describe(error: BaseException) -> str:
     """The cause of `error`. Never its own text, which code that is not ours may have put a secret in."""
-    if "ssl" in sys.modules and isinstance(error, sys.modules["ssl"].SSLError):
+    if isinstance(error, getattr(sys.modules.get("ssl"), "SSLError", ())):
         from rpki_supervisor.transports.tls import describe_tls_error
 
         return describe_tls_error(error)
