@@ -1,0 +1,191 @@
+"""A walk through a large JSON text that decodes it in slices.
+
+msgspec holds the GIL for a whole call and builds every object at once, so arrays and objects are cut
+between their elements. A cut is first guessed, at a `},`. A slice starts between two elements, so it is
+valid JSON in brackets only if it also ends between two: a guess that falls inside a string or a nested
+value fails to decode. Only then is the true cut found, by a scan of quotes and brackets.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Final, TypeVar
+
+import msgspec
+import numpy as np
+
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+
+SLICE_BYTES = 1 << 20
+MAX_VALUE_BYTES: Final = 4 << 20
+"""Of one record, or of any other value that is not itself a list of records."""
+MAX_DEPTH: Final = 64
+MAX_MEMBERS: Final = 1000
+
+T = TypeVar("T")
+
+_SPACE: Final = re.compile(rb"[ \t\r\n]{0,1000000}")
+_OBJECT_THEN_COMMA: Final = re.compile(rb"\}[ \t\r\n]*+,(?=[ \t\r\n]*+\{)")
+_SCALAR: Final = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[-+.\w]+', re.DOTALL)
+_ERROR_OFFSET: Final = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)")
+_CLOSERS: Final = {b"[": b"]", b"{": b"}"}
+_STRUCTURE: Final = bytes(byte in b'"[]{},' for byte in range(256))
+_STEPS: Final = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+_RAW: Final = msgspec.json.Decoder(msgspec.Raw)
+_TEXT: Final = msgspec.json.Decoder(str)
+
+
+class JsonCursor:
+    """A position in `data`. Whatever is not JSON raises `InvalidInputError`, which names the line."""
+
+    def __init__(self, data: bytes, start: int, check: Callable[[], None]) -> None:
+        self._data = data
+        self._at = start
+        self._check = check
+
+    def peek(self) -> bytes:
+        """The first byte of what comes next; empty at the end."""
+        while (space := _SPACE.match(self._data, self._at)) and space.end() > self._at:
+            self._at = space.end()
+        return self._data[self._at : self._at + 1]
+
+    def finish(self) -> None:
+        if self.peek():
+            raise self._malformed("there is more after the end of the document", self._at)
+
+    def members(self) -> Iterator[str]:
+        """The names in the object that comes next. After each, the caller must consume its value."""
+        self._expect(b"{")
+        names: set[str] = set()
+        while self.peek() != b"}":
+            self._check()
+            if names:
+                self._expect(b",")
+            name = self._scalar(_TEXT.decode)
+            if name in names:
+                raise self._malformed(f"the member {name[:40]!r} comes twice", self._at)
+            if len(names) == MAX_MEMBERS:
+                raise ResourceLimitError(f"the document has more than {MAX_MEMBERS:,} members")
+            names.add(name)
+            self._expect(b":")
+            yield name
+        self._at += 1
+
+    def skip(self) -> None:
+        """Consume any value, checking its syntax."""
+        if self.peek() in _CLOSERS:
+            for _ in self.slices(_RAW.decode):
+                pass
+        else:
+            self._scalar(_RAW.decode)
+
+    def slices(self, decode: Callable[[bytes], T]) -> Iterator[T]:
+        """Consume an array or object, as smaller ones of its kind that each went through `decode`.
+
+        `decode` may be tried on text that is not JSON, so it must have no effects.
+        """
+        opener = self.peek()
+        closer = _CLOSERS[opener]
+        self._at += 1
+        if self.peek() == closer:
+            self._at += 1
+            return
+        while True:
+            self._check()
+            if self.peek() in (b",", b"]", b"}"):
+                raise self._malformed("a value is missing", self._at)
+            decoded, end = self._guessed_slice(decode, opener) or self._scanned_slice(decode, opener)
+            self._at = end + 1
+            last = self._data[end : end + 1]
+            if last not in (b",", closer):
+                raise self._malformed(f"expected {closer.decode()!r}", end)
+            yield decoded
+            if last == closer:
+                return
+
+    def _guessed_slice(self, decode: Callable[[bytes], T], opener: bytes) -> tuple[T, int] | None:
+        guess = _OBJECT_THEN_COMMA.search(self._data, self._at + SLICE_BYTES, self._at + 2 * SLICE_BYTES)
+        if guess is None:
+            return None
+        try:
+            return decode(self._bracketed(opener, guess.end() - 1)), guess.end() - 1
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            return None
+
+    def _scanned_slice(self, decode: Callable[[bytes], T], opener: bytes) -> tuple[T, int]:
+        size = SLICE_BYTES
+        while (cut := _last_cut(self._data[self._at : self._at + size])) is None:
+            if self._at + size >= len(self._data):
+                self._decoded(decode, opener + self._data[self._at :], self._at - 1)
+                raise _truncated()
+            if size >= MAX_VALUE_BYTES:
+                raise self._too_long()
+            size *= 2
+        return self._decoded(decode, self._bracketed(opener, self._at + cut), self._at - 1), self._at + cut
+
+    def _bracketed(self, opener: bytes, end: int) -> bytes:
+        return b"".join((opener, memoryview(self._data)[self._at : end], _CLOSERS[opener]))
+
+    def _scalar(self, decode: Callable[[bytes], T]) -> T:
+        first = self.peek()
+        found = _SCALAR.match(self._data, self._at, self._at + MAX_VALUE_BYTES)
+        if found is None:
+            if first not in (b"", b'"'):
+                raise self._malformed("invalid character", self._at)
+            raise _truncated() if self._at + MAX_VALUE_BYTES >= len(self._data) else self._too_long()
+        if found.end() == len(self._data):
+            raise _truncated()
+        self._at = found.end()
+        return self._decoded(decode, found[0], found.start())
+
+    def _decoded(self, decode: Callable[[bytes], T], text: bytes, offset: int) -> T:
+        try:
+            return decode(text)
+        except RecursionError:
+            raise _too_deep() from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if "truncated" in str(error) and offset + len(text) >= len(self._data):
+                raise _truncated() from None
+            if found := _ERROR_OFFSET.fullmatch(str(error)):
+                raise self._malformed(found[1], offset + int(found[2])) from None
+            raise self._malformed(str(error), offset) from None
+
+    def _expect(self, mark: bytes) -> None:
+        found = self.peek()
+        if found != mark:
+            raise self._malformed(f"expected {mark.decode()!r}", self._at) if found else _truncated()
+        self._at += 1
+
+    def _malformed(self, reason: str, at: int) -> InvalidInputError:
+        return InvalidInputError(f"the JSON is malformed at {self._place(at)}: {reason}")
+
+    def _too_long(self) -> ResourceLimitError:
+        place = self._place(self._at)
+        return ResourceLimitError(f"the JSON value at {place} is longer than {MAX_VALUE_BYTES:,} bytes")
+
+    def _place(self, at: int) -> str:
+        step = 4 << 20
+        breaks = sum(self._data.count(b"\n", start, min(start + step, at)) for start in range(0, at, step))
+        return f"line {breaks + 1} (byte {at})"
+
+
+def _last_cut(window: bytes) -> int | None:
+    """In text that starts between two elements: where their container closes, else their last comma."""
+    plain = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    places = np.flatnonzero(np.frombuffer(plain.translate(_STRUCTURE), np.bool_))
+    marks = np.frombuffer(plain, np.uint8)[places]
+    outside = ~np.logical_xor.accumulate(marks == ord('"'))
+    depths = np.cumsum(_STEPS[marks] * outside, dtype=np.int32)
+    closing = np.flatnonzero(depths < 0)[:1]
+    if depths[: closing[0] if len(closing) else None].max(initial=0) > MAX_DEPTH:
+        raise _too_deep()
+    cuts = closing if len(closing) else np.flatnonzero(outside & (depths == 0) & (marks == ord(",")))
+    return int(places[cuts[-1]]) if len(cuts) else None
+
+
+def _truncated() -> InvalidInputError:
+    return InvalidInputError("the JSON is truncated: it ends before the document does")
+
+
+def _too_deep() -> ResourceLimitError:
+    return ResourceLimitError(f"the JSON is nested more than {MAX_DEPTH} levels deep")

@@ -1,0 +1,21 @@
+"""What reading an export gives."""
+
+from dataclasses import dataclass
+
+from rpki_supervisor.model.dataset import Dataset
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Document:
+    """One whole export. Times are Unix seconds, or `None` where the export states none."""
+
+    records: Dataset
+    """With trust anchors and expiry times. Records that have expired are still here."""
+    dialect: str
+    """The layout that was recognised, for people. Producers that share a layout share its name."""
+    generated_at: float | None = None
+    valid_until: float | None = None
+    skipped: int = 0
+    """How many records were malformed."""
+    problems: tuple[str, ...] = ()
+    """The place and the fault of the first few of them."""

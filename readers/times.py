@@ -1,0 +1,33 @@
+"""Points in time, as exports and users write them."""
+
+import re
+from datetime import UTC, datetime
+from typing import Final
+
+from rpki_supervisor.model.columns import shown
+from rpki_supervisor.model.errors import InvalidInputError
+
+LATEST: Final = 253_402_300_799
+"""The end of the year 9999. Milliseconds given for seconds land past it."""
+
+_SECONDS: Final = re.compile(r"(?![0-9]{8}$)[0-9]{1,18}(\.[0-9]*)?")
+"""Eight digits are a date, as in 20260131, and not a moment before 1974."""
+
+
+def parse_time(value: object) -> float:
+    """Unix seconds from themselves, a datetime or ISO 8601 text, which is UTC if it names no zone.
+
+    Raises `InvalidInputError`.
+    """
+    moment = value
+    if isinstance(moment, str):
+        text = moment.strip()
+        try:
+            moment = float(text) if _SECONDS.fullmatch(text) else datetime.fromisoformat(text.upper())
+        except ValueError:
+            moment = None
+    if isinstance(moment, datetime):
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if isinstance(moment, int | float) and not isinstance(moment, bool) and 0 <= moment <= LATEST:
+        return float(moment)
+    raise InvalidInputError(f"{shown(value)} is not a time: give Unix seconds or 2026-01-31T12:00:00Z")

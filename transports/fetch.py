@@ -1,0 +1,120 @@
+"""The bytes of an export, from a file or a URL."""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final
+
+from rpki_supervisor.model.errors import ResourceLimitError, TransportError
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.transports.cancel import Cancel
+from rpki_supervisor.transports.failures import describe
+
+if TYPE_CHECKING:
+    from rpki_supervisor.config.schema import JsonSource
+
+# A usual export is read in one call, with no copy.
+_FILE_STEP: Final = 128 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Validators:
+    """Lets the next fetch ask whether the document has changed. Keep it only once the document is applied."""
+
+    url_digest: bytes = field(repr=False)
+    """Of the URL that answered, after redirects: an ETag means nothing elsewhere."""
+    etag: str | None
+    last_modified: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    data: bytes = field(repr=False)
+    """As stored or sent. The same document can come compressed differently, so compare it decompressed."""
+    modified_at: float | None = None
+    """The file's modification time, or `Last-Modified`, in Unix seconds."""
+    validators: Validators | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """What one fetch may use, and who hears of its progress."""
+
+    max_bytes: int
+    timeout: float = float("inf")
+    cancel: Cancel = field(default_factory=Cancel)
+    progress: Callable[[int], None] = lambda _: None
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def deadline(self) -> float:
+        return self.started + self.timeout
+
+    def check(self, size: int = 0) -> None:
+        """Raise if the fetch is cancelled or late, or if `size` is too much."""
+        self.cancel.check()
+        if size > self.max_bytes:
+            raise ResourceLimitError(f"the document is larger than max_document_bytes ({self.max_bytes:,})")
+        if time.monotonic() >= self.deadline:
+            raise self.late()
+
+    def late(self) -> TransportError:
+        return TransportError(f"timed out: not read within request_timeout ({self.timeout:g} s)")
+
+
+def fetch(
+    source: "JsonSource",
+    *,
+    validators: Validators | None = None,
+    max_bytes: int,
+    cancel: Cancel,
+    progress: Callable[[int], None] = lambda _: None,
+) -> Fetched | None:
+    """Read a source's whole document, or return `None` if the server says that `validators` still hold.
+
+    Blocks for at most `request_timeout`. `progress` is told the number of bytes so far. Raises
+    `TransportError` (`Cancelled` is one) or `ResourceLimitError`, with no credential in them or behind them.
+    """
+    budget = Budget(max_bytes, source.request_timeout, cancel, progress)
+    if not source.is_url:
+        return read_file(source.location, budget)
+    from rpki_supervisor.transports.http import get
+
+    return get(source, validators, budget)
+
+
+def read_file(path: str | os.PathLike[str], budget: Budget) -> Fetched:
+    """Read a regular file that holds still meanwhile. Raises `TransportError` or `ResourceLimitError`."""
+    name = printable(os.fspath(path))
+    budget.check()
+    try:
+        # Checked before opening, which can itself act on a device, and after, in case of a swap.
+        _require_regular(os.stat(path), name)
+        with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+            before = _require_regular(os.fstat(file.fileno()), name)
+            budget.check(before.st_size)
+            pieces, size = [], 0
+            while size < before.st_size and (piece := file.read(min(before.st_size - size, _FILE_STEP))):
+                pieces.append(piece)
+                size += len(piece)
+                budget.progress(size)
+                budget.check()
+            after = os.fstat(file.fileno())
+    except (OSError, ValueError) as error:
+        raise TransportError(f"cannot read {name}: {describe(error)}") from None
+    if not size == before.st_size == after.st_size or before.st_mtime_ns != after.st_mtime_ns:
+        raise TransportError(f"{name} changed while it was being read")
+    return Fetched(b"".join(pieces), after.st_mtime)
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _require_regular(info: os.stat_result, name: str) -> os.stat_result:
+    if not stat.S_ISREG(info.st_mode):
+        kind = "a directory" if stat.S_ISDIR(info.st_mode) else "a pipe, socket or device"
+        raise TransportError(f"cannot read {name}: it is {kind}, not a regular file")
+    return info
