@@ -122,6 +122,19 @@ class Prefixes:
         kept_high, kept_low = high & HIGH_MASKS.take(at), low & LOW_MASKS.take(at)
         return cls(family, kept_high, kept_low, length, (kept_high != high) | (kept_low != low))
 
+    @classmethod
+    def from_addresses(cls, family: int, address: NDArray[Any], length: NDArray[Any]) -> "Prefixes":
+        """One family's prefixes. `address` is u32[n] for IPv4, and u64[n, 2] (high, low) for IPv6."""
+        if family == 4:
+            high, low = address.astype(np.uint64) << np.uint64(32), np.zeros(len(address), np.uint64)
+        else:
+            high, low = address.T
+        return cls.masked(np.full(len(address), family, np.uint8), high, low, length.astype(np.uint8))
+
+    def addresses(self, family: int) -> NDArray[np.uint64]:
+        """The inverse of `from_addresses`, for rows that are all of `family`."""
+        return self.high >> np.uint64(32) if family == 4 else np.stack((self.high, self.low), axis=1)
+
     @staticmethod
     def concat(parts: Sequence["Prefixes"]) -> "Prefixes":
         if len(parts) == 1:

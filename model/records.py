@@ -30,7 +30,7 @@ class Vrp:
     """`asn` may originate `prefix`, and its more specifics up to `max_length`.
 
     `ta` (the trust anchor) and `expires` (Unix seconds) are outside equality. VRPs sort as tables do:
-    by family, address, length, max length and ASN. A malformed one raises `InvalidInputError`.
+    by family, address, length, ASN and max length. A malformed one raises `InvalidInputError`.
     """
 
     prefix: str
@@ -84,8 +84,8 @@ class Vrp:
         return int(self.prefix.partition("/")[2])
 
     def sort_key(self) -> tuple[int, int, int, int, int]:
-        """Family, address, length, max length and ASN."""
-        return *parse_prefix(self.prefix), self.max_length, self.asn
+        """Family, address, length, ASN and max length."""
+        return *parse_prefix(self.prefix), self.asn, self.max_length
 
     def __lt__(self, other: "Vrp") -> bool:
         if not isinstance(other, Vrp):

@@ -1,0 +1,159 @@
+"""Route origin validation (RFC 6811) against one table. `rov_forest` explains the method."""
+
+from bisect import bisect_right
+from collections.abc import Sized
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.asns import MAX_ASN, OriginLike, parse_origin
+from rpki_supervisor.model.columns import Column, as_list
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.prefixes import AF_INET, AF_INET6, BITS, PrefixLike, pack_address, parse_prefix
+from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.routes import OnError, Routes, check_on_error
+from rpki_supervisor.model.rov_batch import route_codes
+from rpki_supervisor.model.rov_forest import IPV6_BIT, SHORT, build_forest, update_forest
+from rpki_supervisor.model.verdicts import ERROR_CODE, Validity, Verdicts
+from rpki_supervisor.model.vrp_block import pack_key
+from rpki_supervisor.model.vrp_table import VrpTable
+
+_VALID, _NOT_FOUND, _INVALID = Validity
+_CODES: Final = {verdict: verdict.code for verdict in Validity}
+_LOOP_BELOW: Final = 400
+"""Fewer rows than this do not repay the fixed cost of the numpy calls."""
+
+# By the text of a length: the length, the key's bits that it keeps, and those that it sets.
+_V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
+_V6_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), IPV6_BIT | n) for n in range(SHORT + 1)}
+_from_bytes: Final = int.from_bytes
+
+
+class VrpIndex:
+    """Answers for one table. Immutable, and safe to use from any thread.
+
+    `previous`, the index of a table with nearly the same VRPs, makes building faster and is not kept.
+    """
+
+    __slots__ = ("__weakref__", "_buckets", "_forest", "_shift", "_views", "table")
+
+    def __init__(self, table: VrpTable, previous: "VrpIndex | None" = None) -> None:
+        self.table = table
+        if previous is None:
+            self._forest = build_forest(table)
+        else:
+            self._forest = update_forest(previous._forest, previous.table, table)
+        # A memoryview gives a Python int several times faster than an array does.
+        self._views = tuple(column.data for column in self._forest)
+        bits = min(max(len(table).bit_length() - 4, 1), 16)
+        self._shift = 64 - bits
+        starts = self._forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << self._shift)
+        self._buckets = (np.append(starts, len(table)) + 1).astype(np.int32).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VrpIndex, (self.table,)
+
+    @property
+    def nbytes(self) -> int:
+        """Without the table."""
+        return sum(column.nbytes for column in self._forest) + self._buckets.nbytes
+
+    def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+        """Raises `InvalidInputError`."""
+        # This is one function, with the usual spellings inline, because a call costs a tenth of it.
+        keys, grants, too_long, parent, root_length = self._views
+        try:
+            text, _, digits = prefix.partition("/")  # type: ignore[union-attr]
+            if ":" in text:
+                length, kept, tail = _V6_LENGTHS[digits]
+                key = _from_bytes(pack_address(AF_INET6, text)) >> 65 & kept | tail
+            else:
+                length, kept, tail = _V4_LENGTHS[digits]
+                key = _from_bytes(pack_address(AF_INET, text)) << 31 & kept | tail
+        except (AttributeError, KeyError, OSError, TypeError, ValueError):
+            length = -1
+        if length < 0:
+            row, shared, length = self._locate(prefix)
+        else:
+            buckets, bucket = self._buckets, key >> self._shift
+            row = bisect_right(keys, key, buckets[bucket], buckets[bucket + 1]) - 1
+            shared = 63 - (keys[row] ^ key).bit_length()
+        asn = origin if type(origin) is int and 0 <= origin <= MAX_ASN else parse_origin(origin) or 0
+        if root_length[row] > shared:
+            return _NOT_FOUND
+        while row > 0:
+            if keys[row] & 255 <= shared:
+                grant = grants[row]
+                if grant & MAX_ASN == asn:
+                    if length < too_long[row]:
+                        return _VALID
+                elif (first := grant >> 32) != row:
+                    wanted = first << 32 | asn
+                    at = bisect_right(grants, wanted, first, row) - 1
+                    if grants[at] == wanted and length < too_long[at]:
+                        return _VALID
+            row = parent[row]
+        return _INVALID
+
+    def covering(self, prefix: PrefixLike) -> tuple[Vrp, ...]:
+        """The VRPs whose prefix is `prefix` or around it, widest first. Raises `InvalidInputError`."""
+        row, shared, _ = self._locate(prefix)
+        keys, grants, _, parent, _ = self._views
+        v4, v6 = self.table.blocks
+        block, offset = (v4, 1) if row <= len(v4) else (v6, 1 + len(v4))
+        rows: list[int] = []
+        while row > 0:
+            if keys[row] & 255 <= shared:
+                rows += range(row, (grants[row] >> 32) - 1, -1)
+            row = parent[row]
+        return tuple(block.record(row - offset) for row in reversed(rows))
+
+    def codes(self, routes: Routes) -> NDArray[np.uint8]:
+        """The code of each route's verdict, and `ERROR_CODE` for a marked row."""
+        codes = route_codes(self._forest, self.table.block(6), routes.prefixes, routes.origins)
+        if routes.errors:
+            codes[list(routes.errors)] = ERROR_CODE
+        return codes
+
+    def validate_many(
+        self,
+        prefixes: Column | Routes,
+        origins: Column | None = None,
+        *,
+        errors: OnError = "raise",
+        snapshot_id: SnapshotId,
+    ) -> Verdicts[Validity]:
+        """The verdicts of a column of prefixes and one of origins, or of `Routes`.
+
+        A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is marked.
+        Rows that `Routes.parse` has marked stay marked.
+        """
+        if isinstance(prefixes, Routes):
+            check_on_error(errors)
+            if origins is not None:
+                raise InvalidInputError("Routes hold their own origins: give no others")
+            return Verdicts(Validity, self.codes(prefixes), snapshot_id, prefixes.errors)
+        if origins is None:
+            raise InvalidInputError("give a column of origins beside the prefixes, or give Routes")
+        if isinstance(prefixes, Sized) and len(prefixes) < _LOOP_BELOW and errors in ("raise", "mark"):
+            prefixes, origins = as_list(prefixes, "prefixes"), as_list(origins, "origins")
+            if len(prefixes) == len(origins):
+                try:
+                    codes = bytearray(map(_CODES.__getitem__, map(self.validate, prefixes, origins)))
+                    return Verdicts(Validity, np.frombuffer(codes, np.uint8), snapshot_id)
+                except InvalidInputError:
+                    pass  # Routes.parse names the row, or marks it
+        routes = Routes.parse(prefixes, origins, errors)
+        return Verdicts(Validity, self.codes(routes), snapshot_id, routes.errors)
+
+    def _locate(self, prefix: object) -> tuple[int, int, int]:
+        """For a prefix in any form: the last row at or before it, the bits they share, and its length."""
+        family, address, length = parse_prefix(prefix)
+        block = self.table.block(family)
+        before = block.place(pack_key(family, address, length + 1))
+        if not before:
+            return 0, 0, length
+        shared = BITS[family] - (block.fields(before - 1)[0] ^ address).bit_length()
+        return before + (len(self.table.blocks[0]) if family == 6 else 0), shared, length
