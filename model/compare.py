@@ -1,0 +1,85 @@
+"""Where any number of sources disagree."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rpki_supervisor.model.aspa_table import AspaTable
+from rpki_supervisor.model.dataset import Dataset, Record
+from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.vrp_table import VrpTable
+
+
+@dataclass(frozen=True, slots=True)
+class Disagreement:
+    """All the records of one class that exactly these `holders` have, and the `missing` sources lack."""
+
+    record_class: RecordClass
+    holders: tuple[str, ...]
+    missing: tuple[str, ...]
+    records: VrpTable | RouterKeyTable | AspaTable
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """A source that does not supply a class takes no part in the comparison of that class."""
+
+    counts: Mapping[str, Mapping[str, int]]
+    """By source, its number of records in each class that it supplies."""
+    agreed: Mapping[str, int]
+    """By class, the number of records that every source holds."""
+    disagreements: tuple[Disagreement, ...]
+    """By class, and within a class the largest first."""
+
+    @property
+    def disputed(self) -> dict[str, int]:
+        """By class, the number of records that some source holds and another lacks."""
+        sizes = dict.fromkeys(self.agreed, 0)
+        for part in self.disagreements:
+            sizes[part.record_class] += len(part.records)
+        return sizes
+
+    def lacking(self, source: str) -> int:
+        """How many records others hold and `source` does not."""
+        return sum(len(part.records) for part in self.disagreements if source in part.missing)
+
+    def only_in(self, source: str) -> int:
+        """How many records `source` holds and no other does."""
+        return sum(len(part.records) for part in self.disagreements if part.holders == (source,))
+
+    def records(self) -> Iterator[tuple[Record, tuple[str, ...]]]:
+        """Each disputed record, with the sources that hold it."""
+        for part in self.disagreements:
+            for record in part.records:
+                yield record, part.holders
+
+
+def compare(sources: Mapping[str, Dataset]) -> Comparison:
+    """Compare named sets of records. Two ASPAs of one customer with other providers are two records."""
+    agreed = {}
+    disagreements = []
+    for name in RecordClass:
+        tables = {source: data.table(name) for source, data in sources.items() if name in data.capabilities}
+        if tables:
+            parts = _by_holders(tables)
+            agreed[name.value] = len(parts.pop(tuple(tables), ()))
+            for holders in sorted(parts, key=lambda holders: (-len(parts[holders]), holders)):
+                missing = tuple(source for source in tables if source not in holders)
+                disagreements.append(Disagreement(name, holders, missing, parts[holders]))
+    return Comparison(
+        {source: data.counts() for source, data in sources.items()}, agreed, tuple(disagreements)
+    )
+
+
+def _by_holders(tables: dict[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Split all records by who holds them. The largest part goes first, so that the rest is small work."""
+    parts: dict[tuple[str, ...], Any] = {}
+    for source, unplaced in tables.items():
+        split = {}
+        for holders, part in sorted(parts.items(), key=lambda item: -len(item[1])):
+            unplaced, lacked = part.diff(unplaced)
+            split[holders], split[*holders, source] = lacked, part.apply(part.EMPTY, lacked)
+        split[(source,)] = unplaced
+        parts = {holders: part for holders, part in split.items() if len(part)}
+    return parts

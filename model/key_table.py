@@ -1,0 +1,37 @@
+"""An immutable set of BGPsec router keys."""
+
+from typing import Any, ClassVar
+
+from rpki_supervisor.model.record_table import RecordTable, longer_lived
+from rpki_supervisor.model.records import RouterKey
+from rpki_supervisor.model.serial import expect
+
+
+class RouterKeyTable(RecordTable[RouterKey]):
+    """Iterates in the order in which RTR sends keys: by SKI, key length, key and AS number."""
+
+    EMPTY: ClassVar["RouterKeyTable"]
+
+    @staticmethod
+    def _key(record: RouterKey) -> tuple[bytes, int, bytes, int]:
+        return record.ski, len(record.key), record.key, record.asn
+
+    @staticmethod
+    def _merge(first: RouterKey, second: RouterKey) -> RouterKey:
+        return longer_lived(first, second)
+
+    @staticmethod
+    def _size(record: RouterKey) -> int:
+        return 300 + len(record.key)
+
+    @staticmethod
+    def _to_row(record: RouterKey) -> list[Any]:
+        return [record.ski, record.asn, record.key, int(record.expires or 0)]
+
+    @staticmethod
+    def _from_row(row: list[Any]) -> RouterKey:
+        ski, asn, key, expires = row
+        return RouterKey(expect(ski, bytes), asn, expect(key, bytes), expect(expires, int) or None)
+
+
+RouterKeyTable.EMPTY = RouterKeyTable({})

@@ -1,0 +1,147 @@
+"""AS paths as callers write them, one at a time and as a column. They run neighbor first, origin last."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.asns import BAD_ASN, MAX_ASN, NO_ORIGIN, AsnLike, parse_asn
+from rpki_supervisor.model.columns import Column, as_list, shown
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.routes import OnError, check_on_error, refuse_marked
+
+PathLike: TypeAlias = str | Iterable[Any]
+
+_SEGMENT = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,{}()\[\]]+|[^\s,]")
+_AS_SET = "{}"
+_BRACKETS = (_AS_SET, "()", "[]")
+
+# Numbers from 1 to 4,289,999,999, a space apart: the text that needs no further check.
+_NUMBER = r"(?:[1-9][0-9]{0,8}|(?:[1-3][0-9]{2}|4[01][0-9]|42[0-8])[0-9]{7})"
+_is_plain = re.compile(f"{_NUMBER}(?: {_NUMBER})*").fullmatch
+
+
+class AsPath(NamedTuple):
+    """What the two kinds of validation need to know of a path."""
+
+    asns: tuple[int, ...]
+    """The AS_SEQUENCE members, without prepends."""
+    origin: int | None
+    """As RFC 6811 has it: `None` for a path that ends in an AS_SET."""
+    flaw: str | None
+    """Why the path is invalid whatever the ASPAs say."""
+
+
+def parse_path(path: object, local_asn: int | None = None) -> AsPath:
+    """Read "64497 64496 {1,2}" or `[64497, 64496, {1, 2}]`. Raises `InvalidInputError`.
+
+    In text, "(...)" and "[...]" are confederation segments. A path that is empty or ends in one
+    originates in `local_asn`.
+    """
+    asns: list[int] = []
+    origin, flaw = local_asn, None
+    try:
+        for segment in _segments(path):
+            if isinstance(segment, int):
+                asns.append(origin := segment)
+            elif segment == _AS_SET:
+                origin, flaw = None, "the path has an AS_SET"
+            else:
+                origin = local_asn
+                if asns and not flaw:
+                    flaw = "the path has a confederation segment that is not at its start"
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{shown(path)} is not an AS path: {error}") from None
+    if not flaw and (not asns or 0 in asns):
+        flaw = "the path has AS0" if asns else "the path is empty"
+    return AsPath(tuple(asn for asn, _ in groupby(asns)), origin, flaw)
+
+
+def _segments(path: object) -> Iterator[int | str]:
+    """Each AS number of a sequence, and the brackets of each other segment."""
+    if not isinstance(path, Iterable) or isinstance(path, bytes | bytearray | Set | Mapping):
+        raise InvalidInputError("give text, or a list of AS numbers")
+    for item in _SEGMENT.findall(path) if isinstance(path, str) else as_list(path, "a path"):
+        if type(item) is int and 0 <= item <= MAX_ASN:
+            yield item
+        elif isinstance(item, str) and (brackets := item[:1] + item[-1:]) in _BRACKETS:
+            yield _checked_segment(brackets, item[1:-1].replace(",", " ").split())
+        elif isinstance(item, Set | list | tuple):
+            yield _checked_segment(_AS_SET, item)
+        else:
+            yield parse_asn(item)
+
+
+def _checked_segment(brackets: str, members: Iterable[object]) -> str:
+    if not [parse_asn(member) for member in members]:
+        raise InvalidInputError("a segment is empty")
+    return brackets
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Paths:
+    """AS paths as columns, which `verify_paths` takes with no parsing. Build it with `parse`.
+
+    Row `i` is `asns[offsets[i]:offsets[i + 1]]`, without prepends. A row that is malformed, or
+    invalid whatever the ASPAs say, is the single number 0, so no row is empty.
+    """
+
+    asns: NDArray[np.uint32]
+    offsets: NDArray[np.int64]
+    origin_codes: NDArray[np.int64]
+    """Each row's origin, or `NO_ORIGIN`, or `BAD_ASN` for a malformed row."""
+    errors: Mapping[int, str]
+    """Why, for each row that `errors="mark"` marked."""
+
+    @classmethod
+    def parse(cls, paths: Column, *, errors: OnError = "raise", local_asn: AsnLike | None = None) -> "Paths":
+        """Read a column of paths, each as text or as a list of AS numbers.
+
+        A malformed row raises `InvalidInputError`, or with `errors="mark"` is noted in `errors`.
+        `local_asn` is the origin of paths that are empty or end in a confederation segment; without
+        it they have none.
+        """
+        check_on_error(errors)
+        local = None if local_asn is None else parse_asn(local_asn)
+        texts = list(as_list(paths, "paths"))
+        origins: dict[int, int] = {}
+        problems: dict[int, str] = {}
+        for row in [row for row, text in enumerate(texts) if type(text) is not str or not _is_plain(text)]:
+            try:
+                path = parse_path(texts[row], local)
+            except InvalidInputError as error:
+                texts[row], origins[row], problems[row] = "0", BAD_ASN, str(error)
+                refuse_marked(problems, errors)
+            else:
+                texts[row] = "0" if path.flaw else " ".join(map(str, path.asns))
+                origins[row] = NO_ORIGIN if path.origin is None else path.origin
+        asns, offsets = _read_numbers(texts)
+        origin_codes = asns[offsets[1:] - 1].astype(np.int64)
+        origin_codes[list(origins)] = list(origins.values())
+        return cls(asns, offsets, origin_codes, problems)
+
+    @property
+    def origins(self) -> NDArray[np.float64]:
+        """Each path's origin (RFC 6811), as a column for `validate_many`.
+
+        NaN is no origin, as for an AS_SET. A malformed row is negative, so it is an error there too.
+        """
+        return np.where(self.origin_codes == NO_ORIGIN, np.nan, self.origin_codes)
+
+    def __len__(self) -> int:
+        return len(self.origin_codes)
+
+    def __repr__(self) -> str:
+        return f"<Paths of {len(self):,}>"
+
+
+def _read_numbers(texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """The columns of well-formed rows of numbers."""
+    numbers = np.fromstring(" -1 ".join(["", *texts, ""]), np.int64, sep=" ")
+    numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])]
+    breaks = np.flatnonzero(numbers < 0)
+    return numbers[numbers >= 0].astype(np.uint32), (breaks - np.arange(len(breaks))).astype(np.int64)

@@ -1,0 +1,267 @@
+"""One immutable state of the data, with a name and a deadline, and the questions that it answers."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from rpki_supervisor.model import aspa, export
+from rpki_supervisor.model.asns import AsnLike, OriginLike
+from rpki_supervisor.model.aspa import PathExplanation, Role
+from rpki_supervisor.model.aspa_table import AspaTable
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.columns import Column
+from rpki_supervisor.model.dataset import Dataset, Delta, Record
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.explain import Explanation, explain
+from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.paths import PathLike, Paths
+from rpki_supervisor.model.prefixes import PrefixLike
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.routes import OnError, Routes
+from rpki_supervisor.model.serial import checking, expect, pack, unpack
+from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+from rpki_supervisor.model.view import View
+from rpki_supervisor.model.vrp_table import VrpTable
+
+_NOUNS = {RecordClass.VRPS: "VRPs", RecordClass.ROUTER_KEYS: "router keys", RecordClass.ASPAS: "ASPAs"}
+
+
+class Snapshot:
+    """The records of one moment. It never changes, any thread may use it, and it outlives its supervisor.
+
+    No call waits for anything. Queries, tables and exports raise `DataUnavailableError` from the
+    deadline on, and for a class of records that is not in `capabilities`. Malformed input raises
+    `InvalidInputError`. A pickled snapshot keeps its deadline as UTC, by the receiver's system clock.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        snapshot_id: SnapshotId,
+        *,
+        deadline: float = math.inf,
+        clock: Clock = SYSTEM_CLOCK,
+        source_ids: tuple[str, ...] = (),
+        group: str | None = None,
+        why_empty: str = "",
+    ) -> None:
+        self._view = view
+        self._id = SnapshotId(snapshot_id)
+        self._deadline = deadline
+        self._expires_at = None if deadline == math.inf else clock.to_wall(deadline)
+        self._clock = clock
+        self._source_ids = source_ids
+        self._group = group
+        self._why_empty = why_empty
+        # These three let `validate` be one comparison and one call.
+        self._now = clock.now
+        self._vrp_deadline = -math.inf if view.records.vrps is None else deadline
+        self._validate = view.vrp_index.validate
+
+    @property
+    def snapshot_id(self) -> SnapshotId:
+        return self._id
+
+    @property
+    def config_revision(self) -> ConfigRevision:
+        return self._id.config_revision
+
+    @property
+    def capabilities(self) -> frozenset[RecordClass]:
+        """The classes of records that its sources supply."""
+        return self._view.records.capabilities
+
+    @property
+    def view(self) -> View:
+        """The records and their indexes, with no check of the deadline."""
+        return self._view
+
+    @property
+    def deadline(self) -> float:
+        """When it stops answering, on the scale of its clock's `now()`."""
+        return self._deadline
+
+    @property
+    def expires_at(self) -> float | None:
+        """When it stops answering, in Unix seconds; `None` is never."""
+        return self._expires_at
+
+    @property
+    def expired(self) -> bool:
+        return self._now() >= self._deadline
+
+    @property
+    def group(self) -> str | None:
+        return self._group
+
+    @property
+    def source_ids(self) -> tuple[str, ...]:
+        return self._source_ids
+
+    @property
+    def vrps(self) -> VrpTable:
+        vrps: VrpTable = self._table(RecordClass.VRPS)
+        return vrps
+
+    @property
+    def router_keys(self) -> RouterKeyTable:
+        keys: RouterKeyTable = self._table(RecordClass.ROUTER_KEYS)
+        return keys
+
+    @property
+    def aspas(self) -> AspaTable:
+        aspas: AspaTable = self._table(RecordClass.ASPAS)
+        return aspas
+
+    def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+        """The origin validation state of a route (RFC 6811). An origin of `None` is an AS_SET."""
+        if self._now() >= self._vrp_deadline:
+            self._refuse(RecordClass.VRPS)
+        return self._validate(prefix, origin)
+
+    def explain(self, prefix: PrefixLike, origin: OriginLike) -> Explanation:
+        """A route's verdict, the reason, and the covering VRPs with the sources of each."""
+        self._table(RecordClass.VRPS)
+        sources = dict(zip(self._source_ids, self._view.inputs, strict=False))
+        return explain(self._view.vrp_index, sources, self._view.slurm, prefix, origin, self._id)
+
+    def validate_many(
+        self, prefixes: Routes | Column, origins: Column | None = None, *, errors: OnError = "raise"
+    ) -> Verdicts[Validity]:
+        """The verdicts of two columns of equal length, or of `Routes`, which need no parsing.
+
+        A malformed row raises an error that names it; with `errors="mark"` it is marked instead.
+        """
+        if self._now() >= self._vrp_deadline:
+            self._refuse(RecordClass.VRPS)
+        return self._view.vrp_index.validate_many(prefixes, origins, errors=errors, snapshot_id=self._id)
+
+    def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:
+        """The ASPA verification state of an AS path, neighbor first and origin last.
+
+        `role` is what the neighbor is to us. If `neighbor` is given the path must start with it,
+        unless it is a route server.
+        """
+        return self.explain_path(path, role, neighbor).verdict
+
+    def explain_path(
+        self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None
+    ) -> PathExplanation:
+        """As `verify_path`, with the reason and the offending hops."""
+        return aspa.explain_path(self.aspas, path, role, neighbor, self._id)
+
+    def verify_paths(
+        self,
+        paths: Paths | Column,
+        role: Role | str | Column,
+        neighbor: AsnLike | Column | None = None,
+        *,
+        errors: OnError = "raise",
+    ) -> Verdicts[PathValidity]:
+        """The verdicts of a column of paths, or of `Paths`, which need no parsing.
+
+        `role` and `neighbor` are each one value for the batch, or a column. `errors` is as in
+        `validate_many`.
+        """
+        self._table(RecordClass.ASPAS)
+        return self._view.aspa_index.verify_paths(paths, role, neighbor, errors, self._id)
+
+    def export(self, format: str = "json") -> str:
+        """All records as JSON in rpki-client's shape, or with `format="csv"` the VRPs as CSV."""
+        return b"".join(self.export_chunks(format)).decode()
+
+    def export_chunks(self, format: str = "json") -> Iterator[bytes]:
+        """`export` as UTF-8, a few megabytes at a time. It raises when it is called, never part-way."""
+        if format == "csv":
+            return export.csv_chunks(self.vrps)
+        if format != "json":
+            raise InvalidInputError('the format of an export must be "json" or "csv"')
+        self._table(next(iter(self.capabilities), RecordClass.VRPS))
+        return export.json_chunks(self._view.records, self._id, self._clock.wall(), self._expires_at)
+
+    def diff(self, other: "Snapshot") -> Delta:
+        """What `other` adds to this snapshot and removes from it, in the classes that both have.
+
+        Either may be past its deadline. Raises `DataUnavailableError` if they have no class in common.
+        """
+        common = self.capabilities & other.capabilities
+        if not common:
+            raise DataUnavailableError("the two snapshots have no class of records in common to compare")
+        return self._view.records.only(common).diff(other._view.records.only(common))
+
+    def with_changes(self, add: Iterable[Record] = (), remove: Iterable[Record] = ()) -> "Snapshot":
+        """What if: a new snapshot without `remove` and then with `add`, with the same deadline.
+
+        An added ASPA replaces its customer's. SLURM is not applied to the changes. To remove a record
+        that is not there raises `InvalidInputError`, since "nothing would change" would mislead.
+        """
+        delta = Delta(Dataset.of(add), Dataset.of(remove))
+        for name in RecordClass:
+            gone = delta.removed.table(name)
+            if len(gone) or len(delta.added.table(name)):
+                for absent in gone.difference(self._table(name)):
+                    raise InvalidInputError(f"cannot remove {absent}: the snapshot has no such record")
+        variant = hashlib.sha256(self._id.encode() + delta.to_bytes()).hexdigest()[:16]
+        return Snapshot(
+            self._view.with_records(self._view.records.apply(delta)),
+            SnapshotId.of(self.config_revision, self._id.sequence, variant),
+            deadline=self._deadline,
+            clock=self._clock,
+            source_ids=self._source_ids,
+            group=self._group,
+            why_empty=self._why_empty,
+        )
+
+    def to_bytes(self) -> bytes:
+        """The whole snapshot, for another process or machine. The deadline is written as UTC."""
+        head = [str(self._id), self._expires_at, list(self._source_ids), self._group, self._why_empty]
+        return pack("snapshot", [*head, self._view.to_plain()])
+
+    @classmethod
+    def from_bytes(cls, data: bytes, clock: Clock = SYSTEM_CLOCK) -> "Snapshot":
+        """The inverse of `to_bytes`. It runs no code and checks what it reads; raises `InvalidInputError`."""
+        with checking("snapshot"):
+            name, expires_at, source_ids, group, why_empty, view = expect(unpack("snapshot", data), list)
+            if expires_at is not None and math.isnan(expires_at):
+                raise ValueError("the deadline is not a number")
+            snapshot = cls(
+                View.from_plain(view),
+                SnapshotId.parse(name),
+                deadline=math.inf if expires_at is None else clock.from_wall(expires_at),
+                clock=clock,
+                source_ids=tuple(expect(source_id, str) for source_id in expect(source_ids, list)),
+                group=None if group is None else expect(group, str),
+                why_empty=expect(why_empty, str),
+            )
+        snapshot._expires_at = expires_at
+        return snapshot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot.from_bytes, (self.to_bytes(),)
+
+    def __copy__(self) -> "Snapshot":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Snapshot":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Snapshot {self._id} {self._view.records.counts()}>"
+
+    def _table(self, name: RecordClass) -> Any:
+        table = getattr(self._view.records, name)
+        if table is None or self.expired:
+            self._refuse(name)
+        return table
+
+    def _refuse(self, name: RecordClass) -> NoReturn:
+        if name in self.capabilities:
+            raise DataUnavailableError(f"snapshot {self._id} is past its deadline; take a new one")
+        why = self._why_empty or "no source has supplied any"
+        if self.capabilities and not self._why_empty:
+            why = "the sources in use supply only " + " and ".join(
+                map(_NOUNS.__getitem__, sorted(self.capabilities))
+            )
+        raise DataUnavailableError(f"no usable {_NOUNS[name]}: {why}")
