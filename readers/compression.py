@@ -4,6 +4,7 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Final, Protocol
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
@@ -16,8 +17,8 @@ RATIO_APPLIES_FROM: Final = 32 << 20
 """Exports shrink about 20 times. The ratio stops a bomb long before a generous size limit would."""
 
 _MAGIC: Final = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9])|(?P<xz>\xfd7zXZ\x00)")
-_PADDING: Final = re.compile(rb"\x00*")
-_INPUT_STEP: Final = 256 << 10
+_MAGIC_BYTES: Final = 6
+_INPUT_STEP: Final = 128 << 10
 _OUTPUT_STEP: Final = 4 << 20
 _XZ_MEMORY: Final = 256 << 20
 
@@ -37,12 +38,12 @@ def decompress(data: bytes, *, max_bytes: int, check: Callable[[], None] = lambd
     """
     plausible = max(RATIO_APPLIES_FROM, MAX_RATIO * len(data))
     layers = 0
-    while magic := _MAGIC.match(data):
+    while _MAGIC.match(data):
         layers += 1
         if layers > MAX_LAYERS:
             raise InvalidInputError(f"the document is compressed more than {MAX_LAYERS} times over")
         content = io.BytesIO()
-        for piece in _unpack(data, str(magic.lastgroup)):
+        for piece in unpacked(io.BytesIO(data)):
             check()
             content.write(piece)
             _check_size(content.tell(), max_bytes)
@@ -58,28 +59,44 @@ def _check_size(size: int, max_bytes: int) -> None:
         raise ResourceLimitError(f"unpacked, the document is larger than max_document_bytes ({max_bytes:,})")
 
 
-def _unpack(data: bytes, kind: str) -> Iterator[bytes]:
-    """Every stream in `data`. `bz2.open` and `lzma.open` would take a damaged second one for the end."""
-    position = 0
-    while position < len(data):
-        stream, damage = _start(kind)
-        piece, step = b"", 1024
-        while not stream.eof:
-            if len(piece) == _OUTPUT_STEP:
-                packed = getattr(stream, "unconsumed_tail", b"")  # only zlib hands its input back
-            elif packed := data[position : position + step]:
-                position += len(packed)
-                step = min(4 * step, _INPUT_STEP)
-            else:
-                raise InvalidInputError(f"the {kind} stream is truncated")
+def unpacked(file: io.BufferedIOBase) -> Iterator[bytes]:
+    """The content of `file` in pieces of a few MiB at most, some empty; plain data passes through.
+
+    There is no limit on the total. Raises `InvalidInputError` for a damaged or truncated stream.
+    """
+    head = file.read(_MAGIC_BYTES)
+    blocks = chain([head], iter(lambda: file.read(_INPUT_STEP), b""))
+    magic = _MAGIC.match(head)
+    return _unpack(blocks, str(magic.lastgroup)) if magic else blocks
+
+
+def _unpack(blocks: Iterator[bytes], kind: str) -> Iterator[bytes]:
+    """Every stream in turn. `bz2.open` and `lzma.open` would take a damaged second one for the end."""
+    stream, damage = _start(kind)
+    for block in blocks:
+        packed = block
+        while packed:
+            if stream.eof:
+                packed = packed.lstrip(b"\x00")
+                if not packed:
+                    break
+                stream, damage = _start(kind)
             try:
-                piece = stream.decompress(packed, _OUTPUT_STEP)
+                yield from _drain(stream, packed)
             except damage as error:
                 raise InvalidInputError(f"the {kind} stream is damaged: {error}") from None
-            yield piece
-        position -= len(stream.unused_data)
-        if padding := _PADDING.match(data, position):
-            position = padding.end()
+            packed = stream.unused_data
+    if not stream.eof:
+        raise InvalidInputError(f"the {kind} stream is truncated")
+
+
+def _drain(stream: _Decompressor, packed: bytes) -> Iterator[bytes]:
+    while True:
+        piece = stream.decompress(packed, _OUTPUT_STEP)
+        yield piece
+        if stream.eof or len(piece) < _OUTPUT_STEP:
+            return
+        packed = getattr(stream, "unconsumed_tail", b"")  # only zlib hands its input back
 
 
 def _start(kind: str) -> tuple[_Decompressor, type[Exception]]:

@@ -148,6 +148,9 @@ class JsonCursor:
                 raise _truncated() from None
             if found := _ERROR_OFFSET.fullmatch(str(error)):
                 raise self._malformed(found[1], offset + int(found[2])) from None
+            if stray := re.search("[\udc80-\udcff]", lenient := text.decode(errors="surrogateescape")):
+                at = offset + len(lenient[: stray.start()].encode())
+                raise self._malformed("it is not UTF-8", at) from None
             raise self._malformed(str(error), offset) from None
 
     def _expect(self, mark: bytes) -> None:

@@ -103,13 +103,13 @@ class EntryDecoder(Generic[T]):
         try:
             entries: list[T] = self._all.decode(text)
             return entries, range(len(entries)), {}
-        except (msgspec.ValidationError, UnicodeDecodeError):
+        except msgspec.ValidationError:
             entries, indices, faults = [], [], {}
         for index, raw in enumerate(self._split.decode(text)):
             try:
                 entries.append(self._one.decode(raw))
                 indices.append(index)
-            except (msgspec.ValidationError, UnicodeDecodeError) as error:
+            except msgspec.ValidationError as error:
                 faults[index] = str(error)
         return entries, indices, faults
 

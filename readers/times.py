@@ -10,8 +10,8 @@ from rpki_supervisor.model.errors import InvalidInputError
 LATEST: Final = 253_402_300_799
 """The end of the year 9999. Milliseconds given for seconds land past it."""
 
-_SECONDS: Final = re.compile(r"(?![0-9]{8}$)[0-9]{1,18}(\.[0-9]*)?")
-"""Eight digits are a date, as in 20260131, and not a moment before 1974."""
+_SECONDS: Final = re.compile(r"[0-9]{9,18}(\.[0-9]*)?|0")
+"""Fewer digits are a date (20260131), a year, or a time that was cut off: never a moment before 1973."""
 
 
 def parse_time(value: object) -> float:

@@ -51,7 +51,7 @@ class VrpCollector:
         self._tally = tally
         self._prefixes: list[Prefixes] = []
         self._columns: list[list[Any]] = [[], [], [], []]
-        self._ta_names = [""]
+        self._ta_names: list[str | None] = [None]
         self._ta_codes = Memo(self._ta_code)
 
     def add(self, rows: VrpSlice, place: Callable[[int], str]) -> None:
@@ -90,7 +90,7 @@ class VrpCollector:
         )
 
     def _ta_code(self, written: str | None) -> int:
-        name = (written or "").strip()
+        name = (written or "").strip() or None
         if name not in self._ta_names:
             if name == "N/A" or len(self._ta_names) >= MAX_TRUST_ANCHORS:
                 return 0
