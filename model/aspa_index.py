@@ -115,7 +115,7 @@ class AspaIndex:
                 down_stops[lasts] = True
                 first_stop = np.flatnonzero(down_stops)[(np.cumsum(down_stops) - down_stops)[starts]]
                 after = np.where(downstream, np.minimum(first_stop + 1, lasts), starts)
-                before = np.cumsum(up_stops) - up_stops
+                before: NDArray[np.intp] = np.cumsum(up_stops) - up_stops
                 failures.append(before[lasts] > before[after])
         unknown, invalid = failures
         # An invalid path is also one that is not known to be valid, so the codes are a sum.

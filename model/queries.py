@@ -1,16 +1,22 @@
 """The queries of a snapshot, for everything that has a current one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from rpki_supervisor.model.asns import AsnLike, OriginLike
 from rpki_supervisor.model.aspa import PathExplanation, Role
 from rpki_supervisor.model.columns import Column
+from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.explain import Explanation
 from rpki_supervisor.model.paths import PathLike, Paths
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Queries(ABC):
@@ -25,27 +31,31 @@ class Queries(ABC):
 
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
         """The origin validation state of one route. See `Snapshot.validate`."""
-        return self.snapshot().validate(prefix, origin)
+        try:  # the usual case spares the call of `_ask`
+            return self.snapshot().validate(prefix, origin)
+        except DataUnavailableError:
+            pass
+        return self._ask(Snapshot.validate, prefix, origin)
 
     def explain(self, prefix: PrefixLike, origin: OriginLike) -> Explanation:
         """A route's verdict with its reason and the covering VRPs. See `Snapshot.explain`."""
-        return self.snapshot().explain(prefix, origin)
+        return self._ask(Snapshot.explain, prefix, origin)
 
     def validate_many(
         self, prefixes: Routes | Column, origins: Column | None = None, *, errors: OnError = "raise"
     ) -> Verdicts[Validity]:
         """The verdicts of many routes. See `Snapshot.validate_many`."""
-        return self.snapshot().validate_many(prefixes, origins, errors=errors)
+        return self._ask(Snapshot.validate_many, prefixes, origins, errors=errors)
 
     def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:
         """The ASPA verification state of one AS path. See `Snapshot.verify_path`."""
-        return self.snapshot().verify_path(path, role, neighbor)
+        return self._ask(Snapshot.verify_path, path, role, neighbor)
 
     def explain_path(
         self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathExplanation:
         """A path's verdict with the offending hops. See `Snapshot.explain_path`."""
-        return self.snapshot().explain_path(path, role, neighbor)
+        return self._ask(Snapshot.explain_path, path, role, neighbor)
 
     def verify_paths(
         self,
@@ -56,4 +66,14 @@ class Queries(ABC):
         errors: OnError = "raise",
     ) -> Verdicts[PathValidity]:
         """The verdicts of many AS paths. See `Snapshot.verify_paths`."""
-        return self.snapshot().verify_paths(paths, role, neighbor, errors=errors)
+        return self._ask(Snapshot.verify_paths, paths, role, neighbor, errors=errors)
+
+    def _ask(self, query: Callable[Concatenate[Snapshot, P], T], *args: P.args, **options: P.kwargs) -> T:
+        snapshot = self.snapshot()
+        try:
+            return query(snapshot, *args, **options)
+        except DataUnavailableError:
+            if not snapshot.expired:
+                raise
+        # Its deadline may have passed between the two steps, in which case a successor is there.
+        return query(self.snapshot(), *args, **options)

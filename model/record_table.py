@@ -64,7 +64,9 @@ class RecordTable(ABC, Generic[R]):
     def union(cls, tables: Iterable[Self]) -> Self:
         """All records of `tables`. It is the first table itself if the others change nothing in it."""
         first, *others = [table for table in tables if table] or [cls({})]
-        rest = (record for table in others if table is not first for record in table._by_key.values())
+        rest: Iterable[Any] = (
+            record for table in others if table is not first for record in table._by_key.values()
+        )
         merged = cls._merged(dict(first._by_key), rest)
         same = all(record is first._by_key.get(key) for key, record in merged.items())
         return first if same else cls(merged)

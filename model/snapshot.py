@@ -191,13 +191,15 @@ class Snapshot:
             raise DataUnavailableError("the two snapshots have no class of records in common to compare")
         return self._view.records.only(common).diff(other._view.records.only(common))
 
-    def with_changes(self, add: Iterable[Record] = (), remove: Iterable[Record] = ()) -> "Snapshot":
+    def with_changes(
+        self, add: Record | Iterable[Record] = (), remove: Record | Iterable[Record] = ()
+    ) -> "Snapshot":
         """What if: a new snapshot without `remove` and then with `add`, with the same deadline.
 
         An added ASPA replaces its customer's. SLURM is not applied to the changes. To remove a record
         that is not there raises `InvalidInputError`, since "nothing would change" would mislead.
         """
-        delta = Delta(Dataset.of(add), Dataset.of(remove))
+        delta = Delta(*(Dataset.of([side] if isinstance(side, Record) else side) for side in (add, remove)))
         for name in RecordClass:
             gone = delta.removed.table(name)
             if len(gone) or len(delta.added.table(name)):

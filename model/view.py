@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import is_
 from typing import Any
 
@@ -22,7 +23,7 @@ class View:
     """Made by `build_view`. The index of a class that is not supplied is that of an empty table."""
 
     records: Dataset
-    inputs: tuple[Dataset, ...]
+    inputs: Sequence[Dataset]
     slurm: Slurm | None
     vrp_index: VrpIndex
     aspa_index: AspaIndex
@@ -49,15 +50,30 @@ class View:
         with checking("view"):
             own, differences, rules = expect(plain, list)
             records = Dataset.from_plain(own)
-            inputs = tuple(
-                records.apply(Delta.from_plain(delta)).only(map(RecordClass, classes))
-                for classes, delta in expect(differences, list)
-            )
+            steps = [(Delta.from_plain(d), set(map(RecordClass, c))) for c, d in expect(differences, list)]
             try:
                 slurm = None if rules is None else Slurm.from_document(rules)
             except ConfigurationError as error:
                 raise InvalidInputError(f"the snapshot's SLURM rules are damaged: {error}") from None
-        return View(records, inputs, slurm, *_indexes(records, []), derived=False)
+        return View(records, _ReceivedInputs(records, steps), slurm, *_indexes(records, []), derived=False)
+
+
+class _ReceivedInputs(Sequence[Dataset]):
+    """Inputs known by their differences from the records. Only `explain` needs them, so they wait for it."""
+
+    def __init__(self, records: Dataset, steps: list[tuple[Delta, set[RecordClass]]]) -> None:
+        self._records = records
+        self._steps = steps
+
+    @cached_property
+    def _built(self) -> tuple[Dataset, ...]:
+        return tuple(self._records.apply(delta).only(classes) for delta, classes in self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._built[at]
 
 
 NO_VIEW = View(Dataset(), (), None, VrpIndex(VrpTable.EMPTY), AspaIndex(AspaTable.EMPTY))
