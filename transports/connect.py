@@ -23,6 +23,8 @@ def connect(
     timeout = source.connect_timeout if timeout is None else timeout
     try:
         cancel.check()
+        if timeout <= 0:
+            raise TransportError("timed out before it could connect")
         deadline = time.monotonic() + timeout
         return (
             _built_in(source, deadline, cancel)

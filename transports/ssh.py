@@ -7,6 +7,7 @@ import logging
 import socket
 import threading
 import time
+from dataclasses import replace
 
 import paramiko
 
@@ -15,7 +16,7 @@ from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.ssh_hosts import HostKey, TrustedKeys, trusted_keys
-from rpki_supervisor.transports.ssh_login import Login, gather_login, log_in
+from rpki_supervisor.transports.ssh_login import Login, NoSecondTry, gather_login, log_in
 from rpki_supervisor.transports.ssh_stream import ChannelStream, describe_ssh_error, end_transport
 from rpki_supervisor.transports.stream import watchdog
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
@@ -57,6 +58,8 @@ def open_ssh(host: str, port: int, ssh: Ssh, deadline: float, cancel: Cancel) ->
             if "" not in trusted.kinds() or any(error.kind == earlier.kind for earlier in refused):
                 raise
             refused.append(error)
+        except NoSecondTry:
+            login = replace(login, key=None)
         except TransportError:
             if refused and not attempt.verified:
                 raise refused[0] from None
@@ -88,7 +91,7 @@ class _Attempt:
         self._channel: paramiko.Channel | None = None
         self._step = "handshake"
         self.verified = False
-        transport = self._transport = paramiko.Transport(sock)
+        transport = self._transport = paramiko.Transport(sock, disabled_algorithms={"pubkeys": ["ssh-rsa"]})
         transport.name = "rpki-ssh"
         transport.set_log_channel(_PARAMIKO_LOG)
         # One watchdog covers every step; paramiko's own limits must not come first.

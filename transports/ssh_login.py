@@ -29,6 +29,13 @@ class Login:
     password: Secret | None
 
 
+class NoSecondTry(TransportError):
+    """The server hung up before it had judged both key and password.
+
+    paramiko asks for the authentication service again before each method, which Go's server does not allow.
+    """
+
+
 def gather_login(ssh: Ssh) -> Login:
     """Ask the provider, and take what it leaves out from the settings. Raises `TransportError`."""
     given: object = SshCredentials()
@@ -122,12 +129,10 @@ def log_in(transport: paramiko.Transport, login: Login) -> None:
         except paramiko.BadAuthenticationType as error:
             causes.append(f"the server takes no {what}, only {printable(', '.join(error.allowed_types))}")
         except paramiko.AuthenticationException:
-            hung_up = "" if transport.is_active() else "hung up on or "
-            causes.append(f"the server {hung_up}refused the {what}")
+            causes.append(f"the server {'refused' if transport.is_active() else 'hung up on'} the {what}")
         if transport.is_authenticated():
             return
         if not transport.is_active():
             break
-    raise TransportError(
-        f"SSH authentication failed for user {printable(login.username)}: {'; '.join(causes)}"
-    )
+    kind = NoSecondTry if len(methods) > 1 and not transport.is_active() else TransportError
+    raise kind(f"SSH authentication failed for user {printable(login.username)}: {'; '.join(causes)}")

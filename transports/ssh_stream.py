@@ -78,8 +78,6 @@ class ChannelStream:
         raise TransportError(f"SSH connection lost: {describe_ssh_error(error)}")
 
     def write(self, data: bytes) -> None:
-        if self._aborted:
-            raise Cancelled("cancelled")
         # The channel's own timeout would apply to reads too, and not to a full socket.
         with watchdog(self._write_timeout, self.abort) as expired:
             try:
@@ -90,6 +88,8 @@ class ChannelStream:
                 raise TransportError(f"SSH connection lost: {describe_ssh_error(error)}") from None
         if expired.is_set():
             raise write_timed_out(self._write_timeout)
+        if self._aborted:
+            raise Cancelled("cancelled")
 
     def abort(self) -> None:
         # Channel.close sends a message, so it can block. Cutting the wire ends every layer above it.
