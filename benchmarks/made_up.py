@@ -54,7 +54,8 @@ def _within(rng: Generator, parents: Table, length: Column) -> Table:
 def _blocks(rng: Generator, count: int, ipv6: float) -> Table:
     """Address blocks all over the unicast space."""
     family = np.where(rng.random(count) < ipv6, 6, 4)
-    first_byte = np.where(family == 4, rng.integers(1, 224, count), rng.integers(0x20, 0x2D, count))
+    first_byte = np.where(family == 4, rng.integers(1, 223, count), rng.integers(0x20, 0x2D, count))
+    first_byte[first_byte == 127] = 223  # BIRD drops records for loopback addresses.
     eight = np.full(count, 8)
     high = first_byte.astype(np.uint64) << np.uint64(56)
     space = Table(family, high, np.zeros_like(high), eight, eight, _asns(rng, count))

@@ -1,0 +1,108 @@
+"""What happens to a running supervisor: deltas, config changes and failovers, each against a full sync."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from benchmarks import made_up
+from benchmarks.measure import PATIENCE, Probe, Row, check, timed
+from benchmarks.replay import Replay
+from benchmarks.table import Table
+from benchmarks.workload import Workload, config_of, synced
+from rpki_supervisor import Supervisor, Validity
+from rpki_supervisor.testing import wait_for_status
+
+
+@contextmanager
+def serving(tables: list[Table]) -> Iterator[list[Replay]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(Replay(table)) for table in tables]
+
+
+def time_of_valid(supervisor: Supervisor, routes: Table) -> float:
+    """Block until the first of the routes is valid."""
+    ((prefix, _, origin),) = routes[:1].triples()
+    wait_for_status(supervisor, lambda _: supervisor.validate(prefix, origin) is Validity.VALID, PATIENCE)
+    return time.perf_counter()
+
+
+def delta_seconds(work: Workload, tables: list[Table]) -> float:
+    """The first source of a group gets a delta. Each time it is another one."""
+    numbers = itertools.count(2)
+
+    def once() -> float:
+        added, removed = made_up.delta(work.vrps, next(numbers))
+        tables[0] = tables[0] - removed + added
+        probe = Probe.of(sum(tables[1:], tables[0]).unique(), added + removed)
+        sent = caches[0].update(added, removed)
+        seconds = time_of_valid(supervisor, added) - sent
+        probe.check(supervisor)
+        return seconds
+
+    with serving(tables) as caches, synced(config_of(caches)) as supervisor:
+        return work.median(once)
+
+
+def change_seconds(work: Workload) -> float:
+    """A new timeout for every source and a new failback delay for every group."""
+
+    def once() -> float:
+        config, revision = current[0], supervisor.get_status().config_revision
+        groups = tuple(
+            replace(
+                group,
+                failback_delay=group.failback_delay + 1,
+                sources=tuple(
+                    replace(each, connect_timeout=each.connect_timeout + 1) for each in group.sources
+                ),
+            )
+            for group in config.groups
+        )
+        current[0] = replace(config, groups=groups)
+
+        def change() -> object:
+            receipt = supervisor.apply_config(current[0], expected_revision=revision)
+            probe.first_answer(supervisor)
+            return receipt.changed, receipt.restarted_source_ids
+
+        seconds = timed(change, lambda outcome: check("the receipt", outcome, (True, ())))
+        probe.check(supervisor)
+        return seconds
+
+    a, b, _ = work.nearly_equal
+    probe = work.probe_for((a + b).unique())
+    with serving(work.nearly_equal) as caches:
+        current = [config_of(caches[:2], caches[2:])]
+        with synced(current[0]) as supervisor:
+            wait_for_status(supervisor, lambda status: status.active_group == "g0", PATIENCE)
+            return work.median(once)
+
+
+def failover_seconds(work: Workload) -> float:
+    """From the moment the active cache drops its connection to an answer that only the spare group gives."""
+    a, b, c = work.nearly_equal
+    only_spare = b - a
+    probe = Probe.of((b + c).unique(), only_spare + work.routes[:2000])
+
+    def once() -> float:
+        with Replay(a) as main, synced(config_of([main], spares)) as supervisor:
+            wait_for_status(supervisor, lambda status: status.active_group == "g0", PATIENCE)
+            failed = main.fail()
+            seconds = time_of_valid(supervisor, only_spare) - failed
+            probe.check(supervisor)
+        return seconds
+
+    with serving([b, c]) as spares:
+        return work.median(once)
+
+
+def run(work: Workload) -> Iterator[Row]:
+    def row(name: str, seconds: float, better: float) -> Row:
+        return Row(name, seconds, "our full sync", work.full_sync, better=better)
+
+    yield row("a 20-record delta, End of Data to answer", delta_seconds(work, [work.vrps]), 5)
+    yield row("the same in a group of three sources", delta_seconds(work, list(work.nearly_equal)), 5)
+    yield row("a config change that leaves the data of three sources alone", change_seconds(work), 20)
+    yield row("a failover among three sources, lost connection to answer", failover_seconds(work), 20)
