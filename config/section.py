@@ -61,6 +61,8 @@ class Form(Enum):
     FILE = auto()
     LOCATION = auto()
     """A file, or a URL that may hold credentials."""
+    SOCKETS = auto()
+    """ZeroMQ endpoints, of which the ipc:// ones name files."""
     SECRET = auto()
     HEADERS = auto()
     INJECTED = auto()
@@ -77,8 +79,6 @@ class Setting(NamedTuple):
     effect: Effect
     description: str
     form: Form
-    security: bool
-    """Whether a mistake in it could weaken authentication."""
     name: str = ""
     default: Any = dataclasses.MISSING
 
@@ -90,11 +90,10 @@ def setting(
     default: Any = dataclasses.MISSING,
     default_factory: Any = dataclasses.MISSING,
     form: Form = Form.VALUE,
-    security: bool = False,
     kw_only: bool = True,
 ) -> Any:
     """Declare a field. The diff, the files and the generated reference all read it here."""
-    metadata = {"setting": Setting(effect, description, form, security)}
+    metadata = {"setting": Setting(effect, description, form)}
     return dataclasses.field(
         default=default, default_factory=default_factory, kw_only=kw_only, metadata=metadata
     )

@@ -121,10 +121,10 @@ class RtrSource(Section):
         Effect.REPLACE, "Its port. Unset is 323, or 324 with TLS, or 22 with SSH.", default=None
     )
     tls: Annotated[Tls, v.instance_of(Tls)] | None = setting(
-        Effect.REPLACE, "Connect over TLS.", default=None, form=Form.SECTION, security=True
+        Effect.REPLACE, "Connect over TLS.", default=None, form=Form.SECTION
     )
     ssh: Annotated[Ssh, v.instance_of(Ssh)] | None = setting(
-        Effect.REPLACE, "Connect over SSH.", default=None, form=Form.SECTION, security=True
+        Effect.REPLACE, "Connect over SSH.", default=None, form=Form.SECTION
     )
     min_version: v.Version = setting(Effect.REPLACE, "The lowest RTR version to accept.", default=0)
     max_version: v.Version = setting(
@@ -140,7 +140,7 @@ class RtrSource(Section):
         Effect.RETUNE, "Refuse a version 2 response whose records are out of order.", default=False
     )
     allow_empty: v.Flag = setting(Effect.FRESHNESS, _ALLOW_EMPTY, default=False)
-    trust_profile_id: v.Text | None = setting(Effect.REPLACE, _TRUST_PROFILE, default=None, security=True)
+    trust_profile_id: v.Text | None = setting(Effect.REPLACE, _TRUST_PROFILE, default=None)
 
     @property
     def effective_port(self) -> int:
@@ -194,21 +194,20 @@ class JsonSource(Section):
     )
     allow_empty: v.Flag = setting(Effect.FRESHNESS, _ALLOW_EMPTY, default=False)
     tls: Annotated[Tls, v.instance_of(Tls)] | None = setting(
-        Effect.REPLACE, "Settings for an https URL.", default=None, form=Form.SECTION, security=True
+        Effect.REPLACE, "Settings for an https URL.", default=None, form=Form.SECTION
     )
     headers: v.HeaderMap = setting(
         Effect.REPLACE,
         "HTTP request headers, such as `Authorization`. Each value is a secret.",
         default_factory=Headers,
         form=Form.HEADERS,
-        security=True,
     )
     reader_profile_id: v.Text | None = setting(
         Effect.REPLACE,
         "Your name for an injected reader. Stored data is used after a restart only under the same name.",
         default=None,
     )
-    trust_profile_id: v.Text | None = setting(Effect.REPLACE, _TRUST_PROFILE, default=None, security=True)
+    trust_profile_id: v.Text | None = setting(Effect.REPLACE, _TRUST_PROFILE, default=None)
 
     @property
     def is_url(self) -> bool:

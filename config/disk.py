@@ -1,0 +1,100 @@
+"""Reading config files so that a change shows, and writing them so that a crash does not."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rpki_supervisor.model.errors import ResourceLimitError
+
+MAX_CONFIG_BYTES = 4 * 2**20
+LOCK_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Content:
+    """A file at one moment. Two are equal if their bytes are, whatever their times."""
+
+    data: bytes = field(repr=False)
+    error: str | None = None
+    inode: int = field(default=0, compare=False)
+    mode: int = field(default=0o600, compare=False)
+    limit: int = field(default=MAX_CONFIG_BYTES, compare=False)
+
+    @classmethod
+    def of(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "Content":
+        """Read `path`. A failure is a state like any other, held in `error`."""
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                data = b"" if status.st_size > limit else file.read((status.st_size or limit) + 1)
+        except (OSError, ValueError) as error:
+            return cls(b"", getattr(error, "strerror", None) or "not a valid path", limit=limit)
+        if max(status.st_size, len(data)) > limit:
+            return cls(b"", f"larger than the limit of {limit // 2**20} MiB", limit=limit)
+        return cls(data, None, status.st_ino, status.st_mode, limit)
+
+
+class Files(dict[Path, Content]):
+    """The files that one load has used, each as it was when first read."""
+
+    def read(self, path: Path, limit: int = MAX_CONFIG_BYTES) -> Content:
+        if path not in self:
+            self[path] = Content.of(path, limit)
+        return self[path]
+
+    def again(self) -> "Files":
+        """The same files as they are now."""
+        return Files({path: Content.of(path, content.limit) for path, content in self.items()})
+
+
+@contextmanager
+def locked(paths: Iterable[Path]) -> Iterator[None]:
+    """Keep other editors of `paths` out, in any process. Raises `ResourceLimitError` or `OSError`.
+
+    The lock is on the folder: a file is replaced by each save, and a lock file would be left lying about.
+    """
+    import fcntl
+
+    deadline = time.monotonic() + LOCK_TIMEOUT
+    with ExitStack() as stack:
+        for folder in sorted({path.resolve().parent for path in paths}):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            # Closing alone would leave it locked by a child that was forked meanwhile.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() > deadline:
+                    raise ResourceLimitError(f"another edit has held {folder} for {LOCK_TIMEOUT:g} s")
+                time.sleep(0.01)
+        yield
+
+
+def write_private(path: Path, data: bytes, *, owner_of: Path) -> None:
+    """Replace `path` in one step by a file that only its owner can read. Call it under `locked`.
+
+    It gets the owner of `owner_of` where that is allowed, so that root's edit does not lock the daemon out.
+    """
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with suppress(FileNotFoundError, PermissionError):
+                status = owner_of.stat()
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,247 @@
+"""A configuration that follows its files, and passes each good version on to a supervisor."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from rpki_supervisor.config.build import SourceCheck
+from rpki_supervisor.config.disk import Content, Files
+from rpki_supervisor.config.document import ConfigDocument
+from rpki_supervisor.config.edit import editing
+from rpki_supervisor.config.reading import Inputs, Reading
+from rpki_supervisor.config.schema import ClientConfig, Source
+from rpki_supervisor.config.tree import Changes, Tree, get, is_source, leaves, parse_path
+from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
+from rpki_supervisor.model.revision import ConfigRevision
+
+if TYPE_CHECKING:
+    from rpki_supervisor.config.watcher import Watcher
+
+
+class RunningConfig(Protocol):
+    @property
+    def config(self) -> ClientConfig: ...
+
+    @property
+    def revision(self) -> ConfigRevision: ...
+
+
+class Configurable(Protocol):
+    """What `LiveConfig` needs of a supervisor."""
+
+    def get_config(self) -> RunningConfig: ...
+
+    def apply_config(
+        self, config: ClientConfig, *, expected_revision: ConfigRevision, handover: float | None = ...
+    ) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A demand of your own. A config for which `holds` is not true is refused, with `message` at `path`."""
+
+    message: str
+    holds: Callable[[ConfigDocument], object]
+    path: str = ""
+
+    def problems(self, document: ConfigDocument) -> Iterator[Problem]:
+        try:
+            if self.holds(document):
+                return
+            message = self.message
+        except Exception as error:
+            # Its text could quote a secret.
+            message = f"{self.message} (the rule raised {type(error).__name__})"
+        yield Problem(parse_path(self.path) if self.path else (), message)
+
+
+class LiveConfig:
+    """The last good configuration of some files. Safe to use from any thread.
+
+    The arguments are those of `load_config`, which it does at once; `rules` hold for every version.
+    """
+
+    def __init__(
+        self,
+        *paths: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        assignments: Iterable[str] = (),
+        overrides: Changes | None = None,
+        allow_degraded: bool = False,
+        check: SourceCheck | None = None,
+        rules: Iterable[Rule] = (),
+    ) -> None:
+        self._env = os.environ if env is None else env
+        self._check = check
+        self._rules = tuple(rules)
+        self._lock = threading.RLock()
+        self._supervisor: Configurable | None = None
+        self._unapplied = False
+        self._suspect: Files | None = None
+        self.receipt: Any = None
+        """What the supervisor answered to the last commit."""
+        inputs = Inputs.of(
+            *paths,
+            env=env,
+            assignments=assignments,
+            overrides=overrides,
+            allow_degraded=allow_degraded,
+            check=check,
+        )
+        self._reading = Reading(inputs)
+        self._current = self._accepted(self._reading, ())
+
+    @property
+    def current(self) -> ConfigDocument:
+        return self._current
+
+    def attach(self, supervisor: Configurable) -> Self:
+        """From now on, commit each version to `supervisor`. If it runs another config, that is a change."""
+        with self._lock:
+            self._unapplied = supervisor.get_config().config != self._current.client
+            self._supervisor = supervisor
+        return self
+
+    def watch(self, supervisor: Configurable, **options: Any) -> "Watcher":
+        """Attach, and poll on a thread until the `Watcher` is stopped. `options` are the watcher's."""
+        from rpki_supervisor.config.watcher import Watcher
+
+        return Watcher(self.attach(supervisor), **options).start()
+
+    def changed(self) -> bool:
+        """Whether the bytes of any file that `current` rests on differ now. Blocks on the disk."""
+        files = self._reading.files
+        return self._unapplied or files.again() != files
+
+    def reload(self, *, rules: Iterable[Rule] = (), handover: float | None = None) -> ConfigDocument:
+        """Read all layers again, validate, commit to the supervisor, and only then move `current`.
+
+        Blocks. Raises `ConfigurationError` or what the supervisor raises; then nothing has changed.
+        """
+        with self._lock:
+            self._load(replace(self._inputs(), env=dict(self._env)), Files(), rules, handover)
+            return self._current
+
+    def reload_if_changed(self, *, settle: float = 0.0, handover: float | None = None) -> bool:
+        """As `reload`, for files alone, and only if they have changed and look completely written.
+
+        That is: they stay the same for `settle` seconds, and one that was cut short in place was so at the
+        previous call too.
+        """
+        with self._lock:
+            known, seen = self._reading.files, self._reading.files.again()
+            suspect, self._suspect = self._suspect, None
+            if seen == known and not self._unapplied:
+                return False
+            if seen != suspect and any(_is_cut_short(known[path], seen[path]) for path in known):
+                self._suspect = seen
+                return False
+            self._suspect = suspect
+            time.sleep(settle)
+            if seen.again() != seen:
+                return False
+            settled = Files({path: seen[path] for path in self._reading.inputs.paths})
+            self._load(self._inputs(), settled, (), handover)
+            self._suspect = None
+            return True
+
+    def patch(
+        self,
+        changes: Changes,
+        *,
+        expected_revision: ConfigRevision | None = None,
+        handover: float | None = None,
+    ) -> ConfigDocument:
+        """Validate `changes`, save them, and commit what the files then give. Blocks.
+
+        If the commit fails the files are restored, unless the supervisor has published the change after all.
+        Raises `ConfigurationConflictError` if `expected_revision` is not the supervisor's.
+        """
+        with self._lock:
+            revision = self._revision()
+            if expected_revision is not None and expected_revision != revision:
+                raise ConfigurationConflictError(
+                    f"the config is at revision {revision}, not {expected_revision}"
+                )
+            with editing(self._inputs(), changes) as edit:
+                document = self._accepted(edit.result, ())
+                edit.save()
+                try:
+                    self.receipt = self.commit(document, revision, handover)
+                except BaseException:
+                    if self._is_published(document, revision):
+                        edit.keep()
+                        self._adopt(edit.result, document)
+                    raise
+                self._adopt(edit.result, document)
+            return document
+
+    def commit(
+        self, document: ConfigDocument, revision: ConfigRevision | None, handover: float | None
+    ) -> Any:
+        """Make `document` take effect, or raise. A subclass may do more, such as rebuilding listeners."""
+        if self._supervisor is None or revision is None:
+            return None
+        return self._supervisor.apply_config(document.client, expected_revision=revision, handover=handover)
+
+    def _revision(self) -> ConfigRevision | None:
+        return None if self._supervisor is None else self._supervisor.get_config().revision
+
+    def _is_published(self, document: ConfigDocument, before: ConfigRevision | None) -> bool:
+        running = None if self._supervisor is None else self._supervisor.get_config()
+        return running is not None and running.revision != before and running.config == document.client
+
+    def _inputs(self) -> Inputs:
+        """Only what is off already may stay off: a broken edit never takes down a part that runs."""
+        off = {part.path for part in self._current.disabled}
+        unchecked = self._current.client.sources
+
+        def check(source: Source) -> Iterable[Problem]:
+            return self._check(source) if self._check and source != unchecked.get(source.id) else ()
+
+        return replace(self._reading.inputs, may_disable=off.__contains__, check=check)
+
+    def _load(self, inputs: Inputs, files: Files, rules: Iterable[Rule], handover: float | None) -> None:
+        revision = self._revision()
+        reading = Reading(inputs, files)
+        reading.problems += _lost_sources(self._reading, reading)
+        document = self._accepted(reading, rules)
+        self.receipt = self.commit(document, revision, handover)
+        self._adopt(reading, document)
+
+    def _accepted(self, reading: Reading, rules: Iterable[Rule]) -> ConfigDocument:
+        document = ConfigDocument.of(reading)
+        if problems := [problem for rule in (*self._rules, *rules) for problem in rule.problems(document)]:
+            raise ConfigurationError.of(problems)
+        return document
+
+    def _adopt(self, reading: Reading, document: ConfigDocument) -> None:
+        self._reading, self._current, self._unapplied = reading, document, False
+
+
+def _is_cut_short(before: Content, now: Content) -> bool:
+    return (
+        before.inode == now.inode
+        and 0 < len(now.data) < len(before.data)
+        and before.data.startswith(now.data)
+    )
+
+
+def _defines_sources(tree: Tree) -> bool:
+    return any(is_source(path[:-1]) and path[-1] == "kind" for path, _ in leaves(tree))
+
+
+def _lost_sources(old: Reading, new: Reading) -> Iterator[Problem]:
+    """A file that had sources and no longer speaks of any has most likely been cut off."""
+    for path, layer in new.layers.items():
+        groups = layer.tree.get("groups")
+        names = groups if isinstance(groups, dict) else ()
+        says_so = groups == {} or any(get(groups, (name, "sources")) is not None for name in names)
+        if not says_so and _defines_sources(old.layers[path].tree):
+            message = (
+                "has lost all its sources; if that is meant, write groups = {}, or sources = {} in a group"
+            )
+            yield Problem((), message, str(path))

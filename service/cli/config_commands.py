@@ -1,0 +1,255 @@
+"""`rpki-supervisor config ...`: making, checking, reading and changing config files."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
+
+if TYPE_CHECKING:
+    from rpki_supervisor.config.reading import Reading
+
+app = typer.Typer(help="Make, check, read and change config files.", no_args_is_help=True)
+
+Configs = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="A config file; repeat it for layers, later ones winning. Default: $RPKI_SUPERVISOR_CONFIG.",
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Override one value, without saving it."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Save even if that makes a valid config invalid.")]
+Json = Annotated[bool, typer.Option("--json", help="Write JSON.")]
+
+_STARTER = """\
+# 'rpki-supervisor config check' checks this file; 'config schema --markdown' lists every setting.
+schema_version = 1
+
+# The healthy group with the lowest priority answers, from the union of its sources.
+[groups.main]
+priority = 1
+
+# Your validator's RTR port.
+[groups.main.sources.local]
+kind = "rtr"
+host = "127.0.0.1"
+port = 3323
+
+# A group to fail over to, here on a validator's export (a path or a URL):
+# [groups.spare]
+# priority = 2
+# [groups.spare.sources.export]
+# kind = "json"
+# location = "vrps.json"
+
+# To answer at once after a restart:
+# [persistence]
+# path = "state.db"
+
+# The listeners of 'rpki-supervisor serve'. Each is off unless it is named.
+# [service.http]
+# listen = ["127.0.0.1:8323"]
+# [service.rtr]
+# listen = ["127.0.0.1:3324"]
+
+# For 'status', 'plan' and 'reload'. Only the daemon's user can open it.
+[service.admin]
+listen = ["ipc://admin.sock"]
+"""
+
+
+@contextmanager
+def _errors_reported() -> Iterator[None]:
+    try:
+        yield
+    except RpkiError as error:
+        _say("error", str(error).splitlines())
+        raise typer.Exit(1) from None
+
+
+def _say(level: str, problems: Iterable[Problem | str]) -> None:
+    from rpki_supervisor.model.text import printable
+
+    for problem in problems:
+        typer.echo(f"{level}: {printable(str(problem), 2000)}", err=True)
+
+
+def _read(configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False) -> "Reading":
+    from rpki_supervisor.config.reading import Inputs, Reading
+    from rpki_supervisor.transports.check import check_source
+
+    check = check_source if check_files else None
+    return Reading(Inputs.of(*configs or (), assignments=overrides or (), check=check))
+
+
+@app.command()
+def init(
+    file: Annotated[Path | None, typer.Argument(help="Default: -c, or else rpki-supervisor.toml.")] = None,
+    config: Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE", help="The same.")] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--source", "-s", help="A source, as a URL or a path; repeat it in order of preference."
+        ),
+    ] = None,
+) -> None:
+    """Write a short config file with comments. An existing file is never overwritten."""
+    from rpki_supervisor.config import ClientConfig, ServiceConfig
+    from rpki_supervisor.config.disk import Content
+    from rpki_supervisor.config.edit import editing
+    from rpki_supervisor.config.layers import CONFIG_VARIABLE
+    from rpki_supervisor.config.reading import Inputs
+    from rpki_supervisor.config.saving import edits_since
+
+    path = (file or config or Path(os.environ.get(CONFIG_VARIABLE) or "rpki-supervisor.toml")).absolute()
+    with _errors_reported():
+        changes = {}
+        if source:
+            changes[("groups",)] = edits_since(None, ClientConfig.of(*source), ServiceConfig())[("groups",)]
+        with editing(Inputs((path,), {}), changes, base={path: Content(_STARTER.encode())}) as edit:
+            if os.path.lexists(path):
+                raise ConfigurationError(f"{path} exists already; 'config set' changes it")
+            edit.validate()
+            edit.save()
+    typer.echo(f"Wrote {path}")
+
+
+@app.command()
+def check(config: Configs = None, overrides: Overrides = None, as_json: Json = False) -> None:
+    """List every problem, in the sources' key and certificate files too. Exit status 1 if there is one."""
+    with _errors_reported():
+        reading = _read(config, overrides, check_files=True)
+    if as_json:
+        found = {"problems": reading.problems, "warnings": reading.warnings}
+        plain = {name: [problem._asdict() for problem in problems] for name, problems in found.items()}
+        typer.echo(json.dumps({"valid": not reading.problems} | plain, indent=2))
+    else:
+        _say("warning", reading.warnings)
+        _say("error", reading.problems)
+        if reading.client and not reading.problems:
+            typer.echo(
+                f"Valid. Groups: {len(reading.client.groups)}, sources: {len(reading.client.sources)}."
+            )
+    raise typer.Exit(1 if reading.problems else 0)
+
+
+@app.command()
+def show(
+    path: Annotated[str | None, typer.Argument(help="Show only what is under this dotted path.")] = None,
+    config: Configs = None,
+    overrides: Overrides = None,
+    defaults: Annotated[bool, typer.Option("--all", help="Show the defaults too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show each value and where it comes from, with secrets masked. Works on an invalid config."""
+    from rpki_supervisor.config.showing import shown_values
+    from rpki_supervisor.config.tree import format_path, parse_path, refusal
+
+    with _errors_reported():
+        reading = _read(config, overrides)
+        if not reading.layers:
+            raise ConfigurationError.of(reading.problems)
+        _say("warning", [*reading.problems, *reading.warnings])
+        prefix = parse_path(path) if path else ()
+        values = shown_values(reading, defaults=defaults or bool(prefix))
+        rows = [row for row in values if row.path[: len(prefix)] == prefix]
+        if prefix and not rows:
+            raise refusal(prefix, "has no value")
+    if as_json:
+        plain = {format_path(row.path): {"value": row.value, "origin": str(row.origin)} for row in rows}
+        typer.echo(json.dumps(plain, indent=2, default=str))
+        return
+    lines = [f"{format_path(row.path)} = {json.dumps(row.value, default=str)}" for row in rows]
+    width = min(max(map(len, lines), default=0), 72)
+    for line, row in zip(lines, rows, strict=True):
+        typer.echo(f"{line:{width}}  # {row.origin}")
+
+
+@app.command("set")
+def set_values(
+    assignments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH=VALUE...", help="Or PATH VALUE. The value - is read from standard input."
+        ),
+    ] = None,
+    config: Configs = None,
+    unset: Annotated[
+        list[str] | None, typer.Option("--unset", metavar="PATH", help="Remove a value, a source or a group.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Save values, all or none. Comments stay, and secrets are encrypted. Works on an invalid config."""
+    from rpki_supervisor.config.layers import parse_assignments
+    from rpki_supervisor.config.tree import parse_path
+
+    given = assignments or []
+    if not given and not unset:
+        raise typer.BadParameter("give PATH=VALUE, or --unset PATH")
+    if len(given) == 2 and "=" not in given[0]:
+        given = ["=".join(given)]
+    given = [text[:-1] + _secret_input() if text.partition("=")[2] == "-" else text for text in given]
+    with _errors_reported():
+        _save(config, dict.fromkeys(map(parse_path, unset or ())) | parse_assignments(given), force)
+
+
+def _secret_input() -> str:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Value", hide_input=True, err=True))
+    return sys.stdin.readline().rstrip("\r\n")
+
+
+@app.command()
+def patch(
+    file: Annotated[
+        Path, typer.Argument(help="TOML, or a JSON object in which null removes; - is standard input.")
+    ],
+    config: Configs = None,
+    force: Force = False,
+) -> None:
+    """Merge a piece of config into the files, all or none. An empty one migrates them to this version."""
+    from rpki_supervisor.config.disk import MAX_CONFIG_BYTES, Content
+    from rpki_supervisor.config.layers import Merged, parse_patch
+    from rpki_supervisor.config.tree import get
+
+    content = Content(sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)) if str(file) == "-" else Content.of(file)
+    with _errors_reported():
+        changes = parse_patch(content, str(file))
+        # An empty table asks that the table be there. As a change it would replace the one that is.
+        held = Merged(_read(config, None).layers.values()).tree
+        _save(config, {p: v for p, v in changes.items() if v != {} or get(held, p) is None}, force)
+
+
+def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force: bool) -> None:
+    from rpki_supervisor.config.edit import editing
+    from rpki_supervisor.config.reading import Inputs, Reading
+
+    inputs = Inputs.of(*configs or ())
+    with editing(inputs, changes) as edit:
+        if edit.migrates or not (force or Reading(inputs).problems):
+            edit.validate()
+        edit.save()
+    _say("warning", [*edit.result.problems, *edit.warnings])
+    typer.echo("\n".join(f"Saved {path}" for path in edit.files) or "Nothing to change.")
+
+
+@app.command()
+def schema(
+    as_markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference, for people.")] = False,
+) -> None:
+    """Write the JSON Schema of a config file, for editors and linters."""
+    from rpki_supervisor.config.reference import json_schema, markdown
+
+    typer.echo(markdown() if as_markdown else json.dumps(json_schema(), indent=2) + "\n", nl=False)
