@@ -1,7 +1,7 @@
 """Columns from lists, numpy, pandas, Polars and Arrow, none of which is imported here."""
 
-from collections.abc import Iterable, Mapping, Set
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,18 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.text import printable
 
 Column: TypeAlias = Iterable[Any]
+Cells: TypeAlias = list[Any] | NDArray[Any]
+
+_CONVERTED_AT_ONCE: Final = 1 << 16
+"""Making Python objects holds the GIL, so other threads get a turn after this many."""
 
 
 def shown(value: object) -> str:
     """A caller's value, short and on one line, for an error message."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, bytes):
+        value = value[:100].decode(errors="replace")
     if isinstance(value, int) and value.bit_length() > 128:
         return f"a number of {value.bit_length()} bits"
     return printable(repr(value[:100] if isinstance(value, str) else value), 80)
@@ -28,6 +34,10 @@ def is_null(value: object) -> bool:
     return value is None or type(value).__name__ == "NAType"
 
 
+def slices(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, size, step))
+
+
 def as_list(column: Column, name: str = "the column") -> list[Any]:
     """The values of a column as Python objects; a list is returned as it is.
 
@@ -35,32 +45,53 @@ def as_list(column: Column, name: str = "the column") -> list[Any]:
     """
     if type(column) is list:
         return column
+    if type(column) is tuple:
+        return list(column)
     _require_column(column, name)
+    source: Any = column
+    if hasattr(source, "to_frame") and hasattr(source, "to_numpy") and hasattr(source, "array"):
+        source = source.array  # pandas: rows by position, whatever the index
+    values: list[Any] = []
+    if hasattr(source, "isna"):
+        for part in slices(len(source), _CONVERTED_AT_ONCE):
+            values += source[part].to_numpy(object).tolist()
+        return values
     for method in ("to_pylist", "to_list", "tolist"):
-        if hasattr(column, method):
-            values: list[Any] = getattr(column, method)()
+        if hasattr(source, method):
+            for part in slices(len(source), _CONVERTED_AT_ONCE):
+                values += getattr(source[part], method)()
             return values
     return list(column)
 
 
 def as_numbers(column: Column, name: str = "the column") -> NDArray[Any] | None:
     """A typed column of integers or floats as a numpy array, with NaN for nulls; `None` for any other."""
-    if isinstance(column, list | tuple | np.ma.MaskedArray) or not hasattr(column, "__array__"):
+    if isinstance(column, list | tuple) or not hasattr(column, "__array__") or _is_masked(column):
         return None
     _require_column(column, name)
-    kind = str(getattr(column, "dtype", None) or getattr(column, "type", "")).lower()
-    if not kind.startswith(("int", "uint", "float", "double", ">", "<")):
-        return None
-    if kind in ("int128", "uint128"):  # Polars has them, numpy does not
+    if isinstance(column, np.ndarray):
+        return column if column.dtype.kind in "iuf" else None
+    kind = str(column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")).lower()
+    if not kind.startswith(("int", "uint", "float", "double")) or "128" in kind:  # numpy stops at 64 bits
         return None
     numbers = np.asarray(column)
     return numbers if numbers.dtype.kind in "iuf" else None
 
 
+def as_cells(column: Column, name: str) -> Cells:
+    """A numpy array if the column holds numbers or fixed-width bytes, which parse in place; else a list."""
+    if type(column) is np.ndarray and column.dtype.kind == "S" and column.ndim == 1:
+        return column
+    numbers = as_numbers(column, name)
+    return as_list(column, name) if numbers is None else numbers
+
+
+def _is_masked(column: object) -> bool:
+    return isinstance(column, np.ndarray) and hasattr(column, "mask")
+
+
 def _require_column(column: object, name: str) -> None:
     if isinstance(column, str | bytes | bytearray | Mapping | Set) or not isinstance(column, Iterable):
-        if hasattr(column, "to_pylist") and not hasattr(column, "shape"):
-            return
         raise InvalidInputError(
             f"{name} must be a list or another column of values, not one {type(column).__name__}"
         )

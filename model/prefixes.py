@@ -4,13 +4,16 @@ import ipaddress
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.columns import Column, as_list, shown
+from rpki_supervisor.model.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts
+from rpki_supervisor.model.columns import Cells, Column, as_cells, shown, slices
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.prefix_text import Scanned, scan_prefixes
 
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
 PrefixLike: TypeAlias = str | Network | ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -25,6 +28,7 @@ AF_INET6: Final = int(socket.AF_INET6)
 HIGH_MASKS: Final = np.array([2**64 - 2 ** max(64 - n, 0) for n in range(256)], np.uint64)
 LOW_MASKS: Final = np.array([2**64 - 2 ** min(max(128 - n, 0), 64) for n in range(256)], np.uint64)
 
+_PACKED: Final = np.dtype([("address", ">u8", 2), ("family", "u1"), ("length", "u1")])
 _IP_TYPES: Final = (
     ipaddress.IPv4Network,
     ipaddress.IPv6Network,
@@ -55,7 +59,9 @@ pack_address: Final = _strict_pton()
 
 def split_prefix(value: object) -> tuple[int, int, int]:
     """Family (4 or 6), address as written, and length. Raises `InvalidInputError`."""
-    if not isinstance(value, str):
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    elif not isinstance(value, str):
         if not isinstance(value, _IP_TYPES):
             raise InvalidInputError(f"{shown(value)} is not an IP prefix: give text or an ipaddress network")
         value = str(value)
@@ -163,18 +169,31 @@ class Prefixes:
 
 def parse_prefixes(column: Column) -> Prefixes:
     """`parse_prefix` of every row. A malformed row gets family 0 and raises nothing."""
-    return _parse_each(as_list(column, "prefixes"))
+    cells = as_cells(column, "prefixes")
+    if len(cells) <= ROWS_AT_ONCE:
+        return Prefixes.masked(*_scan(cells))
+    return Prefixes.concat([parse_prefixes(cells[part]) for part in slices(len(cells), ROWS_AT_ONCE)])
 
 
-def _parse_each(values: Sequence[object]) -> Prefixes:
-    packed = np.frombuffer(b"".join(map(_pack, values)), [("a", ">u8", 2), ("f", "u1"), ("n", "u1")])
-    high, low = packed["a"].T.astype(np.uint64)
-    return Prefixes.masked(packed["f"].copy(), high, low, packed["n"].copy())
+def _scan(cells: Cells) -> Scanned:
+    if len(cells) < VECTORISED_FROM or (isinstance(cells, np.ndarray) and cells.dtype.kind != "S"):
+        return _scan_each(cells)
+    scanned = scan_prefixes(Texts.of(cells), partial(pack_address, AF_INET6))
+    if len(rest := np.flatnonzero(scanned.family == 0)):
+        for column, values in zip(scanned, _scan_each([cells[row] for row in rest.tolist()]), strict=True):
+            column[rest] = values
+    return scanned
+
+
+def _scan_each(cells: Cells) -> Scanned:
+    packed = np.frombuffer(b"".join(map(_pack, cells)), _PACKED)
+    high, low = packed["address"].T.astype(np.uint64)
+    return Scanned(packed["family"].copy(), high, low, packed["length"].copy())
 
 
 def _pack(value: object) -> bytes:
     try:
         family, address, length = split_prefix(value)
     except InvalidInputError:
-        return bytes(18)
-    return (address << 144 - BITS[family] | family << 8 | length).to_bytes(18)
+        return bytes(_PACKED.itemsize)
+    return (address << 144 - BITS[family] | family << 8 | length).to_bytes(_PACKED.itemsize)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rpki_supervisor.model.asns import BAD_ASN, parse_asns, parse_origin
-from rpki_supervisor.model.columns import Column, as_list, as_numbers, shown
+from rpki_supervisor.model.columns import Column, as_cells, shown
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.prefixes import BITS, Prefixes, parse_prefix, parse_prefixes
 
@@ -30,9 +30,7 @@ class Routes:
         A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is kept as marked.
         """
         check_on_error(errors)
-        texts = as_list(prefixes, "prefixes")
-        numbers = as_numbers(origins, "origins")
-        values = as_list(origins, "origins") if numbers is None else numbers
+        texts, values = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
         check_same_length(len(texts), len(values))
         parsed, asns = parse_prefixes(texts), parse_asns(values)
         marked = {}
