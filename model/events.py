@@ -1,0 +1,78 @@
+"""What a subscriber is told."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from rpki_supervisor.model.dataset import Dataset, Delta
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.snapshot import Snapshot
+
+
+class Reason(StrEnum):
+    """Why there is a new snapshot."""
+
+    CONFIGURATION_CHANGED = "configuration_changed"
+    DATA_CHANGED = "data_changed"
+    RENEWED = "renewed"
+    """The same records, with a later deadline or from other sources."""
+    EXPIRED = "expired"
+    FAILOVER = "failover"
+    """Another group is active; a failback too."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SnapshotEvent:
+    """The step from one snapshot to the next. Apply `removed` first, then `added`.
+
+    A class that is not available counts as holding no records, so replaying the events gives the
+    records of the newest snapshot. Check `capabilities` before treating that as "not found".
+    """
+
+    reason: Reason
+    time: float
+    snapshot_id: SnapshotId
+    previous_snapshot_id: SnapshotId
+    active_group: str | None
+    previous_group: str | None
+    capabilities: frozenset[RecordClass]
+    revalidate: frozenset[RecordClass]
+    """Classes that came or went whole: every verdict that rests on one has to be made again."""
+    expires_at: float | None
+    delta: Delta
+
+    @property
+    def added(self) -> Dataset:
+        return self.delta.added
+
+    @property
+    def removed(self) -> Dataset:
+        return self.delta.removed
+
+    @property
+    def config_revision(self) -> ConfigRevision:
+        return self.snapshot_id.config_revision
+
+    @property
+    def previous_revision(self) -> ConfigRevision:
+        return self.previous_snapshot_id.config_revision
+
+
+def event_between(before: Snapshot, after: Snapshot, reason: Reason, time: float) -> SnapshotEvent:
+    """Its work grows with the tables, unless the two share them."""
+    delta = before.view.records.diff(after.view.records)
+    revalidate = before.capabilities ^ after.capabilities
+    if reason is Reason.DATA_CHANGED and not delta and not revalidate:
+        reason = Reason.RENEWED
+    return SnapshotEvent(
+        reason=reason,
+        time=time,
+        snapshot_id=after.snapshot_id,
+        previous_snapshot_id=before.snapshot_id,
+        active_group=after.group,
+        previous_group=before.group,
+        capabilities=after.capabilities,
+        revalidate=revalidate,
+        expires_at=after.expires_at,
+        delta=delta,
+    )

@@ -1,0 +1,142 @@
+"""What a supervisor says of itself. Times are UTC in Unix seconds; ages and spans are seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+
+SourceCondition = Literal["not-loaded", "failed", "healthy", "degraded", "expired"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceStatus:
+    id: str
+    group: str
+    kind: str
+    endpoint: str
+    incarnation: int
+    state: SourceCondition
+    """`failed` has no data and its last attempt failed; `degraded` has usable data but is not healthy."""
+    activity: str
+    """`starting`, `connecting`, `syncing`, `fetching`, `idle`, `waiting` to retry, `blocked` or `ended`."""
+    problem: str | None
+    """Why it is not healthy."""
+    in_view: bool
+    """Its data is part of its group's view."""
+    handover: bool
+    """The data is still its predecessor's."""
+    counts: Mapping[str, int]
+    """Records by class. A class that the source does not supply is absent."""
+    version: int | None = None
+    session: int | None = None
+    serial: int | None = None
+    age: float | None = None
+    """Since the last End of Data, or since the document was generated."""
+    deadline: float | None = None
+    time_left: float | None = None
+    generated_at: float | None = None
+    time_basis: str | None = None
+    """Where `generated_at` comes from: `stated`, `modified` or `first-fetched`."""
+    dialect: str | None = None
+    skipped: int = 0
+    """Malformed records in the document; `notes` names the first few."""
+    notes: tuple[str, ...] = ()
+    last_error: str | None = None
+    """Stays after the source has recovered."""
+    last_error_at: float | None = None
+    next_try: float | None = None
+    updates: int = 0
+    errors: int = 0
+    large_withdrawals: int = 0
+    """Updates that cost it at least 1,000 VRPs and 1% of them."""
+    acknowledged_revision: int = 0
+
+    @property
+    def healthy(self) -> bool:
+        return self.state == "healthy"
+
+    @property
+    def usable(self) -> bool:
+        return self.state in ("healthy", "degraded")
+
+    def describe(self) -> str:
+        """One line on what the source is doing."""
+        doing = f"{self.id} ({self.endpoint}): {self.state}, {self.activity}"
+        return doing if self.problem is None or self.state == "not-loaded" else f"{doing}: {self.problem}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupStatus:
+    id: str
+    priority: int
+    sources: tuple[str, ...]
+    usable: bool
+    healthy: bool
+    failback_at: float | None
+    """When it takes over, if it is preferred to the active group and stays healthy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """A thread that was told to end and has not."""
+
+    source_id: str
+    incarnation: int
+    task: str
+
+    def __str__(self) -> str:
+        return f"{self.task} of source {self.source_id}" if self.source_id else self.task
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that an operator would want to have seen. It is logged too."""
+
+    time: float
+    level: Literal["info", "warning"]
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    """All of it belongs to one published state."""
+
+    time: float
+    config_revision: ConfigRevision
+    snapshot_id: SnapshotId
+    active_group: str | None
+    ready: bool
+    """Queries are answered."""
+    healthy: bool
+    """The active group is healthy."""
+    counts: Mapping[str, int]
+    deadline: float | None
+    groups: Mapping[str, GroupStatus]
+    """Most preferred first."""
+    sources: Mapping[str, SourceStatus]
+    dropped_messages: int
+    """Messages of retired incarnations."""
+    failovers: int
+    """Changes of the active group that no config change caused, failbacks included."""
+    retiring_workers: tuple[Worker, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    """The latest, oldest first."""
+    persisted_revision: ConfigRevision | None = None
+
+    def describe_sources(self) -> str:
+        return "; ".join(source.describe() for source in self.sources.values()) or "there are no sources"
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
+        from rpki_supervisor.model.plain import to_plain
+
+        plain: dict[str, Any] = to_plain(self)
+        return plain
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "Status":
+        """The inverse of `to_dict`. Raises `InvalidInputError`."""
+        from rpki_supervisor.model.plain import from_plain
+
+        return from_plain(plain, cls)
