@@ -1,0 +1,79 @@
+"""The one base class of our actors, which closes the gaps that pykka leaves."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import pykka
+
+M = TypeVar("M")
+
+Spawn = Callable[[Callable[[], None]], object]
+OnExit = Callable[[BaseException], None]
+
+
+class Actor(pykka.ThreadingActor, Generic[M]):
+    """Handles messages of type `M`, one at a time. Others call only `launch`, `send` and `dismiss`.
+
+    However it ends, `finish` runs once. If it was not dismissed, `on_exit` is then told why.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._dismissed = False
+        self._finished = False
+
+    def begin(self) -> None:
+        """Runs first, on the actor's thread."""
+
+    @abstractmethod
+    def handle(self, message: M) -> None: ...
+
+    def finish(self) -> None:
+        """Runs last, on the actor's thread."""
+
+    def launch(self, spawn: Spawn, on_exit: OnExit) -> None:
+        # Not pykka's start(): that hides the thread, and joins the process-wide registry, through
+        # which a failure in one of the host's actors would stop ours.
+        self._on_exit = on_exit
+        spawn(self._actor_loop)
+
+    def send(self, message: M) -> None:
+        """Never blocks or raises. A message to an actor that has ended is lost."""
+        # pykka keeps the last message alive until the next arrives, and ours can hold whole tables.
+        with suppress(pykka.ActorDeadError):
+            self.actor_ref.tell([message])
+
+    def dismiss(self) -> None:
+        """End after the messages sent so far. Does not wait."""
+        self._dismissed = True
+        with suppress(pykka.ActorDeadError):
+            self.stop()
+
+    def on_start(self) -> None:
+        self._guarded(self.begin)
+
+    def on_receive(self, message: Any) -> None:
+        self._guarded(self.handle, message.pop())
+
+    def on_stop(self) -> None:
+        self._end(None if self._dismissed else RuntimeError("it was stopped from outside"))
+
+    def _guarded(self, step: Callable[..., None], *arguments: object) -> None:
+        if self._finished:
+            return
+        try:
+            step(*arguments)
+        except BaseException as error:  # pykka answers a BaseException by stopping every actor
+            self._end(error)
+            self.dismiss()
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self._finished:
+            self._finished = True
+            try:
+                self.finish()
+            finally:
+                if error is not None:
+                    self._on_exit(error)

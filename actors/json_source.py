@@ -1,0 +1,56 @@
+"""The actor of a JSON source: it decides when to poll. The supervisor actor judges what a poll brings."""
+
+from functools import partial
+
+from rpki_supervisor.actors.loading import load
+from rpki_supervisor.actors.messages import JsonLoaded, JsonUnchanged
+from rpki_supervisor.actors.source import Attempt, Ended, Order, Refresh, Retune, SourceActor
+from rpki_supervisor.config.schema import JsonSource
+from rpki_supervisor.model.source_state import DocumentInfo
+
+
+class JsonSourceActor(SourceActor[JsonSource]):
+    _held: DocumentInfo | None = None
+    """What the poll under way compares against."""
+    _polled_at: float | None = None
+    _again = False
+    """A refresh was asked for while a poll was under way, which may have read the older document."""
+
+    def start_attempt(self, now: float) -> None:
+        state = self.context.board.last.world.sources.get(self.source.id)
+        ours = state is not None and state.incarnation == self.incarnation and not state.inherited
+        self._held = state.data.document if ours and state is not None and state.data is not None else None
+        self._again = False
+        timeout = self.source.request_timeout
+        attempt = Attempt(now + timeout, f"timed out: no document within request_timeout ({timeout:g} s)")
+        work = partial(
+            load, self.source, self.binding, self._held, self.limits, self.context, self.meter, attempt.cancel
+        )
+        self.run("poll" if self.binding is None else "reader", attempt, work, self.through_gate)
+
+    def attempt_ended(self, ended: Ended, now: float) -> None:
+        self._polled_at = now
+        if ended.error is not None:
+            self.report_failure(ended.error)
+            self.back_off(now)
+        else:
+            if ended.result is not None:
+                self.report(JsonLoaded(self.source.id, self.incarnation, ended.result))
+            elif self._held is not None:
+                self.report(JsonUnchanged(self.source.id, self.incarnation, self._held.served_digest))
+            self.failures, self.due = 0, now + self.source.poll_interval
+        if self._again:
+            self.due = now
+
+    def obey(self, order: Order, now: float) -> None:
+        if isinstance(order, Refresh):
+            self._again = True
+        elif isinstance(order, Retune) and self.attempt is None and self._polled_at is not None:
+            next_poll = self._polled_at + self.source.poll_interval
+            self.due = min(self.due, next_poll) if self.failures else next_poll
+
+    def longest_backoff(self) -> float:
+        return self.source.poll_interval
+
+    def busy_with(self) -> str:
+        return "fetching"

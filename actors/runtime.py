@@ -1,0 +1,234 @@
+"""One supervisor's actors, started, spoken to and stopped from the caller's threads."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from rpki_supervisor.actors.announcer import Announcer, log_safely
+from rpki_supervisor.actors.base import Actor
+from rpki_supervisor.actors.board import Board, Published
+from rpki_supervisor.actors.builder import ViewBuilder
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, Ticket, require_config
+from rpki_supervisor.actors.config_actor import ConfigActor, Prepare
+from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.messages import News, RefreshSources, Settle, Wake
+from rpki_supervisor.actors.preparation import plan, prepare_start
+from rpki_supervisor.actors.publisher import snapshot_of
+from rpki_supervisor.actors.readiness import state_of
+from rpki_supervisor.actors.reporting import status_of
+from rpki_supervisor.actors.retention import Retention
+from rpki_supervisor.actors.scheduler import Scheduler
+from rpki_supervisor.actors.subscriptions import Feed
+from rpki_supervisor.actors.supervisor import SupervisorActor
+from rpki_supervisor.actors.workers import Workers
+from rpki_supervisor.actors.world import World, before_start, reconfigured
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.errors import ClosedError, ResourceLimitError
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import Status, Worker
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.view import NO_VIEW
+
+log = logging.getLogger(__name__)
+logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
+
+_SETTLE_TIMEOUT = 30.0
+_boards: WeakSet[Board] = WeakSet()
+
+
+def _after_fork() -> None:
+    for board in _boards:
+        board.orphan()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Runtime:
+    """Every method is safe from any thread, and all but `close` raise `ClosedError` once it is closed."""
+
+    def __init__(
+        self,
+        config: ClientConfig,
+        transports: Mapping[str, Any] | None,
+        readers: Mapping[str, Any] | None,
+        clock: Clock,
+    ) -> None:
+        """Validate and start. If it raises, nothing is running."""
+        require_config(config)
+        world = before_start(
+            config, ConfigRevision(secrets.token_hex(4), secrets.token_hex(4), 1), clock.now()
+        )
+        self.board = Board(self._unloaded(world, clock))
+        self.context = Context(
+            clock, self.board, Scheduler(clock), Workers(self.board.notify), Retention(clock), self._report
+        )
+        start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
+        world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
+        self.board.post(self._unloaded(world, clock))
+        self._slot = threading.Lock()
+        self._ticket: Ticket | None = None
+        self._owned: list[Callable[[], object]] = []
+        self.annotations: list[Callable[[Status], Status]] = []
+        """How listeners and attached files add their part to the status. Each is quick, on any thread."""
+        self._launch()
+
+    @staticmethod
+    def _unloaded(world: World, clock: Clock) -> Published:
+        return Published(world, snapshot_of(world, NO_VIEW, 1, clock))
+
+    def _launch(self) -> None:
+        context = self.context
+        builder, announcer = ViewBuilder(lambda news: context.report(news)), Announcer(context)
+        self._config_actor = ConfigActor(context)
+        self._supervisor = SupervisorActor(context, builder.send, announcer.send)
+        self._actors: dict[str, Actor[Any]] = {
+            "config actor": self._config_actor,
+            "view builder": builder,
+            "announcer": announcer,
+            "supervisor actor": self._supervisor,
+        }
+        self._stop_listening = context.clock.listen(self._clock_moved)
+        _boards.add(self.board)
+        try:
+            context.workers.spawn("scheduler", context.scheduler.run)
+            for name, actor in self._actors.items():
+                actor.launch(partial(context.workers.spawn, name), partial(self._died, name))
+        except BaseException:
+            self.close()
+            raise
+
+    def _report(self, news: News) -> None:
+        self._supervisor.send(news)
+
+    def _clock_moved(self) -> None:
+        self.context.scheduler.fire_due()
+        self._settle(fully=True)
+
+    def _settle(self, *, fully: bool = False) -> None:
+        done = threading.Event()
+        with self.board.listening(lambda: done.set() if self.board.closed else None):
+            if self.board.closed is None:
+                self._report(Settle(done, fully))
+                done.wait(_SETTLE_TIMEOUT)
+
+    def current(self) -> Published:
+        """The published state. If its snapshot has just expired, waits the instant until it is replaced."""
+        state = self.board.read()
+        while state.snapshot.deadline <= self.context.clock.now():
+            self._settle()
+            expired, state = state, self.board.read()
+            if state.snapshot is expired.snapshot:
+                break
+        return state
+
+    def status(self) -> Status:
+        status = status_of(self.current(), self.context)
+        for annotate in self.annotations.copy():
+            status = annotate(status)
+        return status
+
+    def submit(self, change: ApplyConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
+        """Take the slot for `change`, or raise `ResourceLimitError`. Does not block.
+
+        `has_callbacks` says that the future goes to the user, whose callbacks must not run on an actor.
+        """
+        if not isinstance(change, ApplyConfig):
+            raise TypeError(f"the message must be an ApplyConfig, not a {type(change).__name__}")
+        self._take_slot()
+        return self._propose(change, self._slot.release, has_callbacks)
+
+    @contextmanager
+    def reserve(self) -> Iterator[Callable[[ApplyConfig], ConfigReceipt]]:
+        """Hold the slot, so that the revision stands still. Yields the blocking function that commits."""
+        self._take_slot()
+        try:
+            yield lambda change: self._propose(change, lambda: None, has_callbacks=False).result()
+        finally:
+            self._slot.release()
+
+    def _take_slot(self) -> None:
+        self.board.read()
+        if not self._slot.acquire(blocking=False):
+            raise ResourceLimitError("another config change is being prepared, and only one is at a time")
+
+    def _propose(
+        self, change: ApplyConfig, release: Callable[[], None], has_callbacks: bool
+    ) -> Future[ConfigReceipt]:
+        run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else lambda work: work()
+        ticket = self._ticket = Ticket(release, run)
+        ticket.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)
+        if self.board.closed is not None:
+            ticket.decide(ClosedError(self.board.closed))
+        self._config_actor.send(Prepare(change, ticket))
+        return ticket.future
+
+    def plan(self, change: ApplyConfig) -> ConfigReceipt:
+        return plan(change, self.current().world, self.context)
+
+    def refresh(self, source_id: str | None) -> None:
+        world = self.board.read().world
+        if source_id is not None:
+            state_of(world, source_id)
+        self._report(RefreshSources(source_id))
+
+    def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
+        """A feed, and the snapshot that its first event follows."""
+        feed = self.context.hub.open(self.board.read().world.config.limits, with_snapshots=with_snapshots)
+        snapshot = self.current().snapshot
+        feed.after = snapshot.snapshot_id.sequence
+        return feed, snapshot
+
+    def snapshot_for_token(self, token: str | None) -> Snapshot:
+        """The snapshot that `token` names, or `SnapshotGone`. With none, the current one, now retained."""
+        state = self.current()
+        if token is not None and token != state.snapshot.snapshot_id:
+            return self.context.retention.get(token)
+        self.context.retention.keep(state.snapshot, state.world.config.limits)
+        return state.snapshot
+
+    def own(self, close: Callable[[], object]) -> None:
+        """Have `close` called first when the supervisor closes. For listeners, which need it running."""
+        self._owned.append(close)
+        if self.board.closed is not None:
+            close()
+            self.board.read()
+
+    def close(self) -> tuple[Worker, ...]:
+        """Stop everything. Blocks up to `cleanup_timeout`, and returns the threads that outlived it."""
+        if self.board.forked:
+            return ()
+        self._stop("the supervisor is closed", None)
+        while self._owned:
+            self._owned.pop()()
+        left = self.context.workers.join(self.board.last.world.config.cleanup_timeout)
+        self.context.retention.clear()
+        if left:
+            log.warning("still running after cleanup_timeout: %s", ", ".join(map(str, left)))
+        return left
+
+    def _died(self, name: str, error: BaseException) -> None:
+        why = f"the supervisor has stopped, because its {name} failed: {printable(repr(error))}"
+        self._stop(why, error)
+        if self._ticket is not None and name == "supervisor actor":
+            self._ticket.answer(ClosedError(why))
+        log_safely(log, logging.ERROR, why)
+
+    def _stop(self, why: str, cause: BaseException | None) -> None:
+        if self.board.close(why, cause):
+            if self._ticket is not None:
+                self._ticket.decide(ClosedError(why))
+            self._stop_listening()
+            self.context.scheduler.stop()
+            for actor in self._actors.values():
+                actor.dismiss()

@@ -1,0 +1,71 @@
+"""The views that exist, each under the recipe that it was built from."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from rpki_supervisor.actors.world import World
+from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.selection import Standing
+from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.view import NO_VIEW, View
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Recipes of the same table objects and equal rules are equal, so a renewal needs no new view."""
+
+    tables: tuple[tuple[int, int, int], ...]
+    slurm: Slurm | None
+    inputs: tuple[Dataset, ...] = field(compare=False)
+    """Keeps the tables alive, and so their ids unique."""
+    group: str = field(compare=False)
+    incarnations: frozenset[int] = field(compare=False)
+
+
+def recipe_of(group: str, standing: Standing, slurm: Slurm | None) -> Recipe:
+    inputs = tuple(member.data.records.only(member.classes) for member in standing.members)
+    tables = tuple((id(records.vrps), id(records.router_keys), id(records.aspas)) for records in inputs)
+    return Recipe(tables, slurm, inputs, group, frozenset(member.incarnation for member in standing.members))
+
+
+def recipes_of(world: World) -> Iterator[Recipe]:
+    """One for each usable group, the active one's first."""
+    groups = sorted(world.selection.groups.items(), key=lambda item: item[0] != world.selection.active)
+    return (recipe_of(id, standing, world.config.slurm) for id, standing in groups if standing.usable)
+
+
+class Views:
+    """The supervisor actor's own."""
+
+    def __init__(self) -> None:
+        self._views: dict[Recipe, View] = {}
+
+    def add(self, recipe: Recipe, view: View) -> None:
+        self._views[recipe] = view
+
+    def of(self, world: World) -> tuple[View, ...]:
+        """The views of `world` that are built."""
+        return tuple(self._views[recipe] for recipe in recipes_of(world) if recipe in self._views)
+
+    def active(self, world: World) -> View | None:
+        """The view that answers in `world`; None if it is not built yet."""
+        return NO_VIEW if world.active is None else self._views.get(next(recipes_of(world)))
+
+    def complete(self, world: World) -> bool:
+        return all(recipe in self._views for recipe in recipes_of(world))
+
+    def plan(self, worlds: Iterable[World]) -> Recipe | None:
+        """The first recipe of `worlds` that is not built. Views that none of them needs are dropped."""
+        wanted = [recipe for world in worlds for recipe in recipes_of(world)]
+        missing = [recipe for recipe in wanted if recipe not in self._views]
+        # A group's last view stays until its successor exists, which is then built from it.
+        unfinished = {recipe.group for recipe in missing}
+        last = {recipe.group: recipe for recipe in self._views if recipe.group in unfinished}
+        kept = {*wanted, *last.values()}
+        self._views = {recipe: view for recipe, view in self._views.items() if recipe in kept}
+        return next(iter(missing), None)
+
+    def related(self, recipe: Recipe) -> tuple[View, ...]:
+        """All views, the newest of the recipe's own group first."""
+        newest_first = reversed(self._views.items())
+        return tuple(view for _, view in sorted(newest_first, key=lambda item: item[0].group != recipe.group))

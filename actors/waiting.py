@@ -1,0 +1,45 @@
+"""Waiting until a look at shared state finds something, in a thread or in asyncio, without polling."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Listening = Callable[[Callable[[], None]], AbstractContextManager[None]]
+"""Calls its argument whenever the state may have changed, for as long as its block lasts."""
+
+
+def wait_for(look: Callable[[], T | None], listening: Listening, timeout: float | None) -> T | None:
+    """What `look` found; None after `timeout` seconds of real time."""
+    changed = threading.Event()
+    deadline = None if timeout is None else time.monotonic() + timeout
+    with listening(changed.set):
+        while (found := look()) is None:
+            left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            if left is not None and left <= 0:
+                return None
+            changed.wait(left)
+            changed.clear()
+        return found
+
+
+async def await_for(look: Callable[[], T | None], listening: Listening, timeout: float | None) -> T | None:
+    """As `wait_for`, without blocking the loop."""
+    import asyncio
+
+    loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop was closed with the waiter still in it
+            loop.call_soon_threadsafe(changed.set)
+
+    with listening(wake), suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while (found := look()) is None:
+                await changed.wait()
+                changed.clear()
+            return found
+    return None

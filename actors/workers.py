@@ -1,0 +1,84 @@
+"""Every thread that a supervisor starts. Python cannot kill one, so each is owned until it has ended."""
+
+import threading
+import time
+from collections.abc import Callable, Container, Iterable
+
+from rpki_supervisor.model.status import Worker
+
+CORE = 0
+"""The incarnation of threads that belong to no source."""
+
+
+class Workers:
+    """Safe to use from any thread."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._lock = threading.Lock()
+        self._running: dict[threading.Thread, Worker] = {}
+        self._overdue: set[threading.Thread] = set()
+        self._last_ended: threading.Thread | None = None
+
+    def spawn(
+        self, task: str, work: Callable[[], object], source_id: str = "", incarnation: int = CORE
+    ) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self._ended(thread)
+
+        name = "-".join(filter(None, ("rpki", source_id, task.replace(" ", "-"))))
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        with self._lock:
+            thread.start()
+            self._running[thread] = Worker(source_id, incarnation, task)
+        return thread
+
+    def _ended(self, thread: threading.Thread) -> None:
+        with self._lock:
+            del self._running[thread]
+            self._overdue.discard(thread)
+            previous, self._last_ended = self._last_ended, thread
+        self._on_end()
+        # A thread outlives its entry by an instant. With this chain, joining the last one joins them all.
+        if previous is not None:
+            previous.join()
+
+    def give_up(self, thread: threading.Thread) -> None:
+        """Count a thread of a current source as retiring: it was told to end."""
+        with self._lock:
+            if thread in self._running:
+                self._overdue.add(thread)
+
+    def retiring(self, current: Container[int]) -> dict[threading.Thread, Worker]:
+        """The threads that were told to end, given the incarnations that are current."""
+        with self._lock:
+            return {
+                thread: worker
+                for thread, worker in self._running.items()
+                if thread in self._overdue
+                or (worker.incarnation != CORE and worker.incarnation not in current)
+            }
+
+    def join(self, timeout: float) -> tuple[Worker, ...]:
+        """Wait for all threads but the caller's, under one deadline. Returns those that still run."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._lock:
+                left = {
+                    t: worker for t, worker in self._running.items() if t is not threading.current_thread()
+                }
+                last = self._last_ended
+            if not left and last is not None:
+                last.join()
+            if not left or time.monotonic() >= deadline:
+                return tuple(left.values())
+            join_all(left, deadline)
+
+
+def join_all(threads: Iterable[threading.Thread], deadline: float) -> None:
+    """Wait for `threads`, until `deadline` on `time.monotonic` at the latest."""
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
