@@ -12,9 +12,9 @@ from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.readers.result import Document
 from rpki_supervisor.readers.tally import Tally
 from rpki_supervisor.readers.times import parse_time
-from rpki_supervisor.readers.vrp_collector import Memo, VrpCollector, VrpSlice
+from rpki_supervisor.readers.vrp_collector import Memo, VrpCollector, VrpSlice, vrp_fault
 
-SLICE_CHARACTERS = 512 << 10
+SLICE_CHARACTERS = 64 << 10
 MAX_LINE: Final = 64 << 10
 HEADER_WITHIN: Final = 100
 
@@ -49,8 +49,8 @@ def read_csv(data: bytes, tally: Tally) -> Document:
     if not tally.seen:
         # CSV has no mark at its end, so this cannot be told from a file that was cut off.
         raise InvalidInputError("the CSV has a header but no rows: it may be truncated")
-    tally.finish()
     records = Dataset(vrps=reading.vrps.table())
+    tally.finish()
     return Document(records=records, dialect="csv", skipped=tally.skipped, problems=tuple(tally.problems))
 
 
@@ -186,8 +186,14 @@ class _Reading:
         cut = len(row) < self._width or line.count('"') % 2 or self._fault(row)
         if not cut and self._header.meanings[-1] == "expires":
             cut = 0 < len(row[-1].strip()) < _SHORTEST_EXPIRY
-        if cut:
-            raise InvalidInputError(f"the CSV is truncated: its last line, {shown(line)}, is incomplete")
+        if cut or not self._is_vrp(row):
+            raise InvalidInputError(
+                f"the CSV looks truncated: its last line, {shown(line)}, is incomplete or malformed"
+            )
+
+    def _is_vrp(self, row: list[str]) -> bool:
+        prefix, max_length, asn = (row[self._at[column]] for column in ("prefix", "max length", "asn"))
+        return vrp_fault(prefix, self._max_lengths[max_length], asn) is None
 
 
 def _max_length(cell: str) -> int:

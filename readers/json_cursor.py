@@ -15,7 +15,8 @@ import numpy as np
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 
-SLICE_BYTES = 1 << 20
+SLICE_BYTES = 128 << 10
+"""Small enough for the objects of one slice to stay in the processor's cache."""
 MAX_VALUE_BYTES: Final = 4 << 20
 """Of one record, or of any other value that is not itself a list of records."""
 MAX_DEPTH: Final = 64
@@ -141,8 +142,6 @@ class JsonCursor:
     def _decoded(self, decode: Callable[[bytes], T], text: bytes, offset: int) -> T:
         try:
             return decode(text)
-        except RecursionError:
-            raise _too_deep() from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             if "truncated" in str(error) and offset + len(text) >= len(self._data):
                 raise _truncated() from None
@@ -181,7 +180,7 @@ def _last_cut(window: bytes) -> int | None:
     depths = np.cumsum(_STEPS[marks] * outside, dtype=np.int32)
     closing = np.flatnonzero(depths < 0)[:1]
     if depths[: closing[0] if len(closing) else None].max(initial=0) > MAX_DEPTH:
-        raise _too_deep()
+        raise too_deep()
     cuts = closing if len(closing) else np.flatnonzero(outside & (depths == 0) & (marks == ord(",")))
     return int(places[cuts[-1]]) if len(cuts) else None
 
@@ -190,5 +189,5 @@ def _truncated() -> InvalidInputError:
     return InvalidInputError("the JSON is truncated: it ends before the document does")
 
 
-def _too_deep() -> ResourceLimitError:
+def too_deep() -> ResourceLimitError:
     return ResourceLimitError(f"the JSON is nested more than {MAX_DEPTH} levels deep")

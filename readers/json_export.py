@@ -11,7 +11,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
 from rpki_supervisor.model.text import printable
-from rpki_supervisor.readers.json_cursor import JsonCursor
+from rpki_supervisor.readers.json_cursor import JsonCursor, too_deep
 from rpki_supervisor.readers.json_records import (
     AspaEntry,
     EntryDecoder,
@@ -47,7 +47,10 @@ _OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
 
 def read_json(data: bytes, start: int, tally: Tally) -> Document:
     """The export that begins at `start`. Raises `InvalidInputError` or `ResourceLimitError`."""
-    return _Reading(data, start, tally).document()
+    try:
+        return _Reading(data, start, tally).document()
+    except RecursionError:
+        raise too_deep() from None
 
 
 class _Reading:
@@ -76,12 +79,13 @@ class _Reading:
             raise InvalidInputError(
                 f"the JSON has no list that we know, such as roas, bgpsec_keys or aspas (found: {found})"
             )
+        records = self._dataset()
         self._tally.finish()
         marks = {*self._names, *self._metadata}
         return Document(
             generated_at=self._time("generated") or self._time("generatedTime") or self._time("buildtime"),
             valid_until=self._time("valid"),
-            records=self._dataset(),
+            records=records,
             dialect=next((f"{name} json" for mark, name in DIALECTS.items() if mark in marks), "json"),
             skipped=self._tally.skipped,
             problems=tuple(self._tally.problems),

@@ -63,7 +63,8 @@ class KeyEntry(Struct, gc=False):
         ski = written if len(written) >= _HEX_SKI else _from_base64(written, "subject key identifier")
         key = _from_base64(self.pubkey or self.spki or self.router_public_key or self.key_info, "public key")
         expires = self.expires or expiry_of(self.source)
-        return [RouterKey(ski, parse_asn(asn), key, expires) for asn in self.asns or [self.asn]]
+        asns = map(parse_asn, self.asns) if self.asns else [parse_asn(self.asn)]
+        return [RouterKey(ski, asn, key, expires) for asn in asns]
 
 
 class AspaEntry(Struct, gc=False):

@@ -1,10 +1,13 @@
 """VRPs gathered as columns, a slice of the document at a time."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, Final, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rpki_supervisor.model.asns import parse_asns
 from rpki_supervisor.model.columns import shown
@@ -14,6 +17,7 @@ from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.vrp_table import VrpTable
 from rpki_supervisor.readers.tally import Tally
 
+BATCH_ROWS = 64_000
 MAX_TRUST_ANCHORS: Final = 255
 """Names past these are not kept. There are five in the world; a name is only a label."""
 
@@ -44,50 +48,78 @@ class VrpSlice(NamedTuple):
     expires: Sequence[int]
 
 
+class _Batch:
+    """Slices joined without numpy, whose every call would wait its turn beside a busy thread."""
+
+    def __init__(self) -> None:
+        self.prefixes: list[str] = []
+        self.asns: list[int | str] = []
+        self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
+        self.places: list[tuple[int, Callable[[int], str]]] = []
+
+    def place(self, row: int) -> str:
+        start, place = self.places[bisect_right(self.places, row, key=itemgetter(0)) - 1]
+        return place(row - start)
+
+    def fault(self, row: int) -> str | None:
+        return vrp_fault(self.prefixes[row], self.max_lengths[row], self.asns[row])
+
+
 class VrpCollector:
-    """Checks slices, tells the tally of their malformed rows, and makes a table of the rest."""
+    """Checks VRPs, tells the tally of the malformed ones, and makes a table of the rest."""
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
+        self._batch = _Batch()
         self._prefixes: list[Prefixes] = []
-        self._columns: list[list[Any]] = [[], [], [], []]
+        self._columns: list[list[NDArray[Any]]] = [[], [], [], []]
         self._ta_names: list[str | None] = [None]
         self._ta_codes = Memo(self._ta_code)
 
     def add(self, rows: VrpSlice, place: Callable[[int], str]) -> None:
         """Take a slice that was counted already. `place` names one of its rows in the document."""
-        prefixes, asns = parse_prefixes(rows.prefixes), parse_asns(rows.asns)
-        max_lengths = np.frombuffer(bytes(rows.max_lengths), np.uint8)
-        tas = np.frombuffer(bytes(map(self._ta_codes.__getitem__, rows.tas)), np.uint8)
-        expires = np.frombuffer(struct.pack(f"{len(rows.expires)}q", *rows.expires), np.int64)
-        bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
-        bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
-        bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
-        for row in np.flatnonzero(prefixes.length == bits).tolist():
-            if "/" not in rows.prefixes[row]:
-                bad[row] = True
-        columns = [max_lengths, asns.astype(np.uint32), tas, expires]
-        if bad.any():
-            for row in np.flatnonzero(bad).tolist():
-                self._tally.skip(
-                    place(row), _fault(rows.prefixes[row], rows.max_lengths[row], rows.asns[row])
-                )
-            prefixes, columns = prefixes.take(~bad), [column[~bad] for column in columns]
-        self._prefixes.append(prefixes)
-        for parts, column in zip(self._columns, columns, strict=True):
-            parts.append(column)
+        batch = self._batch
+        batch.places.append((len(batch.prefixes), place))
+        batch.prefixes += rows.prefixes
+        batch.asns += rows.asns
+        batch.max_lengths += bytearray(rows.max_lengths)
+        batch.tas += bytearray(map(self._ta_codes.__getitem__, rows.tas))
+        batch.expires += struct.Struct(f"{len(rows.expires)}q").pack(*rows.expires)
+        if len(batch.prefixes) >= BATCH_ROWS:
+            self._check_batch()
 
     def table(self) -> VrpTable:
-        """The table of all good rows. The collector is spent after this."""
-        if not self._prefixes:
-            return VrpTable.EMPTY
+        """The table of all good rows. Only now does the tally know of every bad one."""
+        self._check_batch()
         prefixes = Prefixes.concat(self._prefixes)
+        self._prefixes = []
         max_lengths, asns, tas, expires = map(np.concatenate, self._columns)
-        self._prefixes, self._columns = [], []
+        self._columns = []
         self._tally.check()
         return VrpTable.from_prefixes(
             prefixes, max_lengths, asns, ta=tas, ta_names=tuple(self._ta_names), expires=expires
         )
+
+    def _check_batch(self) -> None:
+        batch, self._batch = self._batch, _Batch()
+        prefixes, asns = parse_prefixes(batch.prefixes), parse_asns(batch.asns)
+        max_lengths = np.frombuffer(batch.max_lengths, np.uint8)
+        bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
+        bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
+        bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
+        for row in np.flatnonzero(prefixes.length == bits).tolist():
+            if "/" not in batch.prefixes[row]:
+                bad[row] = True
+        tas, expires = np.frombuffer(batch.tas, np.uint8), np.frombuffer(batch.expires, np.int64)
+        columns: list[NDArray[Any]] = [max_lengths, asns.astype(np.uint32), tas, expires]
+        if rows := np.flatnonzero(bad).tolist():
+            for row in rows:
+                self._tally.skip(batch.place(row), batch.fault(row))
+            good = ~bad
+            prefixes, columns = prefixes.take(good), [column[good] for column in columns]
+        self._prefixes.append(prefixes)
+        for parts, column in zip(self._columns, columns, strict=True):
+            parts.append(column)
 
     def _ta_code(self, written: str | None) -> int:
         name = (written or "").strip() or None
@@ -98,9 +130,10 @@ class VrpCollector:
         return self._ta_names.index(name)
 
 
-def _fault(prefix: str, max_length: int, asn: int | str) -> str:
+def vrp_fault(prefix: str, max_length: int, asn: int | str) -> str | None:
+    """Why one row is malformed, in words. The collector makes the same checks on whole columns."""
     try:
         Vrp(prefix, max_length, asn)
     except InvalidInputError as error:
         return str(error)
-    return f"the prefix {shown(prefix)} has no length"
+    return None if "/" in prefix else f"the prefix {shown(prefix)} has no length"

@@ -113,6 +113,7 @@ def test_a_malformed_line_is_named_and_costs_only_itself(line):
         ("ASN,Origin,Prefix,Max Length\nAS1,AS2,10.0.0.0/8,8\n", "two columns for the asn"),
         (HEADER + GOOD + "x\ny\n", "over 1%.*line 101"),
         (HEADER + GOOD + "AS1,192.0.2.0/24,24", "truncated"),
+        ("ASN,Prefix,Max Length\n" + "AS1,10.0.0.0/8,8\n" * 200 + "AS1,192.0.2.0/24,2", "truncated"),
         (HEADER + GOOD + "AS1,192.0.2.0/24,24,north,17803", "truncated"),
     ],
 )

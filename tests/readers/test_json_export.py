@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rpki_supervisor.model.dataset import Payload
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.readers import json_cursor
+from rpki_supervisor.readers import json_cursor, vrp_collector
 from rpki_supervisor.readers.document import document_of, read_document
 
 MADE, MADE_TEXT, END, END_TEXT = 1780272000, "2026-06-01T00:00:00Z", 1780358400, "2026-06-02T00:00:00Z"
@@ -39,6 +39,7 @@ def split_aspas(ipv4, ipv6):
 @pytest.fixture(params=[64, 1 << 20], ids=["tiny slices", "one slice"])
 def any_slices(request, monkeypatch):
     monkeypatch.setattr(json_cursor, "SLICE_BYTES", request.param)
+    monkeypatch.setattr(vrp_collector, "BATCH_ROWS", request.param)
 
 
 DIALECTS = {
