@@ -1,0 +1,146 @@
+"""What a cache serves: the current records and the way to them from earlier serials, ready to send."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from rpki_supervisor.model.aspa_table import AspaTable
+from rpki_supervisor.model.dataset import TABLE_TYPES, Dataset, Delta
+from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.session import Session
+from rpki_supervisor.rtr import pdu as pdus
+from rpki_supervisor.rtr.prefix_pdus import encode_prefixes
+
+Encoding = tuple[tuple[memoryview, ...], ...]
+"""By version, the payload PDUs of one response. All routers share it."""
+
+_LEAST_HISTORY_RECORDS = 100_000
+
+
+class Step(NamedTuple):
+    """The net change from one serial to the current one."""
+
+    delta: Delta
+    encoding: Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Edition:
+    """One serial of a cache. Each query is answered from one edition, whatever is published meanwhile."""
+
+    max_version: int
+    session_id: int
+    serial: int
+    records: Dataset | None = None
+    deadline: float = -math.inf
+    full: Encoding = ()
+    steps: Mapping[int, Step] = field(default_factory=dict)
+    """By earlier serial, oldest first."""
+    served: set[int] = field(default_factory=set)
+    """The serials that some router was given. The editions of a session share this set."""
+
+    @classmethod
+    def blank(cls, max_version: int, session_id: int | None = None, serial: int | None = None) -> "Edition":
+        """A new session without data. Its serial is random too, lest a restart repeat a pair."""
+        return cls(
+            max_version,
+            secrets.randbits(16) if session_id is None else session_id,
+            secrets.randbits(30) if serial is None else serial,
+        )
+
+    def has_data(self, now: float) -> bool:
+        return now < self.deadline
+
+    def session(self, version: int) -> Session:
+        """Each version has a session id of its own; the highest has `session_id`."""
+        return Session(version, (self.session_id + version - self.max_version) % 2**16, self.serial)
+
+    def payload(self, version: int, since: int | None) -> tuple[memoryview, ...] | None:
+        """The PDUs that lead here from a serial, or from nothing. None if that serial is not kept."""
+        if since is None:
+            return self.full[version]
+        if since == self.serial:
+            return ()
+        return self.steps[since].encoding[version] if since in self.steps else None
+
+    def successor(self, records: Dataset | None, deadline: float, *, keep: int) -> "Edition":
+        """The edition that serves `records`, with up to `keep` earlier serials. This does all the work.
+
+        Without VRPs there is no data to serve, but the history stays, so that routers get a delta later.
+        """
+        if records is None or records.vrps is None:
+            return replace(self, deadline=-math.inf)
+        records, versions = _sendable(records), range(self.max_version + 1)
+        if self.records is None:
+            return replace(self, records=records, deadline=deadline, full=encode(Delta(records), versions))
+        if not (change := self.records.diff(records)):
+            return replace(self, records=records, deadline=deadline)
+        deltas = self._deltas(change, keep, room=max(2 * records.size, _LEAST_HISTORY_RECORDS))
+        self.served.difference_update(self.steps.keys() - deltas.keys())
+        return replace(
+            self,
+            serial=(self.serial + 1) % 2**32,
+            records=records,
+            deadline=deadline,
+            full=encode(Delta(records), versions),
+            steps={serial: Step(delta, encode(delta, versions)) for serial, delta in deltas.items()},
+        )
+
+    def _deltas(self, change: Delta, keep: int, room: int) -> dict[int, Delta]:
+        """The net change from each serial that is worth keeping, within `room` records in all."""
+        deltas = {self.serial: change}
+        room -= change.size
+        # No router can ask for a serial that none was given, so those make way first.
+        by_worth = sorted(self.steps, key=lambda serial: serial in self.served)[::-1]
+        for serial in by_worth[: max(0, keep - 1)]:
+            deltas[serial] = compose(self.steps[serial].delta, change)
+            if (room := room - deltas[serial].size) < 0:
+                del deltas[serial]
+                break
+        return {serial: deltas[serial] for serial in (*self.steps, self.serial) if serial in deltas}
+
+
+def compose(first: Delta, second: Delta) -> Delta:
+    """The net change of two in a row: what one adds and the other removes is in neither side."""
+    gained, lost = second.removed.diff(first.added), first.removed.diff(second.added)
+    return Delta(_union(gained.added, lost.added), _union(gained.removed, lost.removed))
+
+
+def _union(one: Dataset, other: Dataset) -> Dataset:
+    return Dataset(*(kind.union([one.table(name), other.table(name)]) for name, kind in TABLE_TYPES.items()))
+
+
+def _sendable(records: Dataset) -> Dataset:
+    """Without what no PDU can hold. A provider list cut short would make good paths invalid."""
+    keys, aspas = records.table(RecordClass.ROUTER_KEYS), records.table(RecordClass.ASPAS)
+    if any(len(key.key) > pdus.MAX_KEY_SIZE for key in keys):
+        keys = RouterKeyTable.of(key for key in keys if len(key.key) <= pdus.MAX_KEY_SIZE)
+    if any(len(aspa.providers) > pdus.MAX_PROVIDERS for aspa in aspas):
+        aspas = AspaTable.of(aspa for aspa in aspas if len(aspa.providers) <= pdus.MAX_PROVIDERS)
+    return Dataset(records.vrps, keys, aspas)
+
+
+def encode(delta: Delta, versions: range) -> Encoding:
+    """The payload PDUs of a change, in the order that version 2 demands."""
+    sides = ((delta.added, True), (delta.removed, False))
+    keys = [(key, announce) for side, announce in sides for key in side.table(RecordClass.ROUTER_KEYS)]
+    # An announcement replaces a customer's list, so a change is not also withdrawn.
+    replaced = delta.added.table(RecordClass.ASPAS)
+    aspas = [
+        (aspa, announce)
+        for side, announce in sides
+        for aspa in side.table(RecordClass.ASPAS)
+        if announce or replaced.get(aspa.customer) is None
+    ]
+    prefixes = encode_prefixes(
+        delta.added.table(RecordClass.VRPS), delta.removed.table(RecordClass.VRPS), versions
+    )
+    encoding = []
+    for version, first in zip(versions, prefixes, strict=True):
+        rest = [pdus.router_key(version, *key) for key in keys if version >= 1]
+        rest += [pdus.aspa(version, *aspa) for aspa in aspas if version >= 2]
+        encoding.append((first, memoryview(b"".join(rest))))
+    return tuple(encoding)

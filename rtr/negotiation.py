@@ -1,0 +1,45 @@
+"""Which query opens the next connection to a cache.
+
+A round of attempts only ever steps down: resuming the held session, then a full load in each version from
+the highest. It ends with a sync or a failure, so reconnecting at once cannot loop.
+"""
+
+from rpki_supervisor.model.session import Session
+
+
+class Negotiation:
+    def __init__(self, lowest: int, highest: int) -> None:
+        self.versions = range(lowest, highest + 1)
+        self.notes: tuple[str, ...] = ()
+        """Why the version in use is not the highest, if the operator should know."""
+        self._next: int | None = None
+        self._guessed = False
+
+    def opening(self, held: Session | None) -> tuple[int, bool]:
+        """The version to open with, and whether to resume `held`."""
+        if self._next is not None:
+            return self._next, False
+        # A silent close looks just like a restart. Staying with such a guess would lose ASPAs for good.
+        if held is not None and held.version in self.versions and not self._guessed:
+            return held.version, True
+        self.load_in_full()
+        return self.versions[-1], False
+
+    def load_in_full(self) -> None:
+        """Go on with the highest version. A cache that forgot our session may have been upgraded."""
+        self._next, self._guessed, self.notes = self.versions[-1], False, ()
+
+    def step_down(self, refused: int, *, hint: int | None = None, note: str | None = None) -> bool:
+        """Go on below `refused`, at the version that the cache hints at. False if none is left."""
+        if refused <= self.versions[0]:
+            return False
+        # Some caches hint at 0 whatever they speak, so our lowest is worth a try even above the hint.
+        self._next = refused - 1 if hint is None else max(min(hint, refused - 1), self.versions[0])
+        self._guessed |= hint is None
+        self.notes += () if note is None else (note,)
+        return True
+
+    def end_round(self, *, synced: bool) -> None:
+        if self._next is not None and not synced:
+            self._guessed = False
+        self._next = None

@@ -1,0 +1,200 @@
+"""Prefix PDUs in bulk: finding them in a stream, checking them, and writing them.
+
+A family's PDUs are held as one structured array of their bodies. Beside a busy thread every large numpy
+call waits for the interpreter lock, so the work is done in a few passes over everything.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.prefixes import format_prefix
+from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.rtr.pdu import ANNOUNCE, HEADER, ErrorCode, ProtocolError
+
+Bodies = NDArray[np.void]
+
+FAMILIES = (4, 6)
+"""These are also the PDU types."""
+PDU_SIZE = {4: 20, 6: 32}
+_START = [("flags", "u1"), ("length", "u1"), ("max_length", "u1"), ("zero", "u1")]
+BODY: dict[int, np.dtype[np.void]] = {
+    4: np.dtype([*_START, ("address", ">u4"), ("asn", ">u4")]),
+    6: np.dtype([*_START, ("address", ">u8", (2,)), ("asn", ">u4")]),
+}
+
+
+class PrefixRun(NamedTuple):
+    """Prefix PDUs that followed one another, parted by family: their bodies, back to back."""
+
+    v4: bytes | memoryview
+    v6: bytes | memoryview
+    grouped: bool
+    """No IPv4 PDU came after an IPv6 one."""
+
+    @property
+    def records(self) -> int:
+        return len(self.v4) // BODY[4].itemsize + len(self.v6) // BODY[6].itemsize
+
+    @property
+    def size(self) -> int:
+        """Bytes on the wire."""
+        return len(self.v4) + len(self.v6) + HEADER.size * self.records
+
+
+def header_of(version: int, family: int) -> bytes:
+    return HEADER.pack(version, family, 0, PDU_SIZE[family])
+
+
+def scan_run(data: memoryview, version: int) -> PrefixRun:
+    """All the whole prefix PDUs at the start of `data`, which begins with one.
+
+    Both sizes are multiples of four, so a PDU can only start a word before one that reads 20 or 32.
+    """
+    words = np.frombuffer(data, "<u4", len(data) // 4)
+    marks = words[1:] == 20 << 24
+    marks |= words[1:] == 32 << 24
+    starts = np.flatnonzero(marks)
+    headers = _overlapping(data, "<u8")[starts]
+    headers &= np.uint64(0xFFFFFFFF0000FFFF)  # the zero field is ignored on receipt
+    is4, is6 = (headers == int.from_bytes(header_of(version, family), "little") for family in FAMILIES)
+    ends = starts + (is4.view(np.uint8) * 5 + is6.view(np.uint8) * 8)
+    for last in range(max(0, len(starts) - 8), len(starts)):
+        if ends[last] > len(words):  # cut short by the end of the data
+            is4[last] = is6[last] = False
+    for first, stop in _off_the_chain(starts, ends):
+        is4[first:stop] = is6[first:stop] = False
+    at4, at6 = starts[is4], starts[is6]
+    v4, v6 = (
+        _overlapping(data[HEADER.size :], f"V{BODY[family].itemsize}")[at].view(np.uint8).data
+        for family, at in ((4, at4), (6, at6))
+    )
+    return PrefixRun(v4, v6, grouped=not (len(at4) and len(at6) and at4[-1] > at6[0]))
+
+
+def _overlapping(data: memoryview, dtype: str) -> NDArray[Any]:
+    """A view with one item starting at each word."""
+    count = max(0, (len(data) - np.dtype(dtype).itemsize) // 4 + 1)
+    return np.ndarray((count,), dtype, data, strides=(4,))
+
+
+def _off_the_chain(starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[tuple[int, int]]:
+    """The ranges of candidates that are not reached by going from PDU to PDU, beginning with the first.
+
+    An address or an AS number can look like a header. The walk visits only the places where one does.
+    """
+    breaks = np.append(np.flatnonzero(ends[:-1] != starts[1:]), len(starts) - 1)
+    successors = starts.searchsorted(ends[breaks])
+    goes_on = (successors > breaks) & (starts.take(successors, mode="clip") == ends[breaks])
+    steps = list(
+        zip(
+            breaks.tolist(),
+            successors.tolist(),
+            goes_on.tolist(),
+            breaks.searchsorted(successors).tolist(),
+            strict=True,
+        )
+    )
+    skipped = []
+    last, successor, more, following = steps[0]
+    while more:
+        skipped.append((last + 1, successor))
+        last, successor, more, following = steps[following]
+    return [*skipped, (last + 1, len(starts))]
+
+
+def fault_at(bodies: Bodies, row: int, version: int, code: ErrorCode, problem: str) -> ProtocolError:
+    """The error for one PDU. `problem` has a `{}` for its record."""
+    family, body = _family(bodies), bodies[row]
+    raw = bodies[row : row + 1].tobytes()
+    # Formatting at full length keeps any host bits in sight.
+    address = format_prefix(family, int.from_bytes(raw[4:-4]), _bits(bodies)).partition("/")[0]
+    record = f"{address}/{body['length']}-{body['max_length']} AS{body['asn']}"
+    return ProtocolError(code, problem.format(record), header_of(version, family) + raw)
+
+
+def _family(bodies: Bodies) -> int:
+    return 4 if bodies.dtype == BODY[4] else 6
+
+
+def _bits(bodies: Bodies) -> int:
+    return 32 if _family(bodies) == 4 else 128
+
+
+def announced(bodies: Bodies) -> NDArray[np.bool_]:
+    flags: NDArray[np.uint8] = bodies["flags"] & ANNOUNCE
+    return flags.view(np.bool_)
+
+
+def checked_rows(bodies: Bodies, version: int) -> Rows:
+    """The records of these PDUs. Raises `ProtocolError` for impossible lengths or host bits."""
+    length, max_length, address = bodies["length"].copy(), bodies["max_length"].copy(), bodies["address"]
+    wrong = (length > max_length) | (max_length > _bits(bodies))
+    if wrong.any():
+        raise fault_at(
+            bodies, int(wrong.argmax()), version, ErrorCode.CORRUPT_DATA, "{} has impossible lengths"
+        )
+    # numpy shifts to zero from the width of the type upwards.
+    if address.ndim == 1:
+        address = address.astype(np.uint32)
+        host = address << length
+    else:
+        host = (address[:, 0] << length) | (address[:, 1] << (np.maximum(length, 64) - 64))
+    if host.max(initial=0):
+        problem = "{} has bits set past its prefix length"
+        raise fault_at(bodies, int((host != 0).argmax()), version, ErrorCode.CORRUPT_DATA, problem)
+    return Rows(address, length, max_length, bodies["asn"])
+
+
+def sort_keys(rows: Rows) -> NDArray[np.bytes_]:
+    """A byte string per record that compares as the protocol orders them."""
+    address = (">u4",) if rows.address.ndim == 1 else (">u8", (2,))
+    fields = [("address", *address), ("max_length", "u1"), ("length", "u1"), ("asn", ">u4")]
+    keys = np.empty(len(rows.asn), np.dtype(fields))
+    for name in Rows._fields:
+        keys[name] = getattr(rows, name)
+    return keys.view(f"S{keys.itemsize}")
+
+
+def check_order(bodies: Bodies, rows: Rows, version: int) -> None:
+    """Raise `ProtocolError` unless announcements descend and are followed by withdrawals that ascend."""
+    keys, announces = sort_keys(rows), announced(bodies)
+    in_order = np.where(
+        announces[1:], announces[:-1] & (keys[1:] < keys[:-1]), announces[:-1] | (keys[1:] > keys[:-1])
+    )
+    if not in_order.all():
+        row = int(in_order.argmin()) + 1
+        raise fault_at(bodies, row, version, ErrorCode.ORDERING_ERROR, "{} is out of order")
+
+
+def encode_prefixes(added: VrpTable, removed: VrpTable, versions: range) -> list[memoryview]:
+    """The PDUs of a change in the protocol's order, for each of `versions`."""
+    parts = [
+        (family, _sorted_bodies(table.rows(family), family, announce))
+        for family in FAMILIES
+        for table, announce in ((added, True), (removed, False))
+        if len(table)
+    ]
+    encodings = []
+    for version in versions:
+        out = np.empty(sum(len(bodies) * PDU_SIZE[family] for family, bodies in parts), np.uint8)
+        rest = out
+        for family, bodies in parts:
+            size = len(bodies) * PDU_SIZE[family]
+            pdus = rest[:size].view([("header", ">u8"), ("body", bodies.dtype)])
+            pdus["header"] = int.from_bytes(header_of(version, family))
+            pdus["body"] = bodies
+            rest = rest[size:]
+        encodings.append(out.data.toreadonly())
+    return encodings
+
+
+def _sorted_bodies(rows: Rows, family: int, announce: bool) -> Bodies:
+    bodies = np.zeros(len(rows.asn), BODY[family])
+    bodies["flags"] = announce
+    for name in Rows._fields:
+        bodies[name] = getattr(rows, name)
+    # A table is nearly in this order already, which the stable sort makes use of.
+    order = sort_keys(rows).argsort(kind="stable")
+    return bodies.view(f"V{bodies.itemsize}").take(order[::-1] if announce else order)

@@ -1,0 +1,214 @@
+"""One response of a cache, kept apart from the live records until its End of Data."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.aspa_table import AspaTable
+from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.records import Aspa, RouterKey
+from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.rtr import prefix_pdus
+from rpki_supervisor.rtr.pdu import (
+    ErrorCode,
+    Pdu,
+    PduType,
+    ProtocolError,
+    key_order,
+    read_aspa,
+    read_router_key,
+)
+from rpki_supervisor.rtr.prefix_pdus import BODY, FAMILIES, Bodies, PrefixRun, announced, fault_at
+
+_Table = TypeVar("_Table", VrpTable, RouterKeyTable, AspaTable)
+
+_MISFIT = {
+    True: (ErrorCode.DUPLICATE_ANNOUNCEMENT_RECEIVED, "{} was announced twice"),
+    False: (ErrorCode.WITHDRAWAL_OF_UNKNOWN_RECORD, "{} was withdrawn without being announced"),
+}
+"""What is wrong with an announcement (True) or a withdrawal that changes nothing."""
+
+
+class Response:
+    """Collects payload PDUs. `base` is what a delta applies to, and None for a full load.
+
+    Every method raises `ProtocolError` for a fault of the cache, and none changes `base`.
+    """
+
+    def __init__(self, version: int, session_id: int, base: Dataset | None, *, check_order: bool) -> None:
+        self.version = version
+        self.session_id = session_id
+        self.base = base
+        self.size = 0
+        self.records = 0
+        self._check_order = check_order
+        self._position: tuple[Any, ...] = ()
+        self._runs: list[PrefixRun] = []
+        self._held_keys = _or_empty(None if base is None else base.router_keys, RouterKeyTable.EMPTY)
+        self._held_aspas = _or_empty(None if base is None else base.aspas, AspaTable.EMPTY)
+        self._keys: dict[RouterKey, bool] = {}
+        self._aspas: dict[int, Aspa | None] = {}
+
+    def add_prefixes(self, run: PrefixRun) -> None:
+        self.size += run.size
+        self.records += run.records
+        self._runs.append(run)
+        if self._check_order:
+            if not run.grouped or self._position > (4 if len(run.v4) else 6,):
+                raise ProtocolError(ErrorCode.ORDERING_ERROR, "a prefix PDU follows a PDU of a higher type")
+            self._position = (6 if len(run.v6) else 4,)
+
+    def add(self, pdu: Pdu) -> None:
+        """Take a Router Key or an ASPA PDU."""
+        self.size += len(pdu.raw)
+        self.records += 1
+        try:
+            rank = self._add_key(pdu) if pdu.type == PduType.ROUTER_KEY else self._add_aspa(pdu)
+        except InvalidInputError as error:
+            raise pdu.fault(ErrorCode.CORRUPT_DATA, str(error)) from error
+        position = (pdu.type, not pdu.announces, rank)
+        if self._check_order and position <= self._position:
+            raise pdu.fault(ErrorCode.ORDERING_ERROR, f"{PduType(pdu.type).label} PDU out of order")
+        self._position = position
+
+    def _add_key(self, pdu: Pdu) -> object:
+        key = read_router_key(pdu)
+        held = self._keys.get(key, key in self._held_keys)
+        if pdu.announces == held or (self.base is None and not pdu.announces):
+            code, problem = _MISFIT[pdu.announces]
+            raise pdu.fault(code, problem.format(f"the router key {key.ski.hex()} of AS{key.asn}"))
+        self._keys[key] = pdu.announces
+        return key_order(key)
+
+    def _add_aspa(self, pdu: Pdu) -> object:
+        customer, record = read_aspa(pdu)
+        if record is not None:  # it replaces a list from an earlier response, but not one from this
+            fits = self._aspas.get(customer) is None
+        else:
+            fits = (
+                self.base is not None
+                and self._aspas.get(customer, self._held_aspas.get(customer)) is not None
+            )
+        if not fits:
+            code, problem = _MISFIT[pdu.announces]
+            raise pdu.fault(code, problem.format(f"the ASPA of AS{customer}"))
+        self._aspas[customer] = record
+        return customer
+
+    def finish(self, previous: Dataset | None) -> Dataset:
+        """The whole new set. A table equal to that of `previous` is that same object."""
+        old = Dataset() if previous is None else previous
+        return Dataset(
+            vrps=_reuse(self._new_vrps(), old.vrps),
+            router_keys=_reuse(self._new_keys(), old.router_keys) if self.version >= 1 else None,
+            aspas=_reuse(self._new_aspas(), old.aspas) if self.version >= 2 else None,
+        )
+
+    def _new_keys(self) -> RouterKeyTable:
+        if not self._keys:
+            return self._held_keys
+        return RouterKeyTable.of(
+            key for key, held in (dict.fromkeys(self._held_keys, True) | self._keys).items() if held
+        )
+
+    def _new_aspas(self) -> AspaTable:
+        if not self._aspas:
+            return self._held_aspas
+        held = [self._held_aspas.get(customer) for customer in self._aspas]
+        return self._held_aspas.apply(
+            AspaTable.of(record for record in self._aspas.values() if record is not None),
+            AspaTable.of(record for record in held if record is not None),
+        )
+
+    def _new_vrps(self) -> VrpTable:
+        held = _or_empty(None if self.base is None else self.base.vrps, VrpTable.EMPTY)
+        if not self._runs:
+            return held
+        families = [self._family(family) for family in FAMILIES]
+        self._runs.clear()
+        return _load(families, self.version) if self.base is None else _apply(families, held, self.version)
+
+    def _family(self, family: int) -> "_Family":
+        parts = [run.v4 if family == 4 else run.v6 for run in self._runs]
+        bodies = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), BODY[family])
+        rows = prefix_pdus.checked_rows(bodies, self.version)
+        if self._check_order:
+            prefix_pdus.check_order(bodies, rows, self.version)
+        return _Family(bodies, rows, announced(bodies))
+
+
+def _or_empty(table: _Table | None, empty: _Table) -> _Table:
+    return empty if table is None else table
+
+
+def _reuse(new: _Table, old: _Table | None) -> _Table:
+    return old if old is not None and (new is old or new == old) else new
+
+
+class _Family(NamedTuple):
+    """The prefix PDUs of one family, in wire order."""
+
+    bodies: Bodies
+    rows: Rows
+    announces: NDArray[np.bool_]
+
+    def take(self, indices: NDArray[np.intp]) -> Rows:
+        return Rows(*(column[indices] for column in self.rows))
+
+    def misfit(self, row: int, version: int) -> ProtocolError:
+        return fault_at(self.bodies, row, version, *_MISFIT[bool(self.announces[row])])
+
+    def first_and_last(self, version: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Each record's first and last PDU. Raises unless they announce and withdraw by turns."""
+        keys = prefix_pdus.sort_keys(self.rows)
+        order = keys.argsort(kind="stable")
+        keys, announces = keys[order], self.announces[order]
+        repeats = keys[1:] == keys[:-1]
+        idle = order[1:][repeats & (announces[1:] == announces[:-1])]
+        if len(idle):
+            raise self.misfit(int(idle.min()), version)
+        edges = np.ones(len(order) + 1, np.bool_)
+        edges[1:-1] = ~repeats
+        return order[edges[:-1]], order[edges[1:]]
+
+
+def _load(families: list[_Family], version: int) -> VrpTable:
+    for family in families:
+        if not family.announces.all():
+            raise family.misfit(int(family.announces.argmin()), version)
+    table = VrpTable.from_rows(*(family.rows for family in families))
+    if len(table) < sum(len(family.bodies) for family in families):
+        for family in families:
+            family.first_and_last(version)  # names the duplicate
+    return table
+
+
+def _apply(families: list[_Family], held: VrpTable, version: int) -> VrpTable:
+    """A record's first PDU says whether it must be held now, and its last whether it is held after."""
+    spans = [(family, *family.first_and_last(version)) for family in families]
+    net = {}
+    for announce in (True, False):
+        opening = VrpTable.from_rows(
+            *(f.take(first[f.announces[first] == announce]) for f, first, _ in spans)
+        )
+        misfits = opening.intersection(held) if announce else opening.difference(held)
+        if len(misfits):
+            code, problem = _MISFIT[announce]
+            vrp = next(iter(misfits))
+            ends = (misfits.page(0, 1), VrpTable.EMPTY)
+            (pdu,) = prefix_pdus.encode_prefixes(
+                *(ends if announce else ends[::-1]), versions=range(version, version + 1)
+            )
+            raise ProtocolError(
+                code, problem.format(f"{vrp.prefix}-{vrp.max_length} AS{vrp.asn}"), bytes(pdu)
+            )
+        lasting = [
+            f.take(first[(f.announces[first] == announce) & (f.announces[last] == announce)])
+            for f, first, last in spans
+        ]
+        undone = sum(len(rows.asn) for rows in lasting) < len(opening)
+        net[announce] = VrpTable.from_rows(*lasting) if undone else opening
+    return held.apply(net[True], net[False]) if len(net[True]) or len(net[False]) else held

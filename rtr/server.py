@@ -1,0 +1,133 @@
+"""The cache's end of one RTR connection, without I/O."""
+
+import math
+from dataclasses import dataclass
+
+from rpki_supervisor.model.session import Timers
+from rpki_supervisor.rtr import pdu as pdus
+from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
+
+NOTIFY_INTERVAL = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """A router's query. A Reset Query has no session id and no serial."""
+
+    version: int
+    session_id: int | None = None
+    serial: int | None = None
+
+    @property
+    def reset(self) -> bool:
+        return self.serial is None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Bytes to send, in order. With a `close` reason, the connection ends after them."""
+
+    parts: tuple[bytes | memoryview, ...] = ()
+    close: str | None = None
+    query: Query | None = None
+    """What this answers, if that was a query, even one in a version that is refused."""
+
+
+def timers_until(timers: Timers, seconds: float) -> Timers:
+    """`timers`, shortened so that a router outlives data that has `seconds` left as little as it can."""
+    least = pdus.TIMER_RANGES["expire"][0]
+    if timers.expire <= max(seconds, least):
+        return timers
+    expire = max(int(seconds), least)
+    return Timers(min(timers.refresh, expire // 2), min(timers.retry, expire // 2), expire)
+
+
+class RouterSession:
+    """Feed it what a router sends, and ask for one reply at a time. Nothing that a router sends raises."""
+
+    def __init__(self, notify_interval: float = NOTIFY_INTERVAL) -> None:
+        self.version: int | None = None
+        self.serial: int | None = None
+        """The last that the router was given."""
+        self.queries = 0
+        self._notify_interval = notify_interval
+        self._input = bytearray()
+        self._knows: int | None = None
+        self._quiet_until = -math.inf
+
+    @property
+    def expecting(self) -> bool:
+        """Whether the router owes us its first query, or the rest of a PDU."""
+        return self.version is None or bool(self._input)
+
+    def feed(self, data: bytes) -> None:
+        self._input += data
+
+    def next_reply(self, edition: Edition, timers: Timers, now: float) -> Reply | None:
+        """The answer to the oldest PDU that has none; None if no whole PDU waits."""
+        query, version = None, edition.max_version if self.version is None else self.version
+        try:
+            if (pdu := pdus.read_pdu(self._input)) is None:
+                return None
+            del self._input[: len(pdu.raw)]
+            if pdu.type == PduType.ERROR_REPORT:
+                return Reply(close=f"the router sent {pdus.describe_report(pdu)}")
+            query = _query_of(pdu)
+            self._settle(pdu, edition.max_version)
+            version, kind = pdu.version, pdu.checked_type()
+            if query is None:
+                raise pdu.fault(ErrorCode.INVALID_REQUEST, f"a router must not send a {kind.label} PDU")
+            self.queries += 1
+            return Reply(self._answer(pdu, query, edition, timers, now), query=query)
+        except ProtocolError as error:
+            return Reply((error.report(version),), f"protocol error: {error}", query)
+
+    def _settle(self, pdu: Pdu, highest: int) -> None:
+        if self.version is None and pdu.version > highest:
+            text = f"version {pdu.version} is not supported; the highest is {highest}"
+            raise pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text)
+        if self.version not in (None, pdu.version):
+            text = f"a PDU of version {pdu.version} in a session of version {self.version}"
+            raise pdu.fault(ErrorCode.UNEXPECTED_PROTOCOL_VERSION, text)
+        self.version = pdu.version
+
+    def _answer(
+        self, pdu: Pdu, query: Query, edition: Edition, timers: Timers, now: float
+    ) -> tuple[bytes | memoryview, ...]:
+        session = edition.session(query.version)
+        if not edition.has_data(now):
+            self._knows = None
+            return (pdus.error_report(query.version, ErrorCode.NO_DATA_AVAILABLE, "no usable data"),)
+        foreign = query.session_id not in (None, session.session_id)
+        if foreign and self.serial is not None:
+            text = f"Serial Query has session id {query.session_id}, not {session.session_id}"
+            raise pdu.fault(ErrorCode.CORRUPT_DATA, text)
+        self._knows = edition.serial
+        if foreign or (payload := edition.payload(query.version, query.serial)) is None:
+            return (pdus.cache_reset(query.version),)
+        self.serial = edition.serial
+        edition.served.add(edition.serial)
+        end = pdus.end_of_data(session, timers_until(timers, edition.deadline - now))
+        return (pdus.cache_response(session), *payload, end)
+
+    def notify_at(self, edition: Edition, now: float) -> float:
+        """When `notify` is due; `math.inf` if the router has no news coming."""
+        if self.version is None or not edition.has_data(now) or self._knows == edition.serial:
+            return math.inf
+        return self._quiet_until
+
+    def notify(self, edition: Edition, now: float) -> Reply:
+        assert self.version is not None
+        self._knows, self._quiet_until = edition.serial, now + self._notify_interval
+        return Reply((pdus.serial_notify(edition.session(self.version)),))
+
+    def farewell(self, code: ErrorCode) -> bytes:
+        """An Error Report that only version 2 has. Earlier versions just close."""
+        return pdus.error_report(self.version, code) if self.version and self.version >= 2 else b""
+
+
+def _query_of(pdu: Pdu) -> Query | None:
+    if pdu.type == PduType.SERIAL_QUERY:
+        return Query(pdu.version, pdu.field, pdu.serial)
+    return Query(pdu.version) if pdu.type == PduType.RESET_QUERY else None

@@ -1,0 +1,165 @@
+"""One router's socket at the RTR listener. Nothing here blocks."""
+
+import ipaddress
+import selectors
+import socket
+import time
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rpki_supervisor.rtr.history import Encoding
+from rpki_supervisor.rtr.server import Reply, RouterSession
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_TURN = 1 << 20
+"""Bytes written to one router before the next gets its turn."""
+_SMALL = 1 << 14
+
+
+@dataclass(frozen=True, slots=True)
+class RouterInfo:
+    """A connected router, for status."""
+
+    host: str
+    port: int
+    tls: bool
+    connected_at: float
+    """UTC, in Unix seconds."""
+    version: int | None
+    serial: int | None
+    """The last that it was sent, or is being sent."""
+    queries: int
+    bytes_sent: int
+    sending: bool
+
+
+class RouterLink:
+    """Queues views of shared buffers, never copies. Its I/O raises `OSError` when the connection is lost."""
+
+    def __init__(
+        self, sock: socket.socket, peer: IpAddress, port: int, session: RouterSession, connected_at: float
+    ) -> None:
+        self.sock = sock
+        self.peer = peer
+        self.port = port
+        self.session = session
+        self.progressed = self.reply_started = time.monotonic()
+        self.closing: str | None = None
+        """Why the connection ends once its output is written."""
+        self.postponed: Future[Reply] | None = None
+        self.loading: Encoding | None = None
+        """The full encoding that the queued output keeps alive."""
+        self.events = selectors.EVENT_READ
+        self.handshaking = False
+        self._connected_at = connected_at
+        self._output: deque[memoryview] = deque()
+        self._bytes_sent = 0
+        self._tls = False
+        self._not_ready: tuple[type[OSError], ...] = (BlockingIOError,)
+
+    def __str__(self) -> str:
+        return f"{self.peer} port {self.port}"
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._output)
+
+    @property
+    def idle(self) -> bool:
+        """Whether a PDU may be queued now."""
+        return not (self._output or self.postponed or self.closing or self.handshaking)
+
+    def info(self) -> RouterInfo:
+        session = self.session
+        return RouterInfo(
+            str(self.peer),
+            self.port,
+            self._tls,
+            self._connected_at,
+            session.version,
+            session.serial,
+            session.queries,
+            self._bytes_sent,
+            self.sending,
+        )
+
+    def start_tls(self, context: "SSLContext") -> None:
+        import ssl
+
+        self.sock = context.wrap_socket(self.sock, server_side=True, do_handshake_on_connect=False)
+        self._tls = self.handshaking = True
+        self._not_ready = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+    def handshake(self) -> int:
+        """Take TLS a step further. Returns the event to wait for."""
+        import ssl
+
+        assert isinstance(self.sock, ssl.SSLSocket)
+        try:
+            self.sock.do_handshake()
+        except ssl.SSLWantReadError:
+            return selectors.EVENT_READ
+        except ssl.SSLWantWriteError:
+            return selectors.EVENT_WRITE
+        names = (self.sock.getpeercert() or {}).get("subjectAltName", ())
+        addresses = [str(name[1]).strip() for name in names if name[0] == "IP Address"]
+        if addresses and not any(_same_address(text, self.peer) for text in addresses):
+            raise PermissionError("its certificate is for another IP address")
+        self.handshaking = False
+        return selectors.EVENT_READ
+
+    def read(self) -> bool:
+        """Pass what has arrived to the session. False at the end of the stream."""
+        try:
+            data = self.sock.recv(_SMALL)  # a whole TLS record, so that none of it hides from the selector
+        except self._not_ready:
+            return True
+        if not self.session.expecting:
+            self.progressed = time.monotonic()  # the rest of a PDU does not restart the wait for it
+        self.session.feed(data)
+        return bool(data)
+
+    def queue(self, reply: Reply) -> None:
+        parts = reply.parts
+        if sum(map(len, parts)) <= _SMALL:
+            parts = (b"".join(parts),)
+        self._output.extend(memoryview(part) for part in parts if len(part))
+        self.closing = reply.close
+        self.progressed = self.reply_started = time.monotonic()
+
+    def write(self) -> None:
+        """Send one turn's worth of the output, or as much as the socket takes."""
+        turn_ends = self._bytes_sent + _TURN
+        with suppress(*self._not_ready):
+            while self._output and self._bytes_sent < turn_ends:
+                # TLS encrypts all that it is given before it returns, so it gets a record at a time.
+                sent = self.sock.send(self._output[0][: _SMALL if self._tls else _TURN])
+                self._bytes_sent += sent
+                self.progressed = time.monotonic()
+                if len(rest := self._output.popleft()[sent:]):
+                    self._output.appendleft(rest)
+        if not self._output:
+            self.loading = None
+
+    def close(self, last_words: bytes = b"") -> None:
+        with suppress(OSError):
+            if last_words and self.idle:
+                self.sock.send(last_words)
+            # Closing on unread input would reset the connection, and could cost the peer our last PDU.
+            self.sock.recv(_TURN)
+        self._output.clear()
+        self.sock.close()
+
+
+def _same_address(text: str, address: IpAddress) -> bool:
+    try:
+        return ipaddress.ip_address(text).packed == address.packed
+    except ValueError:
+        return False
