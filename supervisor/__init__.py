@@ -1,1 +1,181 @@
 """RPKI data kept in sync from RTR caches and JSON exports, and routes validated against it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rpki_supervisor._archive import load_snapshot
+    from rpki_supervisor._client import Client
+    from rpki_supervisor._face import CurrentConfig
+    from rpki_supervisor._route_watch import RouteEvent, RouteWatch
+    from rpki_supervisor._subscription import Subscription
+    from rpki_supervisor._supervisor import Supervisor
+    from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+    from rpki_supervisor.config.diff import Change, Effect
+    from rpki_supervisor.config.schema import (
+        ClientConfig,
+        Group,
+        JsonSource,
+        Limits,
+        Persistence,
+        RtrSource,
+        Ssh,
+        SshCredentials,
+        Tls,
+    )
+    from rpki_supervisor.config.secret import Secret
+    from rpki_supervisor.model.aspa import PathExplanation, Role
+    from rpki_supervisor.model.dataset import Delta, Payload
+    from rpki_supervisor.model.errors import (
+        ClosedError,
+        ConfigurationConflictError,
+        ConfigurationError,
+        DataUnavailableError,
+        InvalidInputError,
+        PersistenceError,
+        ResourceLimitError,
+        ResyncRequired,
+        RpkiError,
+        SnapshotGone,
+        TransportError,
+    )
+    from rpki_supervisor.model.events import Reason, SnapshotEvent
+    from rpki_supervisor.model.explain import Explanation
+    from rpki_supervisor.model.paths import Paths
+    from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
+    from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+    from rpki_supervisor.model.routes import Routes
+    from rpki_supervisor.model.slurm import Slurm
+    from rpki_supervisor.model.snapshot import Snapshot
+    from rpki_supervisor.model.status import GroupStatus, SourceStatus, Status
+    from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+    from rpki_supervisor.model.watch import RouteChange, RouteChanges
+    from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.transports.custom import ConnectedTransport, TransportFactory
+
+__all__ = [
+    "ApplyConfig",
+    "Aspa",
+    "Change",
+    "Client",
+    "ClientConfig",
+    "ClosedError",
+    "ConfigReceipt",
+    "ConfigRevision",
+    "ConfigurationConflictError",
+    "ConfigurationError",
+    "ConnectedTransport",
+    "CurrentConfig",
+    "DataUnavailableError",
+    "Delta",
+    "Effect",
+    "Explanation",
+    "Group",
+    "GroupStatus",
+    "InvalidInputError",
+    "JsonReader",
+    "JsonSource",
+    "Limits",
+    "PathExplanation",
+    "PathValidity",
+    "Paths",
+    "Payload",
+    "Persistence",
+    "PersistenceError",
+    "Reason",
+    "RecordClass",
+    "ResourceLimitError",
+    "ResyncRequired",
+    "Role",
+    "RouteChange",
+    "RouteChanges",
+    "RouteEvent",
+    "RouteWatch",
+    "RouterKey",
+    "Routes",
+    "RpkiError",
+    "RtrSource",
+    "Secret",
+    "Slurm",
+    "Snapshot",
+    "SnapshotEvent",
+    "SnapshotGone",
+    "SnapshotId",
+    "SourceStatus",
+    "Ssh",
+    "SshCredentials",
+    "Status",
+    "Subscription",
+    "Supervisor",
+    "Tls",
+    "TransportError",
+    "TransportFactory",
+    "Validity",
+    "Verdicts",
+    "Vrp",
+    "load_snapshot",
+]
+
+# A name's module is imported on first use, so that nobody pays for asyncio, TOML or ZeroMQ unasked.
+_MODULES = {
+    "_archive": ("load_snapshot",),
+    "_client": ("Client",),
+    "_face": ("CurrentConfig",),
+    "_route_watch": ("RouteEvent", "RouteWatch"),
+    "_subscription": ("Subscription",),
+    "_supervisor": ("Supervisor",),
+    "actors.changes": ("ApplyConfig", "ConfigReceipt"),
+    "config.diff": ("Change", "Effect"),
+    "config.schema": (
+        "ClientConfig",
+        "Group",
+        "JsonSource",
+        "Limits",
+        "Persistence",
+        "RtrSource",
+        "Ssh",
+        "SshCredentials",
+        "Tls",
+    ),
+    "config.secret": ("Secret",),
+    "model.aspa": ("PathExplanation", "Role"),
+    "model.dataset": ("Delta", "Payload"),
+    "model.errors": (
+        "ClosedError",
+        "ConfigurationConflictError",
+        "ConfigurationError",
+        "DataUnavailableError",
+        "InvalidInputError",
+        "PersistenceError",
+        "ResourceLimitError",
+        "ResyncRequired",
+        "RpkiError",
+        "SnapshotGone",
+        "TransportError",
+    ),
+    "model.events": ("Reason", "SnapshotEvent"),
+    "model.explain": ("Explanation",),
+    "model.paths": ("Paths",),
+    "model.records": ("Aspa", "RecordClass", "RouterKey", "Vrp"),
+    "model.revision": ("ConfigRevision", "SnapshotId"),
+    "model.routes": ("Routes",),
+    "model.slurm": ("Slurm",),
+    "model.snapshot": ("Snapshot",),
+    "model.status": ("GroupStatus", "SourceStatus", "Status"),
+    "model.verdicts": ("PathValidity", "Validity", "Verdicts"),
+    "model.watch": ("RouteChange", "RouteChanges"),
+    "readers.document": ("JsonReader",),
+    "transports.custom": ("ConnectedTransport", "TransportFactory"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for module, names in _MODULES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

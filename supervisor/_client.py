@@ -1,0 +1,166 @@
+"""The supervisor, for programs that use asyncio."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+
+from rpki_supervisor._face import Face
+from rpki_supervisor._supervisor import Supervisor
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.actors.waiting import await_for
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.status import Status, Worker
+
+if TYPE_CHECKING:
+    from rpki_supervisor._supervisor import Readers, Transports
+    from rpki_supervisor.actors.rtr_server import RtrServer
+
+T = TypeVar("T")
+
+
+class _NotOpen:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ClosedError("the client is not open: use `async with Client(config) as client`")
+
+
+class Client(Face):
+    """`Supervisor` for asyncio, over the same actors. No coroutine of it blocks the loop.
+
+    Queries, `get_status`, `get_config` and `subscribe` are plain calls, which any thread may make.
+    The coroutines belong to the loop that opened the client, and raise `ClosedError` on another.
+    """
+
+    def __init__(
+        self,
+        config: ClientConfig,
+        *,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self._start = partial(Supervisor.start, config, transports=transports, readers=readers, clock=clock)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._supervisor: Supervisor | None = None
+        not_open: Any = _NotOpen()
+        self._runtime = self._board = not_open
+
+    async def start(self) -> Self:
+        """As `Supervisor.start`; `async with` calls it. If it fails or is cancelled, nothing is running."""
+        if self._loop is not None:
+            raise ClosedError("a client is opened once")
+        self._loop = asyncio.get_running_loop()
+        self._supervisor = await _acquire(self._start, Supervisor.close)
+        self._attach(self._supervisor._runtime)
+        return self
+
+    @property
+    def supervisor(self) -> Supervisor:
+        """The same actors with blocking calls, for code that runs in other threads."""
+        if self._supervisor is None:
+            self._board.read()
+        assert self._supervisor is not None
+        return self._supervisor
+
+    def _on_our_loop(self) -> Supervisor:
+        if self._supervisor is not None and asyncio.get_running_loop() is not self._loop:
+            raise ClosedError("the client belongs to the event loop that opened it")
+        return self.supervisor
+
+    async def wait_ready(
+        self,
+        timeout: float | None = None,
+        *,
+        required: Iterable[str] | None = None,
+        source: str | None = None,
+    ) -> Status:
+        """As `Supervisor.wait_ready`."""
+        self._on_our_loop()
+        look, timeout = self._readiness(timeout, required, source)
+        return self._ready(await await_for(look, self._board.listening, timeout), timeout, source)
+
+    async def ask(self, message: ApplyConfig) -> ConfigReceipt:
+        """As `Supervisor.ask`.
+
+        If the task is cancelled before the commit, nothing is published. After it, the change stands:
+        read the revision to find out which it was.
+        """
+        future = self._on_our_loop().ask(message, block=False)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            future.cancel()  # wrap_future would only get to it a turn of the loop later
+
+    async def apply_config(
+        self,
+        config: ClientConfig,
+        *,
+        expected_revision: ConfigRevision,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        handover: float | None = None,
+    ) -> ConfigReceipt:
+        """`ask` with an `ApplyConfig` of these arguments."""
+        return await self.ask(
+            ApplyConfig(config, expected_revision, transports=transports, readers=readers, handover=handover)
+        )
+
+    async def plan_config(
+        self,
+        config: ClientConfig,
+        *,
+        expected_revision: ConfigRevision | None = None,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        handover: float | None = None,
+    ) -> ConfigReceipt:
+        """As `Supervisor.plan_config`."""
+        return await asyncio.to_thread(
+            self._on_our_loop().plan_config,
+            config,
+            expected_revision=expected_revision,
+            transports=transports,
+            readers=readers,
+            handover=handover,
+        )
+
+    async def refresh(self, source: str | None = None) -> None:
+        """As `Supervisor.refresh`."""
+        self._on_our_loop().refresh(source)
+
+    async def serve_rtr(self, *listen: str, **fields: Any) -> "RtrServer":
+        """As `Supervisor.serve_rtr`."""
+        return await _acquire(
+            partial(self._on_our_loop().serve_rtr, *listen, **fields), lambda server: server.close()
+        )
+
+    async def aclose(self) -> tuple[Worker, ...]:
+        """As `Supervisor.close`. If the task is cancelled, the closing still runs to its end."""
+        if self._supervisor is None:
+            return ()
+        return await asyncio.shield(asyncio.to_thread(self._on_our_loop().close))
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+async def _acquire(make: Callable[[], T], close: Callable[[T], object]) -> T:
+    """Run `make` in a thread. A thread cannot be cancelled, so after a cancellation its result is closed."""
+    making = asyncio.get_running_loop().run_in_executor(None, make)
+    try:
+        return await asyncio.shield(making)
+    except asyncio.CancelledError:
+
+        async def undo() -> None:
+            with suppress(Exception):
+                await asyncio.to_thread(close, await making)
+
+        await asyncio.shield(undo())
+        raise

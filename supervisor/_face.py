@@ -1,0 +1,105 @@
+"""What `Supervisor` and `Client` have in common: the calls that wait for nothing."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from rpki_supervisor._route_watch import RouteWatch
+from rpki_supervisor._subscription import Subscription
+from rpki_supervisor.actors.board import Board, Published
+from rpki_supervisor.actors.readiness import is_ready, record_classes, source_snapshot
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.model.asns import OriginLike
+from rpki_supervisor.model.columns import Column
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.prefixes import PrefixLike
+from rpki_supervisor.model.queries import Queries
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.routes import Routes
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import Status
+from rpki_supervisor.model.verdicts import Validity
+
+
+class CurrentConfig(NamedTuple):
+    """A frozen config and its revision, read together."""
+
+    config: ClientConfig
+    revision: ConfigRevision
+
+
+class Face(Queries):
+    """Any thread may call these. After closing, and in a forked child, they raise `ClosedError`."""
+
+    _runtime: Runtime
+    _board: Board
+
+    def _attach(self, runtime: Runtime) -> None:
+        self._runtime, self._board = runtime, runtime.board
+
+    def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+        """The origin validation state of one route.
+
+        Raises `DataUnavailableError` without usable data, and `InvalidInputError` for malformed input.
+        """
+        try:
+            return self._board.snapshot.validate(prefix, origin)
+        except DataUnavailableError:
+            pass  # the general path knows of closing, and of a deadline that passed this instant
+        return super().validate(prefix, origin)
+
+    def snapshot(self, source: str | None = None) -> Snapshot:
+        """The current snapshot; with `source`, that source's own records, without SLURM.
+
+        Without usable data it is one whose queries raise `DataUnavailableError`. A source's snapshot
+        can take some tens of milliseconds to index. An unknown id raises `InvalidInputError`.
+        """
+        state = self._runtime.current()
+        return state.snapshot if source is None else source_snapshot(state, source, self._runtime.context)
+
+    def get_status(self) -> Status:
+        """What is running, and how each source is doing."""
+        return self._runtime.status()
+
+    def get_config(self) -> CurrentConfig:
+        """The config in effect and its revision, as one pair: `config, revision = sup.get_config()`."""
+        world = self._board.read().world
+        return CurrentConfig(world.config, world.revision)
+
+    def subscribe(self) -> Subscription:
+        """Follow every change of the records. Raises `ResourceLimitError` at `max_subscriptions`."""
+        return Subscription(self._runtime)
+
+    def watch_routes(self, prefixes: Routes | Column, origins: Column | None = None) -> RouteWatch:
+        """Follow the verdicts of some routes, given as for `validate_many`. It counts as a subscription.
+
+        Only the routes that a change covers are checked again. Raises `InvalidInputError` for a bad row.
+        """
+        if origins is not None and not isinstance(prefixes, Routes):
+            return RouteWatch(self._runtime, Routes.parse(prefixes, origins))
+        if origins is None and isinstance(prefixes, Routes):
+            return RouteWatch(self._runtime, prefixes)
+        raise InvalidInputError("give either Routes, or prefixes and origins")
+
+    def _readiness(
+        self, timeout: float | None, required: Iterable[str] | None, source: str | None
+    ) -> tuple[Callable[[], Published | None], float]:
+        """How to look for readiness, and for how long. Both are fixed now, whatever the config becomes."""
+        config, now = self._board.read().world.config, self._runtime.context.clock.now
+        if required is not None:
+            classes = record_classes(required)
+        else:
+            classes = config.required if source is None else frozenset()
+
+        def look() -> Published | None:
+            state = self._board.read()
+            return state if is_ready(state, classes, source, now()) else None
+
+        return look, config.startup_timeout if timeout is None else timeout
+
+    def _ready(self, state: Published | None, timeout: float, source: str | None) -> Status:
+        status = self.get_status()
+        if state is None:
+            what = "no group has the required data" if source is None else f"source {source} is not ready"
+            raise TimeoutError(f"{what} after {timeout:g} s: {status.describe_sources()}")
+        return status

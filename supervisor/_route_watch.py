@@ -1,0 +1,92 @@
+"""Following the verdicts of a list of routes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from rpki_supervisor._subscription import Follower
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.subscriptions import Step
+from rpki_supervisor.model.dataset import Delta
+from rpki_supervisor.model.events import Reason
+from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.routes import Routes
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.watch import RouteChange, RouteChanges, WatchedRoutes
+
+if TYPE_CHECKING:
+    import asyncio
+
+Cause = Literal["initial", "data", "expiry", "failover", "config"]
+_CAUSES: dict[Reason, Cause] = {
+    Reason.DATA_CHANGED: "data",
+    Reason.RENEWED: "data",
+    Reason.EXPIRED: "expiry",
+    Reason.FAILOVER: "failover",
+    Reason.CONFIGURATION_CHANGED: "config",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class RouteEvent:
+    """The watched routes whose verdict one step changed. Iterating it gives each `RouteChange`."""
+
+    cause: Cause
+    snapshot_id: SnapshotId
+    has_data: bool
+    """False from the loss of data to its return. Meanwhile every verdict is `None`."""
+    changes: RouteChanges
+
+    def __iter__(self) -> Iterator[RouteChange]:
+        return iter(self.changes)
+
+
+class RouteWatch(Follower[RouteEvent]):
+    """First an `initial` event with every route's verdict, then one for each step that changes any.
+
+    Routes are checked when an event is asked for, on the reader's thread, or for asyncio on another.
+    """
+
+    def __init__(self, runtime: Runtime, routes: Routes) -> None:
+        self._watched = WatchedRoutes(routes)
+        super().__init__(runtime, with_snapshots=True)
+        self._initial: Snapshot | None = self._first
+        del self._first
+        self._checking: asyncio.Future[RouteEvent | None] | None = None
+
+    def _poll(self) -> RouteEvent | None:
+        if self._initial is not None:
+            return self._begin()
+        while (step := self._poll_step()) is not None:
+            if (event := self._follow(step)) is not None:
+                return event
+        return None
+
+    async def _next(self) -> RouteEvent:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        while True:
+            # Kept across a cancellation, so that a timeout around this call loses no event.
+            if self._checking is None and self._initial is not None:
+                self._checking = loop.run_in_executor(None, self._begin)
+            elif self._checking is None:
+                self._checking = loop.run_in_executor(None, self._follow, await self._next_step())
+            event, self._checking = await asyncio.shield(self._checking), None
+            if event is not None:
+                return event
+
+    def _begin(self) -> RouteEvent:
+        snapshot, self._initial = self._initial, None
+        assert snapshot is not None
+        return self._move_to(snapshot, None, "initial")
+
+    def _follow(self, step: Step) -> RouteEvent | None:
+        assert step.snapshot is not None
+        had_data = self._watched.has_data
+        event = self._move_to(step.snapshot, step.event.delta, _CAUSES[step.event.reason])
+        return event if len(event.changes) or event.has_data != had_data else None
+
+    def _move_to(self, snapshot: Snapshot, delta: Delta | None, cause: Cause) -> RouteEvent:
+        changes = self._watched.update(snapshot, delta)
+        return RouteEvent(cause, snapshot.snapshot_id, self._watched.has_data, changes)

@@ -1,0 +1,157 @@
+"""The supervisor, for programs that use threads."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
+
+from rpki_supervisor._face import Face
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.status import Status, Worker
+
+if TYPE_CHECKING:
+    from rpki_supervisor.actors.rtr_server import RtrServer
+    from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.transports.custom import TransportFactory
+
+    Transports = Mapping[str, TransportFactory] | None
+    Readers = Mapping[str, JsonReader] | None
+
+
+class Supervisor(Face):
+    """Keeps RPKI data in sync, and answers from it. Make one with `start`; any thread may use it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        if not isinstance(runtime, Runtime):
+            raise TypeError("make a supervisor with Supervisor.start(config)")
+        self._attach(runtime)
+
+    @classmethod
+    def start(
+        cls,
+        config: ClientConfig,
+        *,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        clock: Clock | None = None,
+    ) -> Self:
+        """Start the sources, without waiting for them: `wait_ready` does that.
+
+        `transports` and `readers` bind your own objects to source ids. Raises `ConfigurationError` or
+        `ResourceLimitError`, and then nothing is running.
+        """
+        return cls(Runtime(config, transports, readers, clock or SYSTEM_CLOCK))
+
+    def wait_ready(
+        self,
+        timeout: float | None = None,
+        *,
+        required: Iterable[str] | None = None,
+        source: str | None = None,
+    ) -> Status:
+        """Block until the active group has the `required` classes of records; or until `source` has synced.
+
+        The defaults are the config's `startup_timeout` and `required`. Raises `TimeoutError`, which says
+        what each source is doing; they keep trying.
+        """
+        look, timeout = self._readiness(timeout, required, source)
+        return self._ready(wait_for(look, self._board.listening, timeout), timeout, source)
+
+    @overload
+    def ask(
+        self, message: ApplyConfig, block: Literal[True] = True, timeout: float | None = None
+    ) -> ConfigReceipt: ...
+    @overload
+    def ask(
+        self, message: ApplyConfig, block: Literal[False], timeout: float | None = None
+    ) -> Future[ConfigReceipt]: ...
+    def ask(
+        self, message: ApplyConfig, block: bool = True, timeout: float | None = None
+    ) -> ConfigReceipt | Future[ConfigReceipt]:
+        """Commit a change, whole or not at all, and give its receipt.
+
+        Raises `ConfigurationConflictError` if the revision has moved on, `ConfigurationError` if the
+        change is refused, `ResourceLimitError` if it breaks a limit or another change is being prepared,
+        and `TimeoutError` after `timeout`. After each of these, nothing has changed.
+
+        With `block=False` it returns a future at once. If its `cancel()` succeeds, nothing is published.
+        """
+        future = self._runtime.submit(message, has_callbacks=not block)
+        if not block:
+            return future
+        try:
+            return future.result(timeout)
+        except TimeoutError:
+            if future.cancel():
+                raise TimeoutError(
+                    f"the change was not committed within {timeout:g} s, and is withdrawn"
+                ) from None
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def apply_config(
+        self,
+        config: ClientConfig,
+        *,
+        expected_revision: ConfigRevision,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        handover: float | None = None,
+    ) -> ConfigReceipt:
+        """`ask` with an `ApplyConfig` of these arguments. Blocks until the commit."""
+        return self.ask(
+            ApplyConfig(config, expected_revision, transports=transports, readers=readers, handover=handover)
+        )
+
+    def plan_config(
+        self,
+        config: ClientConfig,
+        *,
+        expected_revision: ConfigRevision | None = None,
+        transports: "Transports" = None,
+        readers: "Readers" = None,
+        handover: float | None = None,
+    ) -> ConfigReceipt:
+        """The receipt that `apply_config` would give now, or the error that it would raise. Changes nothing.
+
+        Blocks while it reads the key and certificate files of new sources.
+        """
+        revision = self.get_config().revision if expected_revision is None else expected_revision
+        return self._runtime.plan(
+            ApplyConfig(config, revision, transports=transports, readers=readers, handover=handover)
+        )
+
+    def refresh(self, source: str | None = None) -> None:
+        """Have one source, or all, query or poll now, also if waiting to retry. Does not block."""
+        self._runtime.refresh(source)
+
+    def serve_rtr(self, *listen: str, **fields: Any) -> "RtrServer":
+        """Serve the effective set to routers, on addresses such as `"127.0.0.1:3324"`, until closed.
+
+        `fields` are those of `[service.rtr]`, such as `allow`, `max_version` and `tls_listen`. Blocks while
+        it encodes the first set. Raises `ConfigurationError`, or `TransportError` if it cannot listen.
+        """
+        from rpki_supervisor.actors.rtr_server import RtrServer
+        from rpki_supervisor.config.service import RtrService
+
+        return RtrServer(self._runtime, RtrService(**{"listen": listen, **fields}))
+
+    def close(self) -> tuple[Worker, ...]:
+        """Stop the sources and the actors, and cancel a change that is being prepared.
+
+        Blocks for at most `cleanup_timeout`, and returns the threads that outlived it, such as a reader
+        of yours that does not return. Snapshots that were handed out keep working. It may be called again.
+        """
+        return self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

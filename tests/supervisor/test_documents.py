@@ -1,0 +1,157 @@
+"""How long a JSON source's data lasts."""
+
+import gzip
+from dataclasses import replace
+
+import pytest
+
+from rpki_supervisor import DataUnavailableError
+from tests.support.running import (
+    A,
+    B,
+    all_healthy,
+    apply,
+    json_source,
+    many,
+    poll,
+    single,
+    until,
+    verdict,
+    write_export,
+)
+
+DAY = 86400
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "vrps.json"
+
+
+@pytest.fixture
+def run(start, path):
+    """Starts a supervisor that polls `path` only when told to."""
+    return lambda **fields: start(single(json_source("a", path, poll_interval=10 * DAY, **fields)))
+
+
+def test_a_changed_file_is_picked_up_at_the_next_poll(start, path, clock):
+    sup = start(single(json_source("a", path, [A])))
+    all_healthy(sup)
+    write_export(path, [B])
+    clock.advance(60)
+    until(sup, "a", updates=2)
+    assert (verdict(sup, A), verdict(sup, B)) == ("not-found", "valid")
+
+
+@pytest.mark.parametrize("basis", ["stated", "modified"])
+def test_data_goes_stale_and_expires_from_its_generation_time(run, path, clock, basis):
+    then = clock.wall() - 1000
+    write_export(path, [A], **({"generated": then} if basis == "stated" else {"modified": then}))
+    sup = run()
+    status = all_healthy(sup).sources["a"]
+    assert (status.time_basis, status.age, status.deadline) == (basis, 1000, then + DAY)
+    clock.advance(6200)
+    assert "stale_after" in sup.get_status().sources["a"].problem and verdict(sup, A) == "valid"
+    clock.advance(DAY - 7200)
+    with pytest.raises(DataUnavailableError):
+        verdict(sup, A)
+
+
+def test_the_same_bytes_never_renew_however_they_come_back(run, path, clock):
+    write_export(path, [A], modified=clock.wall())
+    sup = run()
+    deadline = all_healthy(sup).sources["a"].deadline
+    clock.advance(100)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    assert poll(sup, "a").deadline == deadline
+    source = sup.get_config().config.sources["a"]
+    apply(sup, single())
+    apply(sup, single(replace(source, id="renamed")))
+    assert all_healthy(sup).sources["renamed"].deadline == deadline
+
+
+def test_a_document_may_go_back_to_earlier_content(run, path, clock):
+    write_export(path, [A], modified=clock.wall())
+    sup = run()
+    all_healthy(sup)
+    for vrps in ([B], [A]):
+        clock.advance(10)
+        write_export(path, vrps, modified=clock.wall())
+        assert poll(sup, "a").healthy and set(sup.snapshot().vrps) == set(vrps)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path, now: write_export(path, [B], generated=now + 301), "clock_tolerance"),
+        (lambda path, now: write_export(path, [B], generated=now - 1), "before the one that we hold"),
+        (lambda path, now: path.write_text(path.read_text()[:-9]), ""),
+        (lambda path, now: path.write_text('{"other": []}'), ""),
+        (lambda path, now: path.unlink(), ""),
+    ],
+)
+def test_a_refused_document_leaves_the_old_data_and_its_deadline(run, path, clock, spoil, cause):
+    good = write_export(path, [A], generated=clock.wall()).read_bytes()
+    sup = run()
+    deadline = all_healthy(sup).sources["a"].deadline
+    spoil(path, clock.wall())
+    status = poll(sup, "a")
+    assert (status.state, status.deadline, verdict(sup, A)) == ("degraded", deadline, "valid")
+    assert cause in status.last_error
+    path.write_bytes(good)
+    sup.refresh()
+    assert until(sup, "a", state="healthy").deadline == deadline
+
+
+def test_a_record_is_withdrawn_at_its_own_expiry_even_if_the_date_is_set_back(run, path, clock):
+    now = int(clock.wall())
+    write_export(path, [replace(A, expires=now + 100), replace(B, expires=now)], generated=now)
+    sup = run()
+    all_healthy(sup)
+    assert set(sup.snapshot().vrps) == {A}
+    clock.set_wall(now - DAY)
+    with sup.subscribe() as events:
+        clock.advance(99)
+        assert verdict(sup, A) == "valid"
+        clock.advance(1)
+        event = events.get(5)
+    assert (verdict(sup, A), event.reason, list(event.removed)) == ("not-found", "expired", [A])
+
+
+def test_a_document_expires_whole_once_too_many_of_its_records_have(run, path, clock):
+    now = int(clock.wall())
+    ends = [100] * 1000 + [200] + [DAY] * 4000
+    write_export(
+        path, [replace(v, expires=now + end) for v, end in zip(many(5001), ends, strict=True)], generated=now
+    )
+    sup = run()
+    all_healthy(sup)
+    clock.advance(199)
+    assert len(sup.snapshot().vrps) == 4001
+    clock.advance(1)
+    assert not sup.get_status().ready
+
+
+def test_an_archive_is_refused_unless_expiry_is_ignored(run, path, clock):
+    write_export(path, [replace(A, expires=2000)], generated=1000)
+    assert "ignore_expiry" in until(run(), "a", state="failed").last_error
+    sup = run(ignore_expiry=True)
+    all_healthy(sup)
+    clock.advance(9 * DAY)
+    assert verdict(sup, A) == "valid" and sup.get_status().healthy
+
+
+def test_a_hand_kept_file_lasts_without_max_age(run, path):
+    write_export(path, [A], modified=1000)
+    status = all_healthy(run(max_age=None, stale_after=None))
+    assert status.deadline is None
+
+
+def test_a_malformed_record_is_counted_and_named_in_status_and_log(run, path, caplog):
+    write_export(path, many(200))
+    path.write_text(path.read_text().replace("10.0.7.0/24", "10.0.7/24"))
+    sup = run()
+    status = all_healthy(sup).sources["a"]
+    sup.close()
+    assert (status.counts["vrps"], status.skipped) == (199, 1)
+    assert "10.0.7/24" in status.notes[0] and "10.0.7/24" in caplog.text

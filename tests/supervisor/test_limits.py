@@ -1,0 +1,106 @@
+"""Limits are refused below what is in use, and input past one never costs the last good data."""
+
+import gc
+
+import pytest
+
+from rpki_supervisor import ClientConfig, Limits, ResourceLimitError, SnapshotGone, Supervisor
+from tests.support.running import (
+    A,
+    all_healthy,
+    apply,
+    caught_up,
+    json_source,
+    many,
+    poll,
+    single,
+    until,
+    verdict,
+    write_export,
+)
+
+
+def test_too_many_sources_are_refused_at_the_start_and_later(start, cache):
+    a = cache([A])
+    crowded = single(a.source("a"), a.source("b"), limits=Limits(max_sources=1))
+    with pytest.raises(ResourceLimitError, match="max_sources"):
+        Supervisor.start(crowded)
+    with pytest.raises(ResourceLimitError, match="max_sources"):
+        apply(start(ClientConfig()), crowded)
+    assert a.connections == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["max_records", "max_response_bytes", "max_document_bytes", "max_retained_bytes"]
+)
+def test_a_limit_below_what_is_held_refuses_the_whole_change(start, cache, tmp_path, name):
+    sup = start(single(cache(many(200)).source("a"), json_source("b", tmp_path / "b.json", many(200))))
+    all_healthy(sup)
+    with pytest.raises(ResourceLimitError, match=f"{name} would be 100, below"):
+        apply(sup, limits=Limits(**{name: 100}), startup_timeout=1)
+    assert sup.get_config().revision.revision == 1 and len(sup.snapshot().vrps) == 200
+
+
+def test_a_response_in_flight_counts(start, cache):
+    a = cache(many(200))
+    hold = a.hold()
+    sup = start(single(a.source("a")))
+    hold.wait()
+    until(sup, "a", activity="syncing")
+    meter = sup._runtime.context.meters["a"]
+    while meter.records < 200:
+        sup._runtime._settle()
+    with pytest.raises(ResourceLimitError, match="max_records"):
+        apply(sup, limits=Limits(max_records=199))
+
+
+def test_a_snapshot_that_a_caller_holds_counts_until_it_is_let_go(start, cache):
+    a = cache(many(20_000))
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    held = sup.snapshot()
+    tight = Limits(max_retained_bytes=held.view.nbytes * 3 // 2)
+    a.update(add=[A])
+    caught_up(sup, "a", a)
+    with pytest.raises(ResourceLimitError, match="max_retained_bytes"):
+        apply(sup, limits=tight)
+    del held
+    apply(sup, startup_timeout=1)
+    gc.collect()
+    assert apply(sup, limits=tight).changed
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_records", 100), ("max_response_bytes", 2000)])
+def test_a_response_past_a_limit_fails_and_the_old_data_answers(start, cache, name, value):
+    a = cache([A])
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    apply(sup, limits=Limits(**{name: value}))
+    until(sup, "a", acknowledged_revision=2)
+    a.set(many(200))
+    assert name in until(sup, "a", state="degraded").last_error and verdict(sup, A) == "valid"
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_records", 100), ("max_document_bytes", 2000)])
+def test_a_document_past_a_limit_fails_until_the_limit_is_raised(start, tmp_path, name, value):
+    sup = start(single(json_source("a", tmp_path / "a.json", [A]), limits=Limits(**{name: value})))
+    all_healthy(sup)
+    write_export(tmp_path / "a.json", many(200))
+    assert name in poll(sup, "a").last_error and verdict(sup, A) == "valid"
+    apply(sup, limits=Limits())
+    assert poll(sup, "a").counts["vrps"] == 200
+
+
+def test_retention_evicts_the_oldest_token_and_less_of_it_ends_more(start, cache):
+    sup = start(single(cache([A]).source("a"), limits=Limits(max_retained_snapshots=2)))
+    all_healthy(sup)
+    find, tokens = sup._runtime.snapshot_for_token, []
+    for n in range(3):
+        tokens.append(find(None).snapshot_id)
+        apply(sup, startup_timeout=n)
+    assert [find(token).snapshot_id for token in tokens[1:]] == tokens[1:]
+    apply(sup, limits=Limits(max_retained_snapshots=1))
+    assert verdict(find(tokens[2]), A) == "valid"
+    for token in tokens[:2]:
+        with pytest.raises(SnapshotGone):
+            find(token)
