@@ -4,9 +4,10 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -198,20 +199,25 @@ class Runtime:
         return state.snapshot
 
     def own(self, close: Callable[[], object]) -> None:
-        """Have `close` called first when the supervisor closes. For listeners, which need it running."""
+        """Have `close`, which bears being called twice, called when the supervisor closes."""
         self._owned.append(close)
         if self.board.closed is not None:
             close()
             self.board.read()
+
+    def disown(self, close: Callable[[], object]) -> None:
+        with suppress(ValueError):
+            self._owned.remove(close)
 
     def close(self) -> tuple[Worker, ...]:
         """Stop everything. Blocks up to `cleanup_timeout`, and returns the threads that outlived it."""
         if self.board.forked:
             return ()
         self._stop("the supervisor is closed", None)
-        while self._owned:
-            self._owned.pop()()
-        left = self.context.workers.join(self.board.last.world.config.cleanup_timeout)
+        deadline = time.monotonic() + self.board.last.world.config.cleanup_timeout
+        for close in reversed(self._owned.copy()):
+            close()
+        left = self.context.workers.join(deadline - time.monotonic())
         self.context.retention.clear()
         if left:
             log.warning("still running after cleanup_timeout: %s", ", ".join(map(str, left)))

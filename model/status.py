@@ -90,6 +90,23 @@ class Worker:
 
 
 @dataclass(frozen=True, slots=True)
+class RouterInfo:
+    """A connected router, for status."""
+
+    host: str
+    port: int
+    tls: bool
+    connected_at: float
+    """UTC, in Unix seconds."""
+    version: int | None
+    serial: int | None
+    """The last that it was sent, or is being sent."""
+    queries: int
+    bytes_sent: int
+    sending: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Notice:
     """Something that an operator would want to have seen. It is logged too."""
 
@@ -122,6 +139,8 @@ class Status:
     retiring_workers: tuple[Worker, ...] = ()
     notices: tuple[Notice, ...] = ()
     """The latest, oldest first."""
+    routers: tuple[RouterInfo, ...] = ()
+    """Those connected to our RTR servers."""
     persisted_revision: ConfigRevision | None = None
 
     def describe_sources(self) -> str:

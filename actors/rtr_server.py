@@ -1,0 +1,129 @@
+"""Serving a supervisor's effective set to routers."""
+
+import ipaddress
+import logging
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.config.service import RtrService, split_address
+from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import RouterInfo, Status
+from rpki_supervisor.transports.failures import describe
+from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+log = logging.getLogger(__name__)
+
+
+class RtrServer:
+    """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
+
+    def __init__(self, runtime: Runtime, service: RtrService) -> None:
+        self._runtime, self.service = runtime, service
+        self._served = runtime.current().snapshot
+        self._closing = threading.Lock()
+        self._listener = RtrListener(_endpoints(service), _options(service), clock=runtime.context.clock)
+        self._publish(self._served)
+        self._thread = runtime.context.workers.spawn("rtr server", self._follow)
+        runtime.annotations.append(self._annotate)
+        runtime.own(self.close)
+
+    @property
+    def addresses(self) -> tuple[tuple[str, int], ...]:
+        """The host and port of each address as bound: those of `listen`, then those of `tls_listen`."""
+        return self._listener.addresses
+
+    @property
+    def routers(self) -> tuple[RouterInfo, ...]:
+        return self._listener.routers()
+
+    def retune(self, service: RtrService) -> bool:
+        """Take a new `allow` and `max_connections`, for later connections. False if more differs."""
+        if (
+            replace(service, allow=self.service.allow, max_connections=self.service.max_connections)
+            != self.service
+        ):
+            return False
+        self.service, self._listener.options = service, _options(service)
+        return True
+
+    def close(self) -> None:
+        """Stop listening and hang up; routers keep what they have. Blocks briefly; may be called again."""
+        if self._closing.acquire(blocking=False):
+            self._runtime.annotations.remove(self._annotate)
+            self._runtime.disown(self.close)
+            self._listener.close()
+            self._runtime.board.notify()
+            self._thread.join(self._runtime.board.last.world.config.cleanup_timeout / 2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _annotate(self, status: Status) -> Status:
+        return replace(status, routers=status.routers + self.routers)
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        self._served = snapshot
+        self._listener.publish(snapshot.view.records, snapshot.deadline)
+
+    def _follow(self) -> None:
+        """Only the newest snapshot matters, so there is no queue to overflow."""
+        board = self._runtime.board
+
+        def over() -> bool:
+            return board.closed is not None or self._closing.locked()
+
+        def news() -> bool | None:
+            return over() or board.last.snapshot is not self._served or None
+
+        try:
+            while wait_for(news, board.listening, None) and not over():
+                self._publish(board.last.snapshot)
+        except Exception:
+            log.exception("the RTR server can no longer follow the data")
+        # Routers should turn to another cache, not be renewed from data that nobody keeps up.
+        self._listener.close()
+
+
+def _options(service: RtrService) -> ListenerOptions:
+    allow = None if service.allow is None else tuple(map(ipaddress.ip_network, service.allow))
+    return ListenerOptions(
+        max_version=service.max_version, allow=allow, max_connections=service.max_connections
+    )
+
+
+def _endpoints(service: RtrService) -> list[Endpoint]:
+    tls = _server_context(service) if service.tls_listen else None
+    return [
+        *(Endpoint(*split_address(address)) for address in service.listen),
+        *(Endpoint(*split_address(address), tls) for address in service.tls_listen),
+    ]
+
+
+def _server_context(service: RtrService) -> "SSLContext":
+    import ssl
+
+    assert service.cert_file is not None
+    context, field = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "cert_file"
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        # Without a password, OpenSSL would ask on the terminal for that of an encrypted key.
+        context.load_cert_chain(service.cert_file, service.key_file, password="")
+        if service.client_ca_file is not None:
+            field, context.verify_mode = "client_ca_file", ssl.CERT_REQUIRED
+            context.load_verify_locations(service.client_ca_file)
+    except OSError as error:
+        what = "cannot be loaded with its key" if field == "cert_file" else "cannot be loaded"
+        raise ConfigurationError.of(
+            [Problem(("service", "rtr", field), f"{what}: {describe(error)}")]
+        ) from None
+    return context
