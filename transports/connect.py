@@ -25,7 +25,8 @@ def connect(
         cancel.check()
         if timeout <= 0:
             raise TransportError("timed out before it could connect")
-        deadline = time.monotonic() + timeout
+        # The caller's own timer ends at `timeout` too. Ending just before it lets the error name the step.
+        deadline = time.monotonic() + timeout - min(0.25, timeout / 4)
         return (
             _built_in(source, deadline, cancel)
             if factory is None

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from rpki_supervisor.config.schema import RtrSource
+from rpki_supervisor.config.schema import ClientConfig, Group, RtrSource
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.connect import connect
@@ -18,6 +18,10 @@ RESET_QUERY = struct.pack("!BBHI", 1, 2, 0, 8)
 
 def source_at(port, host=HOST, **fields):
     return RtrSource(id="a", host=host, port=port, **fields)
+
+
+def config_of(*sources):
+    return ClientConfig(groups=(Group(id="main", priority=1, sources=sources),))
 
 
 def opened(source, factory=None):
