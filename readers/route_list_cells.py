@@ -1,0 +1,155 @@
+"""Many lines of text cut into cells at once. A cell is a pair of offsets until someone needs its text."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Offsets = NDArray[np.intp]
+
+BLANKS = b" "
+"""As a separator: any run of spaces, tabs and `=>`."""
+ANY = b" ,;|"
+"""As a separator: any run of blanks, commas, semicolons and bars."""
+
+MAX_COLUMNS = 200
+"""Columns past these are never the prefix or the origin."""
+
+_WIDEST = 64
+_KEEP = (np.arange(_WIDEST) < np.arange(_WIDEST + 1)[:, None]).astype(np.uint8)
+_PADDING = np.isin(np.arange(256), [*range(1, 10), *range(11, 33), *b"\"'"])
+_NEWLINE, _SPACE = ord("\n"), ord(" ")
+
+
+class Spans(NamedTuple):
+    """One piece of each line. A piece that is absent is empty."""
+
+    starts: Offsets
+    ends: Offsets
+
+    def take(self, rows: Offsets | NDArray[np.bool_]) -> "Spans":
+        return Spans(self.starts[rows], self.ends[rows])
+
+
+class Cells:
+    """The cells of `text`, which is whole lines, each ended by a line feed.
+
+    `separator` is one character, BLANKS or ANY. It does not count between quotes or in an AS_SET's braces.
+    """
+
+    def __init__(self, text: bytes, separator: bytes) -> None:
+        self.text = text
+        self._bytes = np.frombuffer(text + bytes(_WIDEST), np.uint8)
+        cuts = np.flatnonzero(self._separators(separator))
+        last = np.flatnonzero(self._bytes[cuts] == _NEWLINE)
+        line_ends = cuts[last]
+        self.lines = Spans(_starts_after(line_ends), line_ends)
+        if b'"' in text or b"{" in text:
+            cuts = cuts[~self._enclosed(cuts)]
+            last = np.flatnonzero(self._bytes[cuts] == _NEWLINE)
+        cells, stops = Spans(_starts_after(cuts), cuts), last + 1
+        if separator.startswith(BLANKS) and not (filled := cells.starts < cells.ends).all():
+            cells, stops = cells.take(filled), np.cumsum(filled)[last]
+        # One spare cell, so that a block with none can be indexed too.
+        self._cells = Spans(np.append(cells.starts, 0), np.append(cells.ends, 0))
+        self._first = _starts_after(stops - 1)
+        self.counts: Offsets = stops - self._first
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def column(self, index: int | Offsets, *, to_line_end: bool = False) -> Spans:
+        """Cell `index` of each line, without the blanks and quotes around it or a comment after it."""
+        present = index < self.counts
+        at = np.where(present, self._first + index, -1)
+        starts = self._cells.starts[at]
+        ends = np.where(present, self.lines.ends, 0) if to_line_end else self._cells.ends[at]
+        if b"#" in self.text:
+            ends = np.minimum(ends, self._hashes[np.searchsorted(self._hashes, starts)])
+        return self._trimmed(Spans(starts, ends))
+
+    def first_bytes(self) -> NDArray[np.uint8]:
+        """Each line's first byte that is no blank or quote."""
+        return self._bytes[self._trimmed(self.lines).starts]
+
+    def last_words(self, spans: Spans) -> Spans:
+        spaces = np.append(-1, np.flatnonzero(self._bytes == _SPACE))
+        starts = spaces[np.searchsorted(spaces, spans.ends) - 1] + 1
+        return Spans(np.maximum(starts, spans.starts), spans.ends)
+
+    def array(self, spans: Spans) -> NDArray[np.bytes_]:
+        """The texts, side by side. One that is too long for a prefix or an AS number comes out empty."""
+        lengths = spans.ends - spans.starts
+        lengths[lengths > _WIDEST] = 0
+        width = int(lengths.max(initial=1))
+        windows = np.ndarray(len(self.text) + 1, f"S{width}", self._bytes, strides=(1,))
+        texts: NDArray[np.bytes_] = windows[spans.starts]
+        matrix = texts.view(np.uint8).reshape(-1, width)
+        matrix *= np.ascontiguousarray(_KEEP[:, :width]).take(lengths, axis=0)
+        return texts
+
+    def texts(self, spans: Spans) -> list[str]:
+        pairs = zip(spans.starts.tolist(), spans.ends.tolist(), strict=True)
+        return [self.text[start:end].decode() for start, end in pairs]
+
+    def text_at(self, spans: Spans, row: int) -> str:
+        return self.text[spans.starts[row] : spans.ends[row]].decode()
+
+    def _separators(self, separator: bytes) -> NDArray[np.bool_]:
+        data = self._bytes[: len(self.text)]
+        if not separator.startswith(BLANKS):
+            return np.logical_or(data == _NEWLINE, data == ord(separator))
+        found = data <= _SPACE
+        for other in separator[1:]:
+            if other in self.text:
+                found |= data == other
+        if b"=" in self.text:
+            arrows = np.flatnonzero((data[:-1] == ord("=")) & (data[1:] == ord(">")))
+            found[arrows] = found[arrows + 1] = True
+        return found
+
+    def _enclosed(self, cuts: Offsets) -> NDArray[np.bool_]:
+        """Which cuts lie inside quotes or braces. An opening that its line never closes does not count."""
+        edges = np.zeros(len(cuts) + 1, np.intp)
+        for pair in (b'""', b"{}"):
+            if pair[0] not in self.text:
+                continue
+            marks = np.flatnonzero((self._bytes == pair[0]) | (self._bytes == pair[1]))
+            line = np.searchsorted(self.lines.ends, marks)
+            even = (np.arange(len(marks)) - np.searchsorted(line, line)) % 2 == 0
+            opens = np.flatnonzero(even[:-1] & (line[:-1] == line[1:]))
+            np.add.at(edges, np.searchsorted(cuts, marks[opens]), 1)
+            np.add.at(edges, np.searchsorted(cuts, marks[opens + 1]), -1)
+        return np.cumsum(edges[:-1]) > 0
+
+    def _trimmed(self, spans: Spans) -> Spans:
+        starts, ends = spans
+        padded = _PADDING[self._bytes[starts]] | _PADDING[self._bytes[ends - 1]]
+        if not (padded & (starts < ends)).any():
+            return spans
+        starts = np.minimum(self._solid[np.searchsorted(self._solid, starts)], ends)
+        return Spans(starts, np.maximum(self._solid[np.searchsorted(self._solid, ends) - 1] + 1, starts))
+
+    @cached_property
+    def _solid(self) -> Offsets:
+        return np.append(-1, np.flatnonzero(~_PADDING[self._bytes]))
+
+    @cached_property
+    def _hashes(self) -> Offsets:
+        return np.append(np.flatnonzero(self._bytes == ord("#")), len(self.text))
+
+
+def split_line(line: str, separator: bytes) -> list[str]:
+    """The cells of one line, without the empty ones at its end."""
+    if separator == BLANKS:
+        line = line.partition("#")[0]
+    cells = Cells(line.encode() + b"\n", separator)
+    texts = [cells.text_at(cells.column(index), 0) for index in range(min(int(cells.counts[0]), MAX_COLUMNS))]
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
+
+
+def _starts_after(ends: Offsets) -> Offsets:
+    return np.append(0, ends[:-1] + 1)

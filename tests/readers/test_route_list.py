@@ -1,0 +1,229 @@
+import bz2
+import gzip
+import io
+import ipaddress
+import lzma
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.readers.route_list import MAX_LINE, read_routes
+
+CLEAN = [("192.0.2.0/24", 64496), ("2001:db8::/32", 4200000000), ("198.51.100.0/24", "{64497,64498}")]
+A, B, C = (prefix for prefix, _ in CLEAN)
+PLAIN = f"{A} 64496\n{B} 4200000000\n{C} {{64497,64498}}\n"
+
+
+def batches(text, **options):
+    return list(read_routes(io.BytesIO(text.encode() if isinstance(text, str) else text), **options))
+
+
+def read(text, **options):
+    return [
+        (prefix, batch.sets.get(row, int(batch.routes.origins[row])))
+        for batch in batches(text, **options)
+        for row, prefix in enumerate(batch.routes.prefixes.texts())
+    ]
+
+
+def rows(template, header=None, as_set="{64497,64498}"):
+    lines = [template.format(p=p, a=as_set if isinstance(a, str) else a) for p, a in CLEAN]
+    return "\n".join([header, *lines] if header else lines) + "\n"
+
+
+def dump(prefix, path, kind="BGP4MP|1|A"):
+    return f"{kind}|192.0.2.1|64500|{prefix}|{path}|IGP|192.0.2.1|0|0||NAG||\n"
+
+
+FORMS = {
+    "plain": PLAIN,
+    "no final newline": PLAIN.rstrip(),
+    "crlf": PLAIN.replace("\n", "\r\n"),
+    "cr": PLAIN.replace("\n", "\r"),
+    "gzip": gzip.compress(PLAIN.encode()),
+    "bzip2": bz2.compress(PLAIN.encode()),
+    "xz": lzma.compress(PLAIN.encode()),
+    "bom": "\ufeff" + PLAIN,
+    "utf-16": PLAIN.encode("utf-16"),
+    "latin-1 title": "Routen für München\n".encode("latin-1") + PLAIN.encode(),
+    "no-break spaces": PLAIN.replace(" ", "\xa0"),
+    "upper case": PLAIN.upper(),
+    "aligned": rows("  {p:30}\t {a}  "),
+    "arrow": rows("{p} => {a}"),
+    "tight arrow": rows("{p}=>{a}"),
+    "commas": rows("{p},{a}"),
+    "semicolons": rows("{p}; {a}", "Prefix; ASN"),
+    "bars": rows("{p}|{a}"),
+    "mixed": f"{A},AS64496\n{B}\tas4200000000\n{C} => {{64497, 64498}}\n",
+    "quotes": rows('"{p}","{a}"', '"prefix","asn"'),
+    "reversed": rows("{a} {p}"),
+    "reversed under a header": rows("{a},{p},24", "Origin AS,IP Prefix,Max Length"),
+    "index column": rows("7,{p},{a}", ",prefix,origin"),
+    "commented header": rows("7 {p} {a}", "# seen prefix asn"),
+    "names of several words": rows("{p} {a}", "IP Prefix   Origin AS"),
+    "unknown names": rows("{p};{a}", "Netz;Ursprung"),
+    "extra columns": rows("{p},{a},RIPE,2026-01-01"),
+    "extra words": rows("{p} {a} some site"),
+    "quoted separators": rows('"a, ""b"", 3",{p},{a}', "name,prefix,asn"),
+    "hash in a cell": rows("site #3,{p},{a}", "name,prefix,asn"),
+    "empty rows": rows("{p},{a},x\n\n,,\n  ", "\nprefix,asn,note\n,,"),
+    "comments": rows("# 203.0.113.0/24 1\n{p} {a} # 3 of them\n  % more\n// and more"),
+    "commented-out row": rows("x,{p},{a} # ours\n#x,203.0.113.0/24,1", "name,prefix,asn"),
+    "title": rows("{p},{a}", "Routes of AS64496, 02.01.2026 12:30:45\n\nprefix,asn\n------,---"),
+    "joined files": rows("prefix,asn\n{p},{a}"),
+    "peer and path": rows("{p}|64500|64500 64501 {a}"),
+    "path column": rows("{p},64500 {a}"),
+    "path between blanks": rows("{p} 64500 64501 {a}", "prefix as_path"),
+    "origin attribute": rows("{p}|64500 {a}|IGP", "prefix|as_path|origin"),
+    "peer address first": rows("192.0.2.1,64500,{p},{a}", "peer_ip,peer_asn,prefix,origin_asn"),
+    "bgpdump": "BGP4MP|1|STATE|192.0.2.1|64500|3|2\n"
+    + dump(A, "64500 64496", "TABLE_DUMP2|1|B")
+    + "BGP4MP|1|W|192.0.2.1|64500|203.0.113.0/24\n"
+    + dump(B, "9|64500 4200000000", "BGP4MP_AP|1|A")
+    + dump(C, "64500 {64497,64498}"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("block_size", [31, 1 << 20])
+def test_each_way_of_saving_a_list_gives_the_same_routes(form, block_size):
+    assert read(FORMS[form], block_size=block_size) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{A} 1\n1.2.3/24 1\n", "line 2: .*1.2.3/24"),
+        (f"1.2.3/24 1\n{A} 1\n", "line 1: .*1.2.3/24"),
+        (f"1.2.3 1\n{A} 1\n", "line 1: .*1.2.3"),
+        (f"prefix,asn\nnone,1\n{A},1\n", "line 2: .*none"),
+        ("010.0.0.0/8 1\n", "line 1: .*010"),
+        ("192.0.2.0/33 1\n", "line 1: .*length"),
+        (f"\n\n{A} 4294967296\n", "line 3: .*not an AS number"),
+        (f"{A} -1\n", "line 1: .*not an AS number"),
+        (f"{A} 1.5\n", "line 1: .*not an AS number"),
+        (f"{A} 1\n{A} {'1' * 100}\n", "line 2: .*not an AS number"),
+        (f"{A} 1\n{A} {{1,x}}\n", "line 2: .*not an AS number"),
+        (f"{A} 1\n{A}\n", "line 2: the origin is missing"),
+        (f"{A}\n", "line 1: there is no AS number"),
+        (f"{A} 24 64496\n", "line 1: the origin could be 24 or 64496"),
+        (f"1,{A},64496\n", "line 1: the origin could be 1 or 64496"),
+        (f"{A} 1\n{A} 64497 64496\n", "line 2: another number"),
+        (f"prefix,asn\n{A},64,496\n", "line 2: another number"),
+        (f"{A},,64496\n{A},24,64496\n", "line 2: another number"),
+        (f"prefix,max_length\n{A},24\n", "line 2: there is no AS number"),
+        ("network,length,asn\n192.0.2.0,24,1\n", "line 2: the length has a column of its own"),
+        (f"{A},{C},1\n", "line 1: the prefix could be"),
+        (f"{A}|1|1 2\n{A}|1\n", "line 2: the path is missing"),
+        (dump(A, "1 2") + f"{A} 1\n", "line 2: this is not a line of 'bgpdump -m'"),
+        (dump(A, "1 2") + dump(A, "1 64496").partition("96|")[0], "line 2: the line is cut short"),
+        (gzip.compress(PLAIN.encode())[:-9], "truncated"),
+        ("Dear all,\nno routes today.\n", "line 1 .*no route found"),
+        ("words\n" * 100 + PLAIN, "line 1 .*no route found"),
+        (b"\x57\xac\xa0\x00\x00\x10\x00\x04" * 9, "not text"),
+    ],
+)
+def test_what_cannot_be_read_for_certain_is_refused_with_line_and_cause(text, message):
+    with pytest.raises(InvalidInputError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("text", ["", "\n\n", "# nothing\n", "prefix,asn\n"])
+def test_an_empty_list_has_no_routes(text):
+    assert read(text) == []
+
+
+def test_named_columns_settle_a_doubt():
+    assert read(f"{A} 24 64496\n", columns=["prefix", "-", "asn"]) == [(A, 64496)]
+    assert read(f"64496\t{A}\t350\n", columns=["asn", "prefix"]) == [(A, 64496)]
+    with pytest.raises(InvalidInputError, match="has to name"):
+        read(PLAIN, columns=["prefix", "what"])
+
+
+def test_titles_and_skipped_rows_are_reported():
+    titles, bad = [], []
+    text = f"Our routes\n{A} 1\n{A} x\n{C} {{2}}\n"
+    assert read(text, on_title=titles.append, on_bad_row=bad.append) == [(A, 1), (C, "{2}")]
+    assert titles == ["line 1: passed over as a title: Our routes"]
+    assert [message[:7] for message in bad] == ["line 3:"]
+
+
+def test_paths_come_with_their_neighbors_and_lines():
+    (batch,) = batches(f"# x\n{A}|64500|64500 64496\n\n{B}|64501|64501 {{1,2}}\n", with_paths=True)
+    assert batch.paths == ["64500 64496", "64501 {1,2}"]
+    assert batch.neighbors.tolist() == [64500, 64501]
+    assert batch.lines.tolist() == [2, 4]
+    with pytest.raises(InvalidInputError, match="no AS path"):
+        batches(PLAIN, with_paths=True)
+
+
+def test_a_route_that_never_left_the_peer_originates_there():
+    assert read(dump(A, "") + dump(B, "(65001 65002)")) == [(A, 64500), (B, 64500)]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(ResourceLimitError, match="line 4"):
+        read(PLAIN + "1" * (MAX_LINE + 1))
+
+
+def test_memory_does_not_grow_with_the_list():
+    def peak(count):
+        stream = io.BytesIO(f"{A} 64496\n".encode() * count)
+        tracemalloc.start()
+        try:
+            assert sum(map(len, read_routes(stream, block_size=1 << 16))) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(600_000) < 1.2 * peak(150_000)
+
+
+networks = st.builds(
+    lambda address, spare: str(ipaddress.ip_network((address, address.max_prefixlen - spare), strict=False)),
+    st.ip_addresses(v=4) | st.ip_addresses(network="2000::/3"),
+    st.integers(0, 32),
+)
+
+
+@given(
+    st.lists(st.tuples(networks, st.integers(0, 2**32 - 1))),
+    st.sampled_from(["{} {}", "{},AS{},x", '"{}";"{}";', "{}|1|1 {}", " {} =>\t{}\r"]),
+    st.integers(20, 300),
+)
+def test_any_routes_survive_any_block_size(routes, template, block_size):
+    text = "\n".join(template.format(*route) for route in routes)
+    assert read(text, block_size=block_size) == routes
+
+
+@given(
+    st.text(' \t\n,;|"{}#=>/.:1AS(', max_size=40),
+    st.sampled_from(["", PLAIN, FORMS["bgpdump"], FORMS["quoted separators"], FORMS["peer and path"]]),
+)
+def test_any_text_gives_routes_or_our_error(tail, head):
+    try:
+        assert len(read(head + tail)) >= (3 if head else 0)
+    except InvalidInputError as error:
+        assert str(error).startswith("line ")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "pick"),
+    [
+        ("prefix_origin.txt.gz", 1_247_552, lambda line: line.split()),
+        ("announcements_20260222.txt.gz", 111_057, lambda line: line.split("|")[::2]),
+        ("updates.20160811.1600.bgpdump.txt.gz", 39_256, lambda line: "|A|" in line and line.split("|")[5:7]),
+    ],
+)
+def test_real_lists_agree_with_a_reading_line_by_line(real_data, name, count, pick):
+    text = gzip.decompress((real_data / "routes" / name).read_bytes())
+    expected = filter(None, map(pick, text.decode().splitlines()))
+    found = batches(text)
+    assert sum(map(len, found)) == count
+    for batch in found:
+        pairs = zip(batch.prefix_texts.tolist(), batch.routes.origins.tolist(), expected, strict=False)
+        for row, (prefix, origin, (written, path)) in enumerate(pairs):
+            assert (prefix.decode(), batch.sets.get(row, str(origin))) == (written, path.split()[-1])
