@@ -24,7 +24,7 @@ __all__ = ["Action", "ClientOptions", "Close", "Failed", "Resume", "RtrClient", 
 WHOLE_QUERY_TIMEOUTS = 30
 """A response that keeps coming may take this many times `query_timeout`."""
 _NO_DATA_RETRY = 60
-_BATCH_FROM, _BATCH_SIZE = 1 << 16, 1 << 25
+_BATCH_FROM, _BATCH_SIZE = 1 << 11, 1 << 25
 _OLD_ASPA = "the cache sends ASPAs in the layout of an old draft"
 
 
@@ -151,11 +151,19 @@ class RtrClient:
 
     def unreachable(self) -> None:
         """An attempt to connect failed. The cache may be restarting, so negotiation starts over."""
-        self._negotiation.end_round(synced=False)
+        self._negotiation.end_round()
 
     def received(self, data: bytes, now: float) -> list[Action]:
         if (link := self._link) is None:
             return []
+        if len(data) > _BATCH_FROM and link.query and link.query.response is None:
+            # Let the Cache Response in first, so that the records behind it can gather with the rest.
+            start, data = data[:_BATCH_FROM], data[_BATCH_FROM:]
+            actions = self._take(link, start, now)
+            return actions + self._take(link, data, now) if self._link is link else actions
+        return self._take(link, data, now)
+
+    def _take(self, link: _Connection, data: bytes, now: float) -> list[Action]:
         link.framer.feed(data)
         if link.query and self._can_wait(link.query, link.framer):
             link.query.progressed = now
@@ -216,7 +224,7 @@ class RtrClient:
 
     def _fail(self, reason: str, *, flush: bool = False) -> list[Action]:
         self._link = None
-        self._negotiation.end_round(synced=False)
+        self._negotiation.end_round()
         if flush:
             self._held = None
         return [Failed(reason, flush), Close(reconnect_now=False)]
@@ -351,7 +359,7 @@ class RtrClient:
         self._timers, notes = _usable(pdus.read_timers(pdu))
         held = Resume(records, Session(link.version, pdu.field, pdu.serial), now + self._timers.expire)
         self._held, self._resumable = held, True
-        self._negotiation.end_round(synced=True)
+        self._negotiation.synced()
         link.query, link.poll_at = None, now + self._timers.refresh
         size, notes = response.size + len(pdu.raw), self._negotiation.notes + notes
         synced = Synced(records, held.session, self._timers, held.deadline, query.base is None, size, notes)
@@ -365,7 +373,7 @@ class RtrClient:
             self._settle(link, pdu)
         if code == ErrorCode.NO_DATA_AVAILABLE and pdu.version == link.version:
             self._resumable = False
-            self._negotiation.end_round(synced=True)
+            self._negotiation.end_round()
             link.query, link.poll_at = None, now + min(self._timers.retry, _NO_DATA_RETRY)
             return [Failed(reason, flush=False)]
         resuming = link.query is not None and link.query.resuming and link.query.response is None

@@ -13,14 +13,16 @@ class Negotiation:
         self.notes: tuple[str, ...] = ()
         """Why the version in use is not the highest, if the operator should know."""
         self._next: int | None = None
-        self._guessed = False
+        self._guessed = self._held_guessed = False
+        self._held_notes: tuple[str, ...] = ()
 
     def opening(self, held: Session | None) -> tuple[int, bool]:
         """The version to open with, and whether to resume `held`."""
         if self._next is not None:
             return self._next, False
         # A silent close looks just like a restart. Staying with such a guess would lose ASPAs for good.
-        if held is not None and held.version in self.versions and not self._guessed:
+        if held is not None and held.version in self.versions and not self._held_guessed:
+            self._guessed, self.notes = False, self._held_notes
             return held.version, True
         self.load_in_full()
         return self.versions[-1], False
@@ -39,7 +41,9 @@ class Negotiation:
         self.notes += () if note is None else (note,)
         return True
 
-    def end_round(self, *, synced: bool) -> None:
-        if self._next is not None and not synced:
-            self._guessed = False
+    def end_round(self) -> None:
         self._next = None
+
+    def synced(self) -> None:
+        self._held_guessed, self._held_notes = self._guessed, self.notes
+        self.end_round()

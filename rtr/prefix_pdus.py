@@ -23,6 +23,10 @@ BODY: dict[int, np.dtype[np.void]] = {
     4: np.dtype([*_START, ("address", ">u4"), ("asn", ">u4")]),
     6: np.dtype([*_START, ("address", ">u8", (2,)), ("asn", ">u4")]),
 }
+_ANNOUNCES = bytes(flags & ANNOUNCE for flags in range(256))
+_PAST = {bits: bytes(max(0, length - bits) for length in range(256)) for bits in (32, 64, 128)}
+_BAD_LENGTHS = "{} has impossible lengths"
+_HOST_BITS = "{} has bits set past its prefix length"
 
 
 class PrefixRun(NamedTuple):
@@ -122,29 +126,33 @@ def _bits(bodies: Bodies) -> int:
     return 32 if _family(bodies) == 4 else 128
 
 
-def announced(bodies: Bodies) -> NDArray[np.bool_]:
-    flags: NDArray[np.uint8] = bodies["flags"] & ANNOUNCE
-    return flags.view(np.bool_)
+def _column(raw: bytes, family: int, place: int, table: bytes | None = None) -> NDArray[np.uint8]:
+    """One byte of every body, looked up in `table`. Unlike numpy, `bytes` keeps the interpreter lock."""
+    return np.frombuffer(raw[place :: BODY[family].itemsize].translate(table), np.uint8)
 
 
-def checked_rows(bodies: Bodies, version: int) -> Rows:
-    """The records of these PDUs. Raises `ProtocolError` for impossible lengths or host bits."""
-    length, max_length, address = bodies["length"].copy(), bodies["max_length"].copy(), bodies["address"]
-    wrong = (length > max_length) | (max_length > _bits(bodies))
-    if wrong.any():
-        raise fault_at(
-            bodies, int(wrong.argmax()), version, ErrorCode.CORRUPT_DATA, "{} has impossible lengths"
-        )
-    # numpy shifts to zero from the width of the type upwards.
-    if address.ndim == 1:
-        address = address.astype(np.uint32)
-        host = address << length
+def _first_nonzero(values: NDArray[Any]) -> int | None:
+    raw = values.tobytes()
+    return None if raw == bytes(len(raw)) else int(np.flatnonzero(values)[0])
+
+
+def read_bodies(raw: bytes, family: int, version: int) -> tuple[Bodies, Rows, NDArray[np.bool_]]:
+    """The PDUs, their records, and which announce. Raises `ProtocolError` for bad lengths or host bits."""
+    bodies = np.frombuffer(raw, BODY[family])
+    length, max_length, address = _column(raw, family, 1), _column(raw, family, 2), bodies["address"]
+    too_long = np.frombuffer(max_length.tobytes().translate(_PAST[_bits(bodies)]), np.uint8)
+    faults: list[tuple[NDArray[Any], str]] = [(length > max_length, _BAD_LENGTHS), (too_long, _BAD_LENGTHS)]
+    # A shift by the whole width or more gives zero in numpy.
+    if family == 4:
+        faults += [(address << length, _HOST_BITS)]
     else:
-        host = (address[:, 0] << length) | (address[:, 1] << (np.maximum(length, 64) - 64))
-    if host.max(initial=0):
-        problem = "{} has bits set past its prefix length"
-        raise fault_at(bodies, int((host != 0).argmax()), version, ErrorCode.CORRUPT_DATA, problem)
-    return Rows(address, length, max_length, bodies["asn"])
+        low_length = _column(raw, family, 1, _PAST[64])
+        faults += [(address[:, 0] << length, _HOST_BITS), (address[:, 1] << low_length, _HOST_BITS)]
+    for marks, problem in faults:
+        if (row := _first_nonzero(marks)) is not None:
+            raise fault_at(bodies, row, version, ErrorCode.CORRUPT_DATA, problem)
+    announces = _column(raw, family, 0, _ANNOUNCES).view(np.bool_)
+    return bodies, Rows(address, length, max_length, bodies["asn"]), announces
 
 
 def sort_keys(rows: Rows) -> NDArray[np.bytes_]:
@@ -157,9 +165,9 @@ def sort_keys(rows: Rows) -> NDArray[np.bytes_]:
     return keys.view(f"S{keys.itemsize}")
 
 
-def check_order(bodies: Bodies, rows: Rows, version: int) -> None:
+def check_order(bodies: Bodies, rows: Rows, announces: NDArray[np.bool_], version: int) -> None:
     """Raise `ProtocolError` unless announcements descend and are followed by withdrawals that ascend."""
-    keys, announces = sort_keys(rows), announced(bodies)
+    keys = sort_keys(rows)
     in_order = np.where(
         announces[1:], announces[:-1] & (keys[1:] < keys[:-1]), announces[:-1] | (keys[1:] > keys[:-1])
     )

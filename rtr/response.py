@@ -21,7 +21,7 @@ from rpki_supervisor.rtr.pdu import (
     read_aspa,
     read_router_key,
 )
-from rpki_supervisor.rtr.prefix_pdus import BODY, FAMILIES, Bodies, PrefixRun, announced, fault_at
+from rpki_supervisor.rtr.prefix_pdus import FAMILIES, Bodies, PrefixRun, fault_at
 
 _Table = TypeVar("_Table", VrpTable, RouterKeyTable, AspaTable)
 
@@ -132,12 +132,11 @@ class Response:
         return _load(families, self.version) if self.base is None else _apply(families, held, self.version)
 
     def _family(self, family: int) -> "_Family":
-        parts = [run.v4 if family == 4 else run.v6 for run in self._runs]
-        bodies = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), BODY[family])
-        rows = prefix_pdus.checked_rows(bodies, self.version)
+        raw = b"".join(run.v4 if family == 4 else run.v6 for run in self._runs)
+        pdus = _Family(*prefix_pdus.read_bodies(raw, family, self.version))
         if self._check_order:
-            prefix_pdus.check_order(bodies, rows, self.version)
-        return _Family(bodies, rows, announced(bodies))
+            prefix_pdus.check_order(*pdus, self.version)
+        return pdus
 
 
 def _or_empty(table: _Table | None, empty: _Table) -> _Table:

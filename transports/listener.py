@@ -18,11 +18,12 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.session import Timers
+from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.rtr.history import Edition
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.router_link import IpAddress, RouterInfo, RouterLink
+from rpki_supervisor.transports.router_link import IpAddress, RouterLink
 from rpki_supervisor.transports.tcp import keep_alive
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _WHOLE_REPLY_TIMEOUTS = 20
 _MAX_OLD_ENCODINGS = 8
 _ACCEPT_PAUSE = 0.1
 _REPLIES_PER_TURN = 8
+_HUNG_UP, _CLOSING, _ON_REQUEST = "it closed the connection", "the listener is closing", "on request"
 
 
 class Endpoint(NamedTuple):
@@ -134,7 +136,7 @@ class RtrListener:
 
     def drop_routers(self) -> None:
         """Close every connection, and go on listening. Blocks until that is done."""
-        self._each_router(lambda link: self._drop(link, "dropped on request"))
+        self._each_router(lambda link: self._drop(link, _ON_REQUEST))
 
     def broadcast(self, data: bytes) -> None:
         """Send raw bytes to every router that is between replies. Blocks until they are queued."""
@@ -181,7 +183,7 @@ class RtrListener:
                     self._script.progressed()
             finally:
                 for link in tuple(self._links):
-                    self._drop(link, "the listener is closing", self._farewell)
+                    self._drop(link, _CLOSING, self._farewell)
         self._script.progressed()
 
     def _turn(self) -> None:
@@ -239,7 +241,7 @@ class RtrListener:
             if endpoint.tls is not None:
                 link.start_tls(endpoint.tls)
             self._selector.register(link.sock, link.events, link)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self.refused += 1
             log.warning("router %s refused: %s", link, error)
             link.sock.close()
@@ -264,6 +266,8 @@ class RtrListener:
                 return
             if events != link.events:
                 link.events = self._selector.modify(link.sock, events, link).events
+        except (ConnectionResetError, BrokenPipeError):
+            self._drop(link, _HUNG_UP)
         except OSError as error:
             self._drop(link, str(error))
         except Exception:
@@ -279,14 +283,14 @@ class RtrListener:
                 link.queue(link.postponed.result())
                 link.postponed = None
             elif not link.read():
-                link.closing = "it closed the connection"
+                link.closing = _HUNG_UP
         for _ in range(_REPLIES_PER_TURN):
             link.write()
             if not link.idle:
                 return selectors.EVENT_WRITE if link.sending else selectors.EVENT_READ
             if not self._answer(link):
                 if not link.read():
-                    link.closing = "it closed the connection"
+                    link.closing = _HUNG_UP
                 elif not self._answer(link):
                     return selectors.EVENT_READ
         self._backlog.add(link)
@@ -300,7 +304,7 @@ class RtrListener:
         if link.postponed is not None:
             link.postponed.add_done_callback(self._wake)
         link.queue(reply)
-        link.loading = edition.full if proper.query and proper.query.reset else None
+        link.loading = edition.serial
         return True
 
     def _stalls_at(self, link: RouterLink) -> float:
@@ -323,12 +327,14 @@ class RtrListener:
         """Look at every router: drop the stalled, notify those that are due, and note when to look again."""
         self._review_at = self._notify_at = math.inf
         edition, now, real_now = self.edition, self._clock.now(), time.monotonic()
-        loading = sorted((k for k in self._links if k.loading), key=lambda link: -link.reply_started)
-        kept = list(dict.fromkeys(id(link.loading) for link in loading))[: _MAX_OLD_ENCODINGS + 1]
+        loading = sorted(
+            (k for k in self._links if k.loading is not None), key=lambda link: -link.reply_started
+        )
+        kept = list(dict.fromkeys(link.loading for link in loading))[: _MAX_OLD_ENCODINGS + 1]
         for link in tuple(self._links):
             if real_now >= self._stalls_at(link):
                 self._drop(link, "it has stalled", ErrorCode.TRANSPORT_FAILURE)
-            elif link.loading and id(link.loading) not in kept:
+            elif link.loading is not None and link.loading not in kept:
                 self._drop(link, "it is still loading a set that was replaced long ago")
             elif link.idle and now >= link.session.notify_at(edition, now):
                 self._send(link, link.session.notify(edition, now))
@@ -339,7 +345,8 @@ class RtrListener:
         self._selector.unregister(link.sock)
         link.close(b"" if farewell is None else link.session.farewell(farewell))
         self._links.remove(link)
-        log.info("router %s disconnected: %s", link, reason)
+        level = logging.INFO if reason in (_HUNG_UP, _CLOSING, _ON_REQUEST) else logging.WARNING
+        log.log(level, "router %s disconnected: %s", link, reason)
 
 
 def _bind(endpoint: Endpoint) -> socket.socket:

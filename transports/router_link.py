@@ -7,10 +7,9 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.rtr.history import Encoding
+from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.rtr.server import Reply, RouterSession
 
 if TYPE_CHECKING:
@@ -21,23 +20,6 @@ IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 _TURN = 1 << 20
 """Bytes written to one router before the next gets its turn."""
 _SMALL = 1 << 14
-
-
-@dataclass(frozen=True, slots=True)
-class RouterInfo:
-    """A connected router, for status."""
-
-    host: str
-    port: int
-    tls: bool
-    connected_at: float
-    """UTC, in Unix seconds."""
-    version: int | None
-    serial: int | None
-    """The last that it was sent, or is being sent."""
-    queries: int
-    bytes_sent: int
-    sending: bool
 
 
 class RouterLink:
@@ -54,8 +36,8 @@ class RouterLink:
         self.closing: str | None = None
         """Why the connection ends once its output is written."""
         self.postponed: Future[Reply] | None = None
-        self.loading: Encoding | None = None
-        """The full encoding that the queued output keeps alive."""
+        self.loading: int | None = None
+        """The serial whose encoding the queued output keeps alive."""
         self.events = selectors.EVENT_READ
         self.handshaking = False
         self._connected_at = connected_at

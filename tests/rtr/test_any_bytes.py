@@ -1,0 +1,175 @@
+"""However a stream is mixed, damaged and cut, the outcome is the same, and whole."""
+
+import ipaddress
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rpki_supervisor.model.records import RouterKey, Vrp
+from rpki_supervisor.rtr import framing
+from rpki_supervisor.rtr.client import Close, Failed, Synced
+from tests.rtr.wire import (
+    ASPA,
+    KEY,
+    SESSION,
+    A,
+    B,
+    C,
+    D,
+    end,
+    error,
+    many,
+    notify,
+    opened,
+    pdu,
+    record,
+    refusal,
+    response,
+    synced,
+    withdrawal,
+)
+
+HEADER_WORDS = [0x02040000, 20, 0x02060000, 32, 0x02070000, 24, 0x020A0000, 0x01181800]
+
+
+def lookalikes(rng, count):
+    """VRPs whose addresses and AS numbers spell PDU headers."""
+    found = set()
+    for _ in range(count):
+        words = [rng.choice(HEADER_WORDS) for _ in range(rng.choice([2, 5, 5]))]
+        address = ipaddress.ip_address(b"".join(word.to_bytes(4) for word in words[:-1]))
+        found.add(Vrp(f"{address}/{address.max_prefixlen}", address.max_prefixlen, words[-1]))
+    return sorted(found)
+
+
+PLAIN = many(4000)
+TRICKY = lookalikes(random.Random(1), 3000)
+WIRE = {vrp: record(vrp) for vrp in PLAIN + TRICKY}
+
+
+def outcome(client, data, cuts=()):
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
+    actions = [action for a, b in pairwise(edges) for action in client.received(data[a:b], 1)]
+    if not actions or not isinstance(actions[-1], Close):
+        actions += client.disconnected(1)
+    assert isinstance(actions[-1], Close)
+    return [
+        (a.records.tables(), a.session, a.size) if isinstance(a, Synced) else a
+        for a in actions
+        if isinstance(a, Synced | Failed | Close)
+    ]
+
+
+@settings(max_examples=25)
+@given(st.integers(), st.sampled_from([100, 129, 700, 5000]), st.integers(0, 20), st.lists(st.integers(0)))
+def test_any_mix_of_records_cut_anywhere_gives_those_records(seed, count, keys, cuts):
+    rng = random.Random(seed)
+    items = rng.sample(PLAIN + TRICKY, count) + [RouterKey(KEY.ski, n, bytes(n + 1)) for n in range(keys)]
+    rng.shuffle(items)
+    data = response(*(WIRE.get(item, item) for item in items))
+    (tables, _, size), *_ = outcome(opened(), data, cuts)
+    assert ({item for table in tables.values() for item in table}, size) == (set(items), len(data))
+
+
+def test_a_read_may_end_at_any_byte_of_a_long_run():
+    vrps = [*PLAIN[:140], *TRICKY[::150]]
+    data = response(*(WIRE[vrp] for vrp in vrps))
+    whole = outcome(opened(), data)
+    assert set(whole[0][0]["vrps"]) == set(vrps)
+    for cut in range(len(data) - 900, len(data), 3):
+        assert outcome(opened(), data, [cut]) == whole
+
+
+@pytest.mark.parametrize("last", [*TRICKY[:4], *TRICKY[-4:]], ids=str)
+@pytest.mark.parametrize("after", [b"", notify(1), notify(1) * 3, notify(1)[:5]])
+def test_the_end_of_a_large_response_is_seen_at_once(last, after):
+    assert isinstance(opened().received(response(*map(WIRE.get, PLAIN), last) + after, 0)[0], Synced)
+
+
+def test_an_error_report_within_a_large_response_is_seen_at_once():
+    data = response(*map(WIRE.get, PLAIN))[:-24] + error(12)
+    assert "Cache Restart" in opened().received(data, 0)[0].reason
+
+
+def test_bytes_one_at_a_time_give_the_same():
+    data = response(*map(WIRE.get, PLAIN[:3300]), KEY, ASPA)
+    assert outcome(opened(), data, range(len(data))) == outcome(opened(), data)
+
+
+def scans(monkeypatch, data, step):
+    looked_at, scan_run = [], framing.scan_run
+    monkeypatch.setattr(framing, "scan_run", lambda part, v: looked_at.append(len(part)) or scan_run(part, v))
+    assert outcome(opened(), data, range(0, len(data), step))[0][2] == len(data)
+    return looked_at
+
+
+def test_alternating_families_over_many_reads_are_decoded_in_a_few_steps(monkeypatch):
+    v4, v6 = ([v for v in many(20_000) if (":" in v.prefix) == six] for six in (False, True))
+    data = response(*(vrp for pair in zip(v4, v6, strict=False) for vrp in pair))
+    looked_at = scans(monkeypatch, data, 10_007)
+    assert len(looked_at) <= 8
+    assert sum(looked_at) > 0.8 * len(data)
+
+
+def test_many_short_runs_are_not_scanned_again_and_again(monkeypatch):
+    runs = (
+        b"".join(map(WIRE.get, PLAIN[n : n + 130])) + record(RouterKey(KEY.ski, n, b"k"))
+        for n in range(0, 3900, 130)
+    )
+    data = response(*runs)
+    assert sum(scans(monkeypatch, data, len(data))) < 4 * len(data)
+
+
+PIECES = [
+    *(record(item) for item in (A, B, C, KEY, ASPA)),
+    *(withdrawal(item) for item in (A, C, KEY, ASPA)),
+    *(pdu(2, 3, SESSION), pdu(2, 8), end(), end(serial=2), notify(2), error(2), error(0), error(12)),
+    response(B, serial=2),
+    b"".join(map(WIRE.get, TRICKY[::10])),
+]
+
+
+@settings(max_examples=250)
+@given(
+    st.lists(st.sampled_from(PIECES) | st.binary(max_size=12), max_size=6),
+    st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=2),
+    st.lists(st.integers(0), max_size=8),
+    st.sampled_from(["opening", "delta"]),
+    st.booleans(),
+)
+def test_any_bytes_cut_anywhere_have_one_outcome(pieces, damage, cuts, state, check_order):
+    data = bytearray(response(*pieces))
+    for place, value in damage:
+        data[place % len(data)] = value
+
+    def client():
+        if state == "opening":
+            return opened(check_order=check_order)
+        made = synced(A, KEY, check_order=check_order)
+        made.refresh(1)
+        return made
+
+    assert outcome(client(), bytes(data), cuts) == outcome(client(), bytes(data))
+
+
+@settings(max_examples=150)
+@given(
+    st.sets(st.sampled_from([A, B, C, D])),
+    st.lists(st.tuples(st.sampled_from([A, B, C, D]), st.integers(0, 9))),
+)
+def test_a_delta_equals_its_pdus_taken_one_by_one(start, steps):
+    held, pdus, fault = set(start), [], None
+    for vrp, luck in steps:
+        announce = (vrp in held) == (luck == 9)
+        pdus.append(record(vrp, flags=int(announce)))
+        if luck == 9:
+            fault = 7 if announce else 6
+            break
+        held ^= {vrp}
+    client = synced(*start)
+    client.refresh(1)
+    actions = client.received(response(*pdus), 1)
+    assert refusal(actions)[0] == fault if fault else set(actions[0].records) == held
