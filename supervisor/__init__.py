@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Supervisor
     from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
     from rpki_supervisor.config.diff import Change, Effect
+    from rpki_supervisor.config.document import ConfigDocument, load_config
+    from rpki_supervisor.config.layers import Origin
+    from rpki_supervisor.config.live import LiveConfig, Rule
     from rpki_supervisor.config.schema import (
         ClientConfig,
         Group,
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
         Tls,
     )
     from rpki_supervisor.config.secret import Secret
+    from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig
+    from rpki_supervisor.config.watcher import Watcher
     from rpki_supervisor.model.aspa import PathExplanation, Role
     from rpki_supervisor.model.dataset import Delta, Payload
     from rpki_supervisor.model.errors import (
@@ -54,12 +59,14 @@ if TYPE_CHECKING:
     from rpki_supervisor.transports.custom import ConnectedTransport, TransportFactory
 
 __all__ = [
+    "AdminService",
     "ApplyConfig",
     "Aspa",
     "Change",
     "Client",
     "ClientConfig",
     "ClosedError",
+    "ConfigDocument",
     "ConfigReceipt",
     "ConfigRevision",
     "ConfigurationConflictError",
@@ -72,10 +79,13 @@ __all__ = [
     "Explanation",
     "Group",
     "GroupStatus",
+    "HttpService",
     "InvalidInputError",
     "JsonReader",
     "JsonSource",
     "Limits",
+    "LiveConfig",
+    "Origin",
     "PathExplanation",
     "PathValidity",
     "Paths",
@@ -94,8 +104,11 @@ __all__ = [
     "RouterKey",
     "Routes",
     "RpkiError",
+    "RtrService",
     "RtrSource",
+    "Rule",
     "Secret",
+    "ServiceConfig",
     "Slurm",
     "Snapshot",
     "SnapshotEvent",
@@ -113,6 +126,8 @@ __all__ = [
     "Validity",
     "Verdicts",
     "Vrp",
+    "Watcher",
+    "load_config",
     "load_snapshot",
 ]
 
@@ -126,6 +141,9 @@ _MODULES = {
     "_supervisor": ("Supervisor",),
     "actors.changes": ("ApplyConfig", "ConfigReceipt"),
     "config.diff": ("Change", "Effect"),
+    "config.document": ("ConfigDocument", "load_config"),
+    "config.layers": ("Origin",),
+    "config.live": ("LiveConfig", "Rule"),
     "config.schema": (
         "ClientConfig",
         "Group",
@@ -138,6 +156,8 @@ _MODULES = {
         "Tls",
     ),
     "config.secret": ("Secret",),
+    "config.service": ("AdminService", "HttpService", "RtrService", "ServiceConfig"),
+    "config.watcher": ("Watcher",),
     "model.aspa": ("PathExplanation", "Role"),
     "model.dataset": ("Delta", "Payload"),
     "model.errors": (
