@@ -46,11 +46,12 @@ class Cells:
         line_ends = cuts[last]
         self.lines = Spans(_starts_after(line_ends), line_ends)
         if b'"' in text or b"{" in text:
-            cuts = cuts[~self._enclosed(cuts)]
+            cuts = cuts.compress(~self._enclosed(cuts))
             last = np.flatnonzero(self._bytes[cuts] == _NEWLINE)
-        cells, stops = Spans(_starts_after(cuts), cuts), last + 1
+        cells = Spans(_starts_after(cuts), cuts)
+        stops: Offsets = last + 1
         if separator.startswith(BLANKS) and not (filled := cells.starts < cells.ends).all():
-            cells, stops = cells.take(filled), np.cumsum(filled)[last]
+            cells, stops = cells.take(filled), np.cumsum(filled, dtype=np.intp)[last]
         # One spare cell, so that a block with none can be indexed too.
         self._cells = Spans(np.append(cells.starts, 0), np.append(cells.ends, 0))
         self._first = _starts_after(stops - 1)
@@ -99,7 +100,7 @@ class Cells:
     def _separators(self, separator: bytes) -> NDArray[np.bool_]:
         data = self._bytes[: len(self.text)]
         if not separator.startswith(BLANKS):
-            return np.logical_or(data == _NEWLINE, data == ord(separator))
+            return np.asarray((data == _NEWLINE) | (data == ord(separator)))
         found = data <= _SPACE
         for other in separator[1:]:
             if other in self.text:

@@ -179,7 +179,8 @@ def test_memory_does_not_grow_with_the_list():
         finally:
             tracemalloc.stop()
 
-    assert peak(600_000) < 1.2 * peak(150_000)
+    peak(1000)  # The first use imports modules.
+    assert peak(300_000) < 1.2 * peak(30_000)
 
 
 networks = st.builds(

@@ -1,0 +1,85 @@
+"""The list of commands, and what becomes of their errors."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.service.cli import check_command, config_commands, data_commands, nagios, output
+
+FAILED, MISUSED = 1, 2
+
+app = typer.Typer(
+    help="Keep RPKI data in sync from RTR caches and JSON exports, and validate routes against it.",
+    epilog="Start with: rpki-supervisor demo",
+    add_completion=False,
+    # Rich would double the time of --help, and would take brackets in a message for markup.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
+
+        output.write(f"rpki-supervisor {metadata.version('rpki-supervisor')}\n")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        output.write(context.get_help() + "\n")
+
+
+@app.command()
+def demo() -> None:
+    """See a sync, a failover and a live change, with no network."""
+    from rpki_supervisor.service.cli.demo import run_demo
+
+    run_demo()
+
+
+app.command()(data_commands.validate)
+app.command()(data_commands.verify_path)
+app.command()(check_command.check)
+app.command()(data_commands.export)
+app.command()(data_commands.compare)
+app.command()(data_commands.status)
+app.add_typer(config_commands.app, name="config")
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run one command to its end and return its exit status. An error becomes a message."""
+    words = list(sys.argv[1:] if args is None else args)
+    try:
+        status = typer.main.get_command(app).main(words, "rpki-supervisor", standalone_mode=False)
+    except Exception as error:
+        message, status = _describe(error)
+        # Judged by the words, since a command line that does not parse has no options.
+        if "--nagios" in words:
+            output.write(nagios.line(nagios.UNKNOWN, message))
+            return nagios.UNKNOWN
+        output.warn(message, label="error")
+    return status if isinstance(status, int) else 0
+
+
+def _describe(error: Exception) -> tuple[str, int]:
+    if isinstance(error, RpkiError):
+        return str(error), FAILED
+    if isinstance(error, OSError) and error.strerror:
+        return (f"{error.filename}: {error.strerror}" if error.filename else error.strerror), FAILED
+    # Typer's usage errors have no public base class that all its releases share.
+    if hasattr(error, "format_message"):
+        context: Any = getattr(error, "ctx", None)
+        hint = f"\nTry '{context.command_path} --help'." if context else ""
+        return error.format_message() + hint, MISUSED
+    if isinstance(error, typer.Abort):
+        return "cancelled", FAILED
+    if logging.getLogger(output.LOGGER).isEnabledFor(logging.INFO):
+        raise error
+    return f"a bug in rpki-supervisor ({type(error).__name__}: {error}); --verbose shows where", FAILED

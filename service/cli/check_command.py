@@ -1,0 +1,98 @@
+"""The options of `check`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from rpki_supervisor.service.cli.options import ROLE_HELP, AsJson, DataOptions, UsageError, takes_data
+
+_ROA = "'PREFIX[-MAXLEN] ASN'"
+
+
+class Format(StrEnum):
+    SUMMARY = "summary"
+    JSON = "json"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+class Verdict(StrEnum):
+    VALID = "valid"
+    INVALID = "invalid"
+    NOT_FOUND = "not-found"
+    UNKNOWN = "unknown"
+
+
+@takes_data
+def check(
+    options: DataOptions,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The routes: plain, gz, bz2 or xz. '-' is standard input.")
+    ],
+    format: Annotated[
+        Format,
+        typer.Option(case_sensitive=False, help="A summary as text or JSON, or a row for each route."),
+    ] = Format.SUMMARY,
+    as_json: AsJson = False,
+    only: Annotated[
+        list[Verdict] | None,
+        typer.Option(
+            case_sensitive=False,
+            metavar="VERDICT",
+            help="Write only the rows that are valid, invalid, not-found or unknown. Repeatable.",
+        ),
+    ] = None,
+    role: Annotated[
+        str | None, typer.Option("--role", metavar="ROLE", help=f"Verify the AS paths too. {ROLE_HELP}")
+    ] = None,
+    add_roa: Annotated[
+        list[str] | None,
+        typer.Option(metavar=_ROA, help="List the routes that this new ROA would change. Repeatable."),
+    ] = None,
+    remove_roa: Annotated[
+        list[str] | None, typer.Option(metavar=_ROA, help="The same for a ROA that is withdrawn.")
+    ] = None,
+    nagios: Annotated[
+        bool,
+        typer.Option(
+            "--nagios",
+            help="One line, and status 0 (all valid), 1 (not found or not healthy), 2 (invalid), 3 (error).",
+        ),
+    ] = False,
+    columns: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="Name the columns, such as 'prefix,-,asn'.")
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="Count malformed rows and go on, instead of stopping.")
+    ] = False,
+) -> None:
+    """Validate a list of routes.
+
+    It reads 'prefix asn' rows (with spaces, tabs, commas, semicolons or '=>'), 'prefix|peer|path' rows
+    and the text of 'bgpdump -m'.
+    """
+    if as_json and format not in (Format.SUMMARY, Format.JSON):
+        raise UsageError("--json is the summary; --format jsonl gives each route as JSON")
+    format = Format.JSON if as_json else format
+    what_if = bool(add_roa or remove_roa)
+    if nagios and (what_if or format is not Format.SUMMARY):
+        raise UsageError("--nagios does not go with --format, --json, --add-roa or --remove-roa")
+    if role is not None and what_if:
+        raise UsageError("--role does not go with --add-roa or --remove-roa: a ROA changes no path")
+    if only and format not in (Format.CSV, Format.JSONL):
+        raise UsageError("--only chooses rows, so it needs --format csv or --format jsonl")
+
+    from rpki_supervisor.service.cli.checking import Check, run_check
+
+    job = Check(
+        file=file,
+        columns=None if columns is None else columns.split(","),
+        skip_bad_rows=skip_bad_rows,
+        role=role,
+        add=add_roa or [],
+        remove=remove_roa or [],
+        report="nagios" if nagios else format.value,
+        only=only or [],
+    )
+    raise typer.Exit(run_check(job, options))

@@ -1,0 +1,283 @@
+"""What `check` writes: a summary, a row for each route, the routes that would change, or one line."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.aspa import Role
+from rpki_supervisor.model.verdicts import INVALID_CODE, PathValidity, Validity, Verdicts
+from rpki_supervisor.readers.route_list import RouteBatch
+from rpki_supervisor.service.cli import nagios, output
+from rpki_supervisor.service.cli.data import Data
+
+EXAMPLES = 5
+
+_ORIGIN = b"ORIGIN"
+"""Stands in a template for the format of a number, or of an AS_SET."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    data: Data
+    role: Role | None
+    what_if: bool
+    only: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """The `rows` of a batch that count, with the verdicts of the whole batch."""
+
+    batch: RouteBatch
+    rows: NDArray[np.intp]
+    validity: Verdicts[Validity]
+    second: Verdicts[Any] | None
+    """The verdicts of the paths, or those that the routes would get."""
+
+    def where(self, mask: NDArray[np.bool_]) -> "Judged":
+        return replace(self, rows=self.rows[mask[self.rows]])
+
+    def changed(self) -> "Judged":
+        assert self.second is not None
+        return self.where(self.validity.codes != self.second.codes)
+
+    def counts(self, verdicts: Verdicts[Any]) -> dict[str, int]:
+        return Verdicts(verdicts.kind, verdicts.codes[self.rows], verdicts.snapshot_id).counts()
+
+    def lines(self, template: bytes, *, number: bytes = b"%d", as_set: bytes = b'"%s"') -> bytes:
+        """`template` for each row, filled with prefix, origin, verdict, any path, and any second verdict.
+
+        All of these have been parsed, so none can hold a quote, a control character or a formula.
+        """
+        batch, rows = self.batch, self.rows
+        origins = batch.routes.origins[rows].tolist()
+        templates = [template.replace(_ORIGIN, number)] * len(rows)
+        for at in np.flatnonzero(batch.routes.origins[rows] < 0).tolist():
+            templates[at], origins[at] = template.replace(_ORIGIN, as_set), batch.sets[int(rows[at])].encode()
+        columns = [batch.prefix_texts[rows].tolist(), origins, self._labels(self.validity)]
+        if batch.paths is not None:
+            columns.append([" ".join(batch.paths[row].split()).encode() for row in rows.tolist()])
+        if self.second is not None:
+            columns.append(self._labels(self.second))
+        cells = [b""] * (len(rows) * len(columns))
+        for index, column in enumerate(columns):
+            cells[index :: len(columns)] = column
+        return b"".join(templates) % tuple(cells)
+
+    def _labels(self, verdicts: Verdicts[Any]) -> list[bytes]:
+        names = np.array([verdict.value.encode() for verdict in verdicts.kind], object)
+        labels: list[bytes] = names[verdicts.codes[self.rows]].tolist()
+        return labels
+
+
+class Report(ABC):
+    streams = False
+    """It writes as it goes."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    @abstractmethod
+    def add(self, judged: Judged) -> None: ...
+
+    @abstractmethod
+    def finish(self, skipped: int) -> int:
+        """Write what is left, and return the exit status."""
+
+
+def report_for(name: str, setting: Setting) -> Report:
+    if name in ("csv", "jsonl"):
+        return _Rows(setting, as_json=name == "jsonl")
+    if name == "nagios":
+        return _Nagios(setting)
+    return (_Changes if setting.what_if else _Summary)(setting, as_json=name == "json")
+
+
+def _names(setting: Setting) -> list[str]:
+    if setting.what_if:
+        return ["prefix", "origin", "before", "after"]
+    return ["prefix", "origin", "validity", *(["path", "path_validity"] if setting.role else [])]
+
+
+def _json_template(setting: Setting) -> bytes:
+    members = (f'"{name}": ' + (_ORIGIN.decode() if name == "origin" else '"%s"') for name in _names(setting))
+    return ("{" + ", ".join(members) + "}").encode()
+
+
+class _Rows(Report):
+    streams = True
+
+    def __init__(self, setting: Setting, *, as_json: bool) -> None:
+        super().__init__(setting)
+        if as_json:
+            self.template = _json_template(setting) + b"\n"
+        else:
+            special = {"origin": _ORIGIN, "path": b'"%s"'}
+            self.template = b",".join(special.get(name, b"%s") for name in _names(setting)) + b"\n"
+            output.write(",".join(_names(setting)) + "\n")
+
+    def add(self, judged: Judged) -> None:
+        if self.setting.what_if:
+            judged = judged.changed()
+        if self.setting.only:
+            looked_at = [judged.second] if self.setting.what_if else [judged.validity, judged.second]
+            masks = [
+                np.isin(verdicts.codes, [v.code for v in verdicts.kind if v.value in self.setting.only])
+                for verdicts in looked_at
+                if verdicts is not None
+            ]
+            judged = judged.where(np.logical_or.reduce(masks))
+        output.write(judged.lines(self.template))
+
+    def finish(self, skipped: int) -> int:
+        return 0
+
+
+class _Counting(Report):
+    def __init__(self, setting: Setting, *, as_json: bool = False) -> None:
+        super().__init__(setting)
+        self.as_json = as_json
+        self.total = 0
+        self.validity = Counter({verdict.value: 0 for verdict in Validity})
+        self.second = Counter({verdict.value: 0 for verdict in (PathValidity if setting.role else Validity)})
+
+    def add(self, judged: Judged) -> None:
+        self.total += len(judged.rows)
+        self.validity.update(judged.counts(judged.validity))
+        if judged.second is not None:
+            self.second.update(judged.counts(judged.second))
+
+    def facts(self, skipped: int) -> dict[str, Any]:
+        return {"routes": self.total, "skipped": skipped, **self.setting.data.provenance()}
+
+    def heading(self) -> str:
+        return f"{output.counted(self.total, 'route')} against {self.setting.data.describe()}"
+
+
+class _Summary(_Counting):
+    def __init__(self, setting: Setting, *, as_json: bool = False) -> None:
+        super().__init__(setting, as_json=as_json)
+        self.invalid_routes: list[dict[str, Any]] = []
+        self.invalid_paths: list[dict[str, Any]] = []
+
+    def add(self, judged: Judged) -> None:
+        super().add(judged)
+        batch, snapshot, role = judged.batch, self.setting.data.snapshot, self.setting.role
+        for row in _first_invalid(judged, judged.validity, self.invalid_routes):
+            example = _example(batch, row)
+            reason = snapshot.explain(example["prefix"], example["origin"]).reason
+            self.invalid_routes.append(example | {"reason": reason})
+        if role is not None and judged.second is not None and batch.paths is not None:
+            for row in _first_invalid(judged, judged.second, self.invalid_paths):
+                neighbor = None if batch.neighbors is None else batch.neighbors[row]
+                reason = snapshot.explain_path(batch.paths[row], role, neighbor).reason
+                self.invalid_paths.append(_example(batch, row) | {"path": batch.paths[row], "reason": reason})
+
+    def finish(self, skipped: int) -> int:
+        role = self.setting.role
+        if self.as_json:
+            summary = {"validity": self.validity, "first_invalid": self.invalid_routes}
+            if role:
+                summary |= {"path_validity": self.second, "first_invalid_paths": self.invalid_paths}
+            output.write_json(self.facts(skipped) | summary)
+            return 0
+        self._show(self.heading(), self.validity, self.invalid_routes)
+        if role:
+            self._show(f"Their paths, as received from a {role}", self.second, self.invalid_paths, gap=True)
+        return 0
+
+    def _show(
+        self, title: str, counts: Counter[str], examples: list[dict[str, Any]], gap: bool = False
+    ) -> None:
+        shares = [(output.state(v), f"{n:,}", f"{n / (self.total or 1):.1%}") for v, n in counts.items()]
+        output.show(*[""] * gap, output.text(title), output.table(shares, right=(1, 2)))
+        if examples:
+            rows = [(f"line {e['line']}", _route(e), e["reason"]) for e in examples]
+            more = counts["invalid"] > len(examples)
+            hint = (
+                f"The first {len(rows)} invalid (all with --format csv --only invalid)" if more else "Invalid"
+            )
+            output.show("", hint, output.table(rows))
+
+
+class _Nagios(_Summary):
+    def finish(self, skipped: int) -> int:
+        if not self.total:
+            output.write(nagios.line(nagios.UNKNOWN, "the list has no routes"))
+            return nagios.UNKNOWN
+        validity, bad_paths = self.validity, self.second["invalid"] if self.setting.role else 0
+        findings = [
+            (nagios.CRITICAL, validity["invalid"], f"invalid ({_listed(self.invalid_routes)})"),
+            (nagios.CRITICAL, bad_paths, f"with an invalid path ({_listed(self.invalid_paths)})"),
+            (nagios.WARNING, validity["not-found"], "not found"),
+            (nagios.WARNING, skipped, "malformed and skipped"),
+            (nagios.OK, validity["valid"], "valid"),
+        ]
+        state = max(level for level, count, _ in findings if count)
+        text = ", ".join(f"{count} {what}" for _, count, what in findings if count)
+        if trouble := self.setting.data.trouble():
+            state, text = max(state, nagios.WARNING), f"{text}; the data is not healthy: {trouble}"
+        figures = {name.replace("-", "_"): count for name, count in validity.items()}
+        output.write(
+            nagios.line(state, text, figures | ({"invalid_paths": bad_paths} if self.setting.role else {}))
+        )
+        return state
+
+
+class _Changes(_Counting):
+    streams = True
+    changed = 0
+
+    def add(self, judged: Judged) -> None:
+        super().add(judged)
+        changes = judged.changed()
+        if self.as_json and len(changes.rows):
+            # The list is written as it grows, since one ROA can change a whole table.
+            items = changes.lines(b",\n    " + _json_template(self.setting))
+            output.write(items if self.changed else b'{\n  "changes": [' + items[1:])
+        elif not self.as_json:
+            output.write(changes.lines(b"%-20s ORIGIN %9s -> %s\n", number=b"AS%-10d", as_set=b"%-12s"))
+        self.changed += len(changes.rows)
+
+    def finish(self, skipped: int) -> int:
+        if self.as_json:
+            rest = self.facts(skipped) | {
+                "changed": self.changed,
+                "before": self.validity,
+                "after": self.second,
+            }
+            output.write(
+                ("\n  ]," if self.changed else '{\n  "changes": [],') + json.dumps(rest, indent=2)[1:] + "\n"
+            )
+            return 0
+        rows = [(output.state(v), f"{n:,}", f"{self.second[v]:,}") for v, n in self.validity.items()]
+        title = output.text(f"{self.changed:,} would change, of {self.heading()}")
+        output.show(
+            *[""] * bool(self.changed), title, output.table(rows, ("", "before", "after"), right=(1, 2))
+        )
+        return 0
+
+
+def _first_invalid(judged: Judged, verdicts: Verdicts[Any], found: Sequence[object]) -> list[int]:
+    rows: list[int] = judged.where(verdicts.codes == INVALID_CODE).rows[: EXAMPLES - len(found)].tolist()
+    return rows
+
+
+def _example(batch: RouteBatch, row: int) -> dict[str, Any]:
+    origin = batch.sets.get(row, int(batch.routes.origins[row]))
+    return {"line": int(batch.lines[row]), "prefix": batch.prefix_texts[row].decode(), "origin": origin}
+
+
+def _route(example: dict[str, Any]) -> str:
+    origin = example["origin"]
+    return f"{example['prefix']} {example.get('path', f'AS{origin}' if isinstance(origin, int) else origin)}"
+
+
+def _listed(examples: list[dict[str, Any]]) -> str:
+    return ", ".join(map(_route, examples[:3])) + (", ..." if len(examples) > 3 else "")

@@ -1,0 +1,181 @@
+"""Where a command's data comes from. Every command gets it from `load_data`."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rpki_supervisor import Supervisor
+from rpki_supervisor.config.schema import ClientConfig, JsonSource, Source
+from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.view import build_view
+from rpki_supervisor.service.cli import output
+from rpki_supervisor.service.cli.options import DataOptions, UsageError
+from rpki_supervisor.testing import wait_for_status
+
+_NEEDED = {RecordClass.VRPS: "VRPs", RecordClass.ROUTER_KEYS: "router keys", RecordClass.ASPAS: "ASPAs"}
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a command answers from. Nothing runs behind it, so there is nothing to close."""
+
+    snapshot: Snapshot
+    status: Status
+    by_source: Mapping[str, Dataset] = field(default_factory=dict)
+    """The records of each source that has any, before SLURM. Filled only for `every_source`."""
+
+    def describe(self) -> str:
+        records = output.records(self.snapshot.view.records.counts())
+        return f"{records} from {', '.join(self.snapshot.source_ids)}"
+
+    def provenance(self) -> dict[str, Any]:
+        return {"sources": list(self.snapshot.source_ids), "healthy": self.status.healthy}
+
+    def trouble(self) -> str | None:
+        """Why the group that answers is not healthy."""
+        if self.status.healthy:
+            return None
+        members = (s for s in self.status.sources.values() if s.group == self.status.active_group)
+        return "; ".join(cause(source) for source in members if not source.healthy)
+
+
+def load_data(
+    options: DataOptions, *, need: Collection[RecordClass] = (), every_source: bool = False
+) -> Data:
+    """Sync once, and return the data of the most preferred group that works.
+
+    Blocks until that group is known, or with `every_source` until each source has loaded or failed; at
+    most for the timeout. Without usable data it raises `DataUnavailableError` with each source's cause,
+    unless `every_source`. `need` names the classes of record without which a group is of no use.
+    """
+    as_of = _as_of(options)
+    config = _config(options, frozenset(need))
+    with ExitStack() as stack:
+        if sys.stderr.isatty() and not options.verbose:
+            stack.enter_context(output.console(stderr=True).status("Loading RPKI data"))
+        supervisor = stack.enter_context(Supervisor.start(config))
+        with suppress(TimeoutError):
+            wait_for_status(supervisor, lambda status: _decided(status, every_source), config.startup_timeout)
+        status = supervisor.get_status()
+        loaded = [id for id, source in status.sources.items() if every_source and source.usable]
+        by_source = {id: supervisor.snapshot(source=id).view.inputs[0] for id in loaded}
+        best = _best_group(status)
+        if best != status.active_group:
+            # With no healthy group a supervisor stays with the one that happened to load first.
+            only = replace(config, groups=tuple(group for group in config.groups if group.id == best))
+            supervisor.apply_config(only, expected_revision=status.config_revision)
+            status = replace(status, active_group=best, counts=supervisor.get_status().counts)
+        data = Data(supervisor.snapshot(), status, by_source)
+    if not every_source:
+        _account_for_sources(status, config)
+    return data if as_of is None else _at_time(data, as_of)
+
+
+def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:
+    """One line on why a source does not answer, or is not healthy."""
+    if source.state == "not-loaded":
+        why = f"still {source.activity} when the time was up (--timeout)"
+    elif source.usable and (lacking := [_NEEDED[name] for name in sorted(need) if name not in source.counts]):
+        why = f"it supplies no {' or '.join(lacking)}"
+    else:
+        why = (source.problem or source.state).replace("ignore_expiry", "--ignore-expiry")
+    return f"{source.endpoint}: {why}"
+
+
+def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
+    if options.sources and options.configs:
+        raise UsageError("give --source or --config, not both")
+    if options.sources:
+        config = ClientConfig.of(*options.sources, required=need or {RecordClass.VRPS})
+    elif options.configs or os.environ.get("RPKI_SUPERVISOR_CONFIG"):
+        from rpki_supervisor.config.document import load_config
+
+        config = load_config(*options.configs or ()).client
+        config = replace(config, required=config.required | need)
+    else:
+        raise UsageError("no data to answer from: give --source (such as rtr://localhost:3323) or --config")
+    groups = tuple(
+        replace(group, failback_delay=0, sources=tuple(_for_one_read(s, options) for s in group.sources))
+        for group in config.groups
+    )
+    slurm = config.slurm
+    if options.slurm:
+        slurm = Slurm.load(*(() if slurm is None else slurm.paths), *options.slurm)
+    timeout = config.startup_timeout if options.timeout is None else options.timeout
+    # The store has one writer, and that is the daemon.
+    return replace(config, groups=groups, slurm=slurm, startup_timeout=timeout, persistence=None)
+
+
+def _for_one_read(source: Source, options: DataOptions) -> Source:
+    if isinstance(source, JsonSource):
+        return replace(source, ignore_expiry=True) if options.ignore_expiry or options.as_of else source
+    if options.as_of:
+        raise UsageError(f"--as-of is for archived exports, and {source.endpoint} is a live cache")
+    return source
+
+
+def _as_of(options: DataOptions) -> float | None:
+    if options.as_of is None:
+        return None
+    if options.ignore_expiry:
+        raise UsageError("give --as-of or --ignore-expiry, not both")
+    from rpki_supervisor.readers.times import parse_time
+
+    try:
+        return parse_time(options.as_of)
+    except InvalidInputError as error:
+        raise UsageError(f"--as-of: {error}") from None
+
+
+def _decided(status: Status, every_source: bool) -> bool:
+    """Whether no source that is still loading could change the answer."""
+    for group in status.groups.values():
+        if any(status.sources[id].state == "not-loaded" for id in group.sources):
+            return False
+        if group.healthy and not every_source:
+            break
+    return True
+
+
+def _best_group(status: Status) -> str | None:
+    usable = [group for group in status.groups.values() if group.usable]
+    return min(usable, key=lambda group: (not group.healthy, group.priority)).id if usable else None
+
+
+def _account_for_sources(status: Status, config: ClientConfig) -> None:
+    """Say what is wrong with the sources that answer and those preferred to them. Raise if none answers."""
+    causes, notes = [], []
+    for group in status.groups.values():
+        members = [status.sources[id] for id in group.sources]
+        causes += [
+            cause(source, config.required) for source in members if not (source.healthy and group.usable)
+        ]
+        if group.id == status.active_group:
+            notes = [
+                f"{s.endpoint}: skipped {output.counted(s.skipped, 'malformed record')} ('status' names them)"
+                for s in members
+                if s.skipped
+            ]
+            break
+    if status.active_group is None:
+        raise DataUnavailableError("\n  ".join(["no usable data", *(causes or ["there are no sources"])]))
+    for line in causes + notes:
+        output.warn(line)
+
+
+def _at_time(data: Data, utc: float) -> Data:
+    old = data.snapshot
+    view = build_view([part.without_expired(utc) for part in old.view.inputs], old.view.slurm, [old.view])
+    return Data(
+        Snapshot(view, old.snapshot_id, source_ids=old.source_ids, group=old.group),
+        replace(data.status, counts=view.records.counts()),
+        {id: records.without_expired(utc) for id, records in data.by_source.items()},
+    )

@@ -1,0 +1,16 @@
+"""The one line and the exit status that Nagios, Icinga and their kin expect of a plug-in."""
+
+from collections.abc import Mapping
+
+from rpki_supervisor.model.text import printable
+
+OK, WARNING, CRITICAL, UNKNOWN = range(4)
+
+_NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
+
+
+def line(state: int, text: str, figures: Mapping[str, int] | None = None) -> str:
+    """A bar would start the performance data, so `text` loses its own."""
+    shown = printable(" ".join(text.split()), 2000).replace("|", "/")
+    data = " ".join(f"{name}={value}" for name, value in (figures or {}).items())
+    return f"RPKI {_NAMES[state]} - {shown}{' | ' + data if data else ''}\n"

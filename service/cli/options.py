@@ -1,0 +1,83 @@
+"""The options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rpki_supervisor.service.cli import output
+
+ROLE_HELP = "What the neighbor is to us: customer, peer, provider, route-server or rs-client."
+
+AsJson = Annotated[bool, typer.Option("--json", help="Answer in JSON.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Where a command's data comes from. Each field is an option of every command that `takes_data`."""
+
+    sources: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--source",
+            "-s",
+            metavar="LOCATION",
+            help="rtr://host:port, rtr+tls://host, rtr+ssh://user@host, or an export's URL or file."
+            " Repeat it for fallbacks, the most preferred first.",
+        ),
+    ] = None
+    configs: Annotated[
+        list[Path] | None,
+        typer.Option("--config", "-c", metavar="FILE", help="Use the sources of a config file instead."),
+    ] = None
+    slurm: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Apply local filters and assertions (RFC 8416). Repeatable."),
+    ] = None
+    ignore_expiry: Annotated[
+        bool, typer.Option("--ignore-expiry", help="Use an export however old it is, with all its records.")
+    ] = False
+    as_of: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Use an export however old it is, without the records that had expired by this time"
+            " (such as 2026-01-31T12:00:00Z).",
+        ),
+    ] = None
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            help="How long to wait for the sources. Default: startup_timeout, which is 30.",
+        ),
+    ] = None
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log to standard error.")] = False
+
+
+def takes_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of `DataOptions`, which it receives as its first argument."""
+    shared = inspect.signature(DataOptions).parameters
+    parameters = [*list(inspect.signature(command).parameters.values())[1:], *shared.values()]
+
+    @functools.wraps(command)
+    def with_options(**values: Any) -> None:
+        options = DataOptions(**{name: values.pop(name) for name in shared})
+        output.set_up_logging(options.verbose)
+        command(options, **values)
+
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options
+
+
+class UsageError(typer.BadParameter):
+    """Options that do not go together. The message stands as it is."""
+
+    def format_message(self) -> str:
+        return self.message

@@ -1,0 +1,139 @@
+"""Answers laid out for a person."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from rpki_supervisor.model.aspa import PathExplanation
+from rpki_supervisor.model.compare import Comparison
+from rpki_supervisor.model.explain import CoveringVrp, Explanation
+from rpki_supervisor.model.records import Aspa, RouterKey
+from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.service.cli.data import cause
+from rpki_supervisor.service.cli.output import records, show, span, state, table, text
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+def show_route(route: Explanation) -> None:
+    origin = "AS_SET" if route.origin is None else f"AS{route.origin}"
+    show(text(f"{route.prefix} {origin}: ", state(route.verdict)), text("  ", route.reason))
+    if route.covering:
+        rows = [
+            (str(c.vrp), _fit(c), ", ".join([*c.sources, *["SLURM"] * c.local]), c.vrp.ta or "-")
+            for c in route.covering
+        ]
+        show("", table(rows, ("covering VRP", "this route", "from", "trust anchor")))
+
+
+def _fit(covering: CoveringVrp) -> str:
+    faults = ["has another origin"] * (not covering.asn_matches) + ["is too long"] * (
+        not covering.length_fits
+    )
+    return " and ".join(faults) or "matches"
+
+
+def show_path(written: str, path: PathExplanation) -> None:
+    show(text(f"{written} (from a {path.role}): ", state(path.verdict)), text("  ", path.reason))
+    if listed := {hop.customer: hop.providers for hop in path.hops if hop.providers is not None}:
+        rows = [(f"AS{customer}", _asns(providers)) for customer, providers in listed.items()]
+        show("", table(rows, ("customer", "providers in its ASPA")))
+
+
+def show_status(status: Status) -> None:
+    if status.active_group is None:
+        show(text(state("failed"), ": no usable data"))
+    else:
+        condition = state("healthy" if status.healthy else "degraded")
+        show(text(condition, f": {records(status.counts)} from group {status.active_group}"))
+    if status.sources:
+        head = "", "group", "source", "state", "records", "age", "expires in", "via"
+        show("", table([_source_row(source, status) for source in _in_order(status)], head))
+    remarks = [cause(source) for source in _in_order(status) if not source.healthy]
+    remarks += [f"{source.endpoint}: {note}" for source in _in_order(status) for note in source.notes]
+    if remarks:
+        show("", *map(text, remarks))
+
+
+def _in_order(status: Status) -> list[SourceStatus]:
+    return [status.sources[id] for group in status.groups.values() for id in group.sources]
+
+
+def _source_row(source: SourceStatus, status: Status) -> list[Any]:
+    via = source.dialect or (
+        "-" if source.version is None else f"RTR v{source.version}, serial {source.serial}"
+    )
+    return [
+        "*" if source.group == status.active_group else "",
+        source.group,
+        source.id,
+        state(source.state),
+        records(source.counts) if source.counts else "-",
+        span(source.age),
+        span(source.time_left),
+        via,
+    ]
+
+
+def show_comparison(comparison: Comparison, status: Status, limit: int) -> None:
+    rows = [
+        (
+            id,
+            records(counts),
+            span(status.sources[id].age),
+            f"{comparison.only_in(id):,}",
+            f"{comparison.lacking(id):,}",
+        )
+        for id, counts in comparison.counts.items()
+    ]
+    verdict = f"They disagree on {records(comparison.disputed)}" if comparison.disagreements else "They agree"
+    parts: list[RenderableType] = [
+        text(f"{verdict}; in common: {records(comparison.agreed)}"),
+        "",
+        table(rows, ("source", "records", "age", "only here", "lacks"), right=(3, 4)),
+    ]
+    for part in comparison.disagreements:
+        size = records({part.record_class: len(part.records)})
+        parts += ["", text(f"{size} in {', '.join(part.holders)} but not in {', '.join(part.missing)}")]
+        parts += [text("  ", _record_text(record)) for record in islice(part.records, limit)]
+        if len(part.records) > limit:
+            parts.append(text(f"  and {len(part.records) - limit:,} more (--limit)", style="dim"))
+    show(*parts)
+
+
+def plain_comparison(comparison: Comparison, status: Status, limit: int | None) -> dict[str, Any]:
+    return {
+        "sources": {
+            id: {"counts": comparison.counts.get(id), "age": source.age, "problem": source.problem}
+            for id, source in status.sources.items()
+        },
+        "agreed": comparison.agreed,
+        "disputed": comparison.disputed,
+        "disagreements": [
+            {
+                "class": part.record_class,
+                "holders": part.holders,
+                "missing": part.missing,
+                "count": len(part.records),
+                "records": [_plain_record(record) for record in islice(part.records, limit)],
+            }
+            for part in comparison.disagreements
+        ],
+    }
+
+
+def _plain_record(record: Any) -> dict[str, Any]:
+    return {
+        name: value.hex() if isinstance(value, bytes) else value for name, value in asdict(record).items()
+    }
+
+
+def _record_text(record: object) -> str:
+    if isinstance(record, Aspa):
+        return f"AS{record.customer} => {_asns(record.providers)}"
+    return f"AS{record.asn} SKI {record.ski.hex()}" if isinstance(record, RouterKey) else str(record)
+
+
+def _asns(numbers: tuple[int, ...]) -> str:
+    return ", ".join(f"AS{number}" for number in numbers)
