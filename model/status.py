@@ -11,6 +11,8 @@ SourceCondition = Literal["not-loaded", "failed", "healthy", "degraded", "expire
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SourceStatus:
+    """One source: its data, its health and what it is doing."""
+
     id: str
     group: str
     kind: str
@@ -68,6 +70,8 @@ class SourceStatus:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupStatus:
+    """One group: whether it could answer, and whether it should."""
+
     id: str
     priority: int
     sources: tuple[str, ...]
