@@ -76,6 +76,11 @@ def connect(stack):
     return lambda listener, n=0, **how: stack.enter_context(Router(*listener.addresses[n][::-1], **how))
 
 
+def lose_patience(listener):
+    listener.options = ListenerOptions(stall_timeout=0.2)
+    listener.broadcast(b"")  # wakes it
+
+
 def tls_pair(*client_names):
     authority = trustme.CA()
     server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -113,11 +118,12 @@ def test_a_client_certificate_must_be_for_the_address_of_the_router(listen, conn
 
 def test_a_broken_or_silent_handshake_costs_only_that_router(listen, connect):
     server, client = tls_pair()
-    listener = listen(endpoints=[Endpoint("127.0.0.1", 0, server)], stall_timeout=0.5)
+    listener = listen(endpoints=[Endpoint("127.0.0.1", 0, server)])
     silent, plain = connect(listener), connect(listener)
     plain.sock.sendall(reset_query())
     assert connect(listener, tls=client).ask(reset_query()) == response(A)
     assert response(A) not in plain.read(1000)
+    lose_patience(listener)
     assert silent.read() == b""
 
 
@@ -177,11 +183,13 @@ def test_a_stalled_router_delays_no_other_and_gets_one_whole_edition(listen, con
 
 
 def test_stalled_and_silent_routers_are_dropped_and_idle_ones_are_not(listen, connect, watch):
-    listener = listen(large(), stall_timeout=0.4)
+    listener = listen(large())
     idle, half, stalled, silent = (connect(listener, small_buffer=True) for _ in range(4))
     idle.ask(serial_query(1))
     half.ask(serial_query(1) + reset_query()[:5])
     stalled.sock.sendall(reset_query())
+    watch.until(lambda: any(router.sending for router in listener.routers()))
+    lose_patience(listener)
     assert (silent.read(), half.read(), half.read()) == (b"", error(10), b"")
     watch.until(lambda: len(listener.routers()) == 1)
     assert idle.ask(serial_query(1)) == response()
