@@ -17,6 +17,9 @@ from rpki_supervisor.readers.vrp_collector import Memo, VrpCollector, VrpSlice, 
 SLICE_CHARACTERS = 64 << 10
 MAX_LINE: Final = 64 << 10
 HEADER_WITHIN: Final = 100
+MAX_COLUMNS: Final = 256
+MAX_FILLERS: Final = 1 << 20
+"""Empty rows and comments, beyond two for each record: as many as a spreadsheet has rows."""
 
 SEPARATORS: Final = ",;\t|"
 COLUMNS: Final = {
@@ -59,7 +62,7 @@ def _find_header(text: TextIO) -> _Header:
     for number in range(1, HEADER_WITHIN + 1):
         line = text.readline(MAX_LINE)
         for separator in SEPARATORS:
-            meanings = _meanings(_cells(line, separator))
+            meanings = _meanings(_cells(line, separator)[:MAX_COLUMNS])
             missing = [column for column in REQUIRED if column not in meanings]
             if len(missing) == 1:
                 closest = f"the header in line {number} has no column for the {missing[0]}"
@@ -111,6 +114,8 @@ class _Reading:
             chunk += "\n"
         lines = range(self._next_line, self._next_line + chunk.count("\n"))
         self._next_line = lines.stop
+        if lines.start - self._header.line > MAX_FILLERS + 3 * self._tally.seen:
+            raise ResourceLimitError(f"the CSV has more than {MAX_FILLERS:,} empty rows or comments")
         columns = self._regular_columns(chunk, len(lines))
         rows = self._converted(columns) if columns else None
         if rows and _UNREADABLE not in rows.max_lengths and _UNREADABLE not in rows.expires:
@@ -147,6 +152,8 @@ class _Reading:
         kept: list[int] = []
         cells: list[str] = []
         for number, line in zip(lines, chunk.split("\n"), strict=False):
+            if not line:
+                continue
             row = self._row(line)
             if fault := self._fault(row):
                 if not self._is_filler(row):

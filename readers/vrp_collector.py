@@ -21,6 +21,9 @@ BATCH_ROWS = 64_000
 MAX_TRUST_ANCHORS: Final = 255
 """Names past these are not kept. There are five in the world; a name is only a label."""
 
+_COLUMN_TYPES: Final = ("u1", "u8", "u8", "u1", "u1", "u4", "u1", "i8")
+"""Family, both halves of the address, length, max length, AS number, trust anchor and expiry."""
+
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
@@ -71,8 +74,8 @@ class VrpCollector:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._batch = _Batch()
-        self._prefixes: list[Prefixes] = []
-        self._columns: list[list[NDArray[Any]]] = [[], [], [], []]
+        # These grow in place: joining arrays at the end would hold every row twice.
+        self._columns = [bytearray() for _ in _COLUMN_TYPES]
         self._ta_names: list[str | None] = [None]
         self._ta_codes = Memo(self._ta_code)
 
@@ -91,11 +94,10 @@ class VrpCollector:
     def table(self) -> VrpTable:
         """The table of all good rows. Only now does the tally know of every bad one."""
         self._check_batch()
-        prefixes = Prefixes.concat(self._prefixes)
-        self._prefixes = []
-        max_lengths, asns, tas, expires = map(np.concatenate, self._columns)
-        self._columns = []
         self._tally.check()
+        columns: list[NDArray[Any]] = list(map(np.frombuffer, self._columns, _COLUMN_TYPES))
+        family, high, low, length, max_lengths, asns, tas, expires = columns
+        prefixes = Prefixes(family, high, low, length, np.zeros(len(family), np.bool_))
         return VrpTable.from_prefixes(
             prefixes, max_lengths, asns, ta=tas, ta_names=tuple(self._ta_names), expires=expires
         )
@@ -111,15 +113,22 @@ class VrpCollector:
             if "/" not in batch.prefixes[row]:
                 bad[row] = True
         tas, expires = np.frombuffer(batch.tas, np.uint8), np.frombuffer(batch.expires, np.int64)
-        columns: list[NDArray[Any]] = [max_lengths, asns.astype(np.uint32), tas, expires]
-        if rows := np.flatnonzero(bad).tolist():
-            for row in rows:
-                self._tally.skip(batch.place(row), batch.fault(row))
-            good = ~bad
-            prefixes, columns = prefixes.take(good), [column[good] for column in columns]
-        self._prefixes.append(prefixes)
-        for parts, column in zip(self._columns, columns, strict=True):
-            parts.append(column)
+        rows = np.flatnonzero(bad).tolist()
+        for row in rows:
+            self._tally.skip(batch.place(row), batch.fault(row))
+        good = ~bad if rows else slice(None)
+        columns = (
+            prefixes.family,
+            prefixes.high,
+            prefixes.low,
+            prefixes.length,
+            max_lengths,
+            asns,
+            tas,
+            expires,
+        )
+        for kept, column, kind in zip(self._columns, columns, _COLUMN_TYPES, strict=True):
+            kept += np.ascontiguousarray(column[good], kind).data
 
     def _ta_code(self, written: str | None) -> int:
         name = (written or "").strip() or None

@@ -127,3 +127,5 @@ def test_input_past_a_limit_is_refused():
         read(HEADER + GOOD, max_records=98)
     with pytest.raises(ResourceLimitError, match="longer than"):
         read(HEADER + "x" * (2 << 20))
+    with pytest.raises(ResourceLimitError, match="empty rows"):
+        read(HEADER + GOOD + "\n" * (3 << 20))
