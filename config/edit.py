@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -70,11 +70,17 @@ class Edit:
         if self._disk.again() != self._disk:
             raise ConfigurationConflictError("another program changed the config file meanwhile; try again")
         for path, data in self._pending.items():
-            if path in self._old:
-                self._written.append(path)
-                if not self._disk[path].error:
-                    write_private(_backup(path), self._disk[path].data, owner_of=path)
-            write_private(path.resolve(), data, owner_of=path if path in self._old else self._inputs.paths[0])
+            with _disk_errors(path):
+                self._write(path, data)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        is_layer = path in self._old
+        if is_layer:
+            self._written.append(path)
+            if not self._disk[path].error:
+                write_private(_backup(path), self._disk[path].data, owner_of=path)
+        write_private(path.resolve(), data, owner_of=path if is_layer else self._inputs.paths[0])
+        self._files[path] = Content(data, inode=path.stat().st_ino)
 
     def keep(self) -> None:
         """The change has taken effect: whatever fails from here on, the files stay."""
@@ -189,7 +195,16 @@ class Edit:
 
 
 def _backup(path: Path) -> Path:
-    return Path(f"{path.resolve()}.bak")
+    """Hidden, so that it never takes the place of a backup that the operator has made."""
+    return path.resolve().with_name(f".{path.resolve().name}.bak")
+
+
+@contextmanager
+def _disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal((), f"cannot be saved: {error.strerror}", str(path)) from error
 
 
 def _relative(value: Any, folder: Path, form: Form | None) -> Any:
@@ -219,18 +234,13 @@ def editing(
     `Edit.keep` was called. No changes at all migrates the files to the current schema version.
     Blocks; raises `ConfigurationError`, or `ResourceLimitError` if another edit does not end.
     """
-    try:
-        with locked(inputs.paths):
-            edit = Edit(inputs, changes, base or {})
-            try:
-                yield edit
-            except BaseException:
-                edit._undo()
-                raise
-            edit.keep()
-    except OSError as error:
-        if error.errno is None:
+    with ExitStack() as stack:
+        with _disk_errors(inputs.paths[0]):
+            stack.enter_context(locked(inputs.paths))
+        edit = Edit(inputs, changes, base or {})
+        try:
+            yield edit
+        except BaseException:
+            edit._undo()
             raise
-        raise refusal(
-            (), f"cannot be saved: {error.strerror}", str(error.filename or inputs.paths[0])
-        ) from None
+        edit.keep()

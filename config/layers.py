@@ -148,9 +148,11 @@ def parse_patch(content: Content, origin: str) -> dict[KeyPath, Any]:
     try:
         patch = json.loads(content.data)
     except (ValueError, RecursionError) as error:
-        raise refusal((), f"is not valid JSON: {getattr(error, 'msg', 'unreadable')}", origin) from None
-    paths = ((parse_path(key), value) for key, value in patch.items())
-    return dict(leaf for path, value in paths for leaf in leaves({path[-1]: value}, path[:-1]))
+        message = str(error) if isinstance(error, json.JSONDecodeError) else "unreadable"
+    else:
+        paths = ((parse_path(key), value) for key, value in patch.items())
+        return dict(leaf for path, value in paths for leaf in leaves({path[-1]: value}, path[:-1]))
+    raise refusal((), f"is not valid JSON: {message}", origin)
 
 
 class Merged:

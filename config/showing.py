@@ -41,7 +41,6 @@ def _masked(path: KeyPath, value: Any) -> Any:
         return MASK
     if isinstance(value, list):
         return [_masked(path, item) for item in value]
-    is_socket = form is Form.SOCKETS
-    if isinstance(value, str) and not is_socket and redact_url(value) != value:
+    if isinstance(value, str) and form is not Form.SOCKETS and redact_url(value) != value:
         return f"{redact_url(value)}?{MASK}"
-    return value
+    return value if isinstance(value, int | float) else str(value)

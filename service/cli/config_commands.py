@@ -3,14 +3,16 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
+from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.service.cli import output
+from rpki_supervisor.service.cli.options import AsJson, UsageError
 
 if TYPE_CHECKING:
     from rpki_supervisor.config.reading import Reading
@@ -31,7 +33,6 @@ Overrides = Annotated[
     typer.Option("--set", metavar="PATH=VALUE", help="Override one value, without saving it."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Save even if that makes a valid config invalid.")]
-Json = Annotated[bool, typer.Option("--json", help="Write JSON.")]
 
 _STARTER = """\
 # 'rpki-supervisor config check' checks this file; 'config schema --markdown' lists every setting.
@@ -70,20 +71,9 @@ listen = ["ipc://admin.sock"]
 """
 
 
-@contextmanager
-def _errors_reported() -> Iterator[None]:
-    try:
-        yield
-    except RpkiError as error:
-        _say("error", str(error).splitlines())
-        raise typer.Exit(1) from None
-
-
-def _say(level: str, problems: Iterable[Problem | str]) -> None:
-    from rpki_supervisor.model.text import printable
-
+def _say(label: str, problems: Iterable[Problem]) -> None:
     for problem in problems:
-        typer.echo(f"{level}: {printable(str(problem), 2000)}", err=True)
+        output.warn(str(problem), label)
 
 
 def _read(configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False) -> "Reading":
@@ -106,7 +96,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a short config file with comments. An existing file is never overwritten."""
-    from rpki_supervisor.config import ClientConfig, ServiceConfig
+    from rpki_supervisor import ClientConfig, ServiceConfig
     from rpki_supervisor.config.disk import Content
     from rpki_supervisor.config.edit import editing
     from rpki_supervisor.config.layers import CONFIG_VARIABLE
@@ -114,33 +104,32 @@ def init(
     from rpki_supervisor.config.saving import edits_since
 
     path = (file or config or Path(os.environ.get(CONFIG_VARIABLE) or "rpki-supervisor.toml")).absolute()
-    with _errors_reported():
-        changes = {}
-        if source:
-            changes[("groups",)] = edits_since(None, ClientConfig.of(*source), ServiceConfig())[("groups",)]
-        with editing(Inputs((path,), {}), changes, base={path: Content(_STARTER.encode())}) as edit:
-            if os.path.lexists(path):
-                raise ConfigurationError(f"{path} exists already; 'config set' changes it")
-            edit.validate()
-            edit.save()
-    typer.echo(f"Wrote {path}")
+    changes = {}
+    if source:
+        changes[("groups",)] = edits_since(None, ClientConfig.of(*source), ServiceConfig())[("groups",)]
+    with editing(Inputs((path,), {}), changes, base={path: Content(_STARTER.encode())}) as edit:
+        if os.path.lexists(path):
+            raise ConfigurationError(f"{path} exists already; 'config set' changes it")
+        edit.validate()
+        edit.save()
+    output.write(f"Wrote {path}\n")
 
 
 @app.command()
-def check(config: Configs = None, overrides: Overrides = None, as_json: Json = False) -> None:
+def check(config: Configs = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """List every problem, in the sources' key and certificate files too. Exit status 1 if there is one."""
-    with _errors_reported():
-        reading = _read(config, overrides, check_files=True)
+    reading = _read(config, overrides, check_files=True)
     if as_json:
         found = {"problems": reading.problems, "warnings": reading.warnings}
         plain = {name: [problem._asdict() for problem in problems] for name, problems in found.items()}
-        typer.echo(json.dumps({"valid": not reading.problems} | plain, indent=2))
+        output.write_json({"valid": not reading.problems, **plain})
     else:
         _say("warning", reading.warnings)
         _say("error", reading.problems)
         if reading.client and not reading.problems:
-            typer.echo(
-                f"Valid. Groups: {len(reading.client.groups)}, sources: {len(reading.client.sources)}."
+            groups, sources = len(reading.client.groups), len(reading.client.sources)
+            output.write(
+                f"Valid: {output.counted(sources, 'source')} in {output.counted(groups, 'group')}.\n"
             )
     raise typer.Exit(1 if reading.problems else 0)
 
@@ -151,30 +140,29 @@ def show(
     config: Configs = None,
     overrides: Overrides = None,
     defaults: Annotated[bool, typer.Option("--all", help="Show the defaults too.")] = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show each value and where it comes from, with secrets masked. Works on an invalid config."""
     from rpki_supervisor.config.showing import shown_values
     from rpki_supervisor.config.tree import format_path, parse_path, refusal
 
-    with _errors_reported():
-        reading = _read(config, overrides)
-        if not reading.layers:
-            raise ConfigurationError.of(reading.problems)
-        _say("warning", [*reading.problems, *reading.warnings])
-        prefix = parse_path(path) if path else ()
-        values = shown_values(reading, defaults=defaults or bool(prefix))
-        rows = [row for row in values if row.path[: len(prefix)] == prefix]
-        if prefix and not rows:
-            raise refusal(prefix, "has no value")
+    reading = _read(config, overrides)
+    if not reading.layers:
+        raise ConfigurationError.of(reading.problems)
+    _say("warning", [*reading.problems, *reading.warnings])
+    prefix = parse_path(path) if path else ()
+    values = shown_values(reading, defaults=defaults or bool(prefix))
+    rows = [row for row in values if row.path[: len(prefix)] == prefix]
+    if prefix and not rows:
+        raise refusal(prefix, "has no value")
     if as_json:
         plain = {format_path(row.path): {"value": row.value, "origin": str(row.origin)} for row in rows}
-        typer.echo(json.dumps(plain, indent=2, default=str))
+        output.write_json(plain)
         return
-    lines = [f"{format_path(row.path)} = {json.dumps(row.value, default=str)}" for row in rows]
+    lines = [f"{format_path(row.path)} = {json.dumps(row.value, ensure_ascii=False)}" for row in rows]
     width = min(max(map(len, lines), default=0), 72)
     for line, row in zip(lines, rows, strict=True):
-        typer.echo(f"{line:{width}}  # {row.origin}")
+        output.write(printable(f"{line:{width}}  # {row.origin}", 100_000) + "\n")
 
 
 @app.command("set")
@@ -197,12 +185,11 @@ def set_values(
 
     given = assignments or []
     if not given and not unset:
-        raise typer.BadParameter("give PATH=VALUE, or --unset PATH")
+        raise UsageError("give PATH=VALUE, or --unset PATH")
     if len(given) == 2 and "=" not in given[0]:
         given = ["=".join(given)]
     given = [text[:-1] + _secret_input() if text.partition("=")[2] == "-" else text for text in given]
-    with _errors_reported():
-        _save(config, dict.fromkeys(map(parse_path, unset or ())) | parse_assignments(given), force)
+    _save(config, dict.fromkeys(map(parse_path, unset or ())) | parse_assignments(given), force)
 
 
 def _secret_input() -> str:
@@ -225,11 +212,10 @@ def patch(
     from rpki_supervisor.config.tree import get
 
     content = Content(sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)) if str(file) == "-" else Content.of(file)
-    with _errors_reported():
-        changes = parse_patch(content, str(file))
-        # An empty table asks that the table be there. As a change it would replace the one that is.
-        held = Merged(_read(config, None).layers.values()).tree
-        _save(config, {p: v for p, v in changes.items() if v != {} or get(held, p) is None}, force)
+    changes = parse_patch(content, str(file))
+    # An empty table asks that the table be there. As a change it would replace the one that is.
+    held = Merged(_read(config, None).layers.values()).tree
+    _save(config, {p: v for p, v in changes.items() if v != {} or get(held, p) is None}, force)
 
 
 def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force: bool) -> None:
@@ -242,7 +228,7 @@ def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force
             edit.validate()
         edit.save()
     _say("warning", [*edit.result.problems, *edit.warnings])
-    typer.echo("\n".join(f"Saved {path}" for path in edit.files) or "Nothing to change.")
+    output.write("".join(f"Saved {path}\n" for path in edit.files) or "Nothing to change.\n")
 
 
 @app.command()
@@ -252,4 +238,7 @@ def schema(
     """Write the JSON Schema of a config file, for editors and linters."""
     from rpki_supervisor.config.reference import json_schema, markdown
 
-    typer.echo(markdown() if as_markdown else json.dumps(json_schema(), indent=2) + "\n", nl=False)
+    if as_markdown:
+        output.write(markdown())
+    else:
+        output.write_json(json_schema())
