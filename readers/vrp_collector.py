@@ -117,7 +117,7 @@ class VrpCollector:
         for row in rows:
             self._tally.skip(batch.place(row), batch.fault(row))
         good = ~bad if rows else slice(None)
-        columns = (
+        columns: tuple[NDArray[Any], ...] = (
             prefixes.family,
             prefixes.high,
             prefixes.low,
