@@ -7,6 +7,7 @@ from rpki_supervisor.config.schema import ClientConfig, Group, Source
 from rpki_supervisor.config.section import Form, KeyPath, Section, settings_of, unknown_name
 from rpki_supervisor.config.service import ServiceConfig
 from rpki_supervisor.config.tree import KINDS, TOP, Field, Tree, fields_in, is_source
+from rpki_supervisor.config.typed_text import takes_keywords
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.text import printable
@@ -103,8 +104,10 @@ class Builder:
 
     def _value(self, field: Field, path: KeyPath, value: Any) -> Any:
         match form := field.declared.form:
+            case Form.VALUE if path[-1] in AGES:
+                return None if _lower(value) == NEVER else value
             case Form.VALUE:
-                return None if path[-1] in AGES and value == NEVER else value
+                return _lower(value) if takes_keywords(field.owner, field.declared.name) else value
             case Form.MEMBERS:
                 names = value if self._is_table(path, value) else ()
                 members = (self._part(field, (*path, printable(name, 80)), value[name]) for name in names)
@@ -137,7 +140,7 @@ class Builder:
         if not self._is_table(path, table):
             return None
         settings = dict(table)
-        kind = settings.pop("kind", None)
+        kind = _lower(settings.pop("kind", None))
         if not isinstance(kind, str) or kind not in KINDS:
             self.problems.append(Problem((*path, "kind"), "should be 'rtr' or 'json'"))
             return None
@@ -145,6 +148,12 @@ class Builder:
         found = list(self._check(source)) if source is not None and self._check else []
         self.problems += [Problem(path + problem.path, problem.message) for problem in found]
         return None if found else source
+
+
+def _lower(value: Any) -> Any:
+    if isinstance(value, list):
+        return [item.lower() if isinstance(item, str) else item for item in value]
+    return value.lower() if isinstance(value, str) else value
 
 
 def _unknown(cls: type[Section], path: KeyPath, name: str) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 _FLAGS = {
     "true": True,
@@ -30,6 +30,11 @@ def bare(annotation: Any) -> Any:
     if get_origin(annotation) in (Union, UnionType):
         return bare(next(choice for choice in get_args(annotation) if choice is not NoneType))
     return annotation
+
+
+def takes_keywords(cls: type, name: str) -> bool:
+    """Whether the field takes words from a fixed set, whose letter case therefore means nothing."""
+    return get_origin(bare(annotations_of(cls)[name])) in (Literal, frozenset)
 
 
 def from_text(cls: type, name: str, text: str) -> Any:

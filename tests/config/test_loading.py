@@ -84,6 +84,7 @@ def test_every_problem_is_listed_with_its_layer_and_path(file, all_text):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: data.replace(b"\n", b" \t\n\n\t"),
         lambda data: data.rstrip(),
+        lambda data: b'required = ["VRPs"]\n' + data.replace(b'"rtr"', b'"RTR"') + b'format = "Auto"',
     ],
 )
 def test_a_file_loads_alike_however_it_was_saved(file, variant):
