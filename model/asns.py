@@ -107,7 +107,7 @@ def _decimal_table() -> NDArray[np.int64]:
     """By four symbols: their number, or one past every AS number unless all are digits."""
     table = np.full(1 << 16, MAX_ASN + 1, np.int64)
     digits = np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10
-    table[digits @ [1 << 12, 1 << 8, 1 << 4, 1]] = np.arange(10_000)
+    table[(digits @ [1 << 12, 1 << 8, 1 << 4, 1]).astype(np.intp)] = np.arange(10_000)
     return table
 
 

@@ -1,8 +1,9 @@
 """The usual spellings of prefixes, parsed by the column: `address/length`, and a bare address."""
 
+import socket
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
+from itertools import repeat
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Scanned(NamedTuple):
     length: NDArray[np.uint8]
 
 
-def scan_prefixes(texts: Texts, pack_ipv6: Callable[[str], bytes]) -> Scanned:
+def scan_prefixes(texts: Texts, pack: Callable[[int, str], bytes]) -> Scanned:
     tail = _tail_table().take(texts.symbols(texts.ends - 4, 4)).view(np.uint8)
     stated, tail_width = tail[0::2], tail[1::2]
     widths = texts.ends - texts.starts
@@ -38,7 +39,7 @@ def scan_prefixes(texts: Texts, pack_ipv6: Callable[[str], bytes]) -> Scanned:
 
     rest = np.flatnonzero(~is_v4)
     if len(rest):
-        addresses, good = _ipv6_addresses(texts, texts.starts[rest], widths[rest], pack_ipv6)
+        addresses, good = _ipv6_addresses(texts, texts.starts[rest], widths[rest], pack)
         scanned.high[rest], scanned.low[rest] = addresses.T
         scanned.family[rest[good]] = 6
         length[rest[tail_width[rest] == 0]] = 128
@@ -61,7 +62,7 @@ def _ipv4_addresses(texts: Texts) -> tuple[NDArray[np.uint64], NDArray[np.uint16
 
 
 def _ipv6_addresses(
-    texts: Texts, starts: NDArray[np.intp], widths: NDArray[np.intp], pack: Callable[[str], bytes]
+    texts: Texts, starts: NDArray[np.intp], widths: NDArray[np.intp], pack: Callable[[int, str], bytes]
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """Addresses as (high, low), and which are good. One bad row gives up on those around it."""
     widths = np.where((widths < 0) | (widths > _LONGEST_IPV6), 0, widths)
@@ -71,11 +72,13 @@ def _ipv6_addresses(
     chars *= np.tri(most + 1, most, -1, np.uint8).take(widths, axis=0)
     addresses = chars.astype(np.uint32).view(f"U{most}")[:, 0]
     packed = bytearray(16 * len(starts))
-    good = np.zeros(len(starts), bool)
+    good = np.ones(len(starts), bool)
+    family = repeat(int(socket.AF_INET6))
     for part in slices(len(starts), _PACKED_AT_ONCE):
-        with suppress(OSError, ValueError):
-            packed[16 * part.start : 16 * part.stop] = b"".join(map(pack, addresses[part].tolist()))
-            good[part] = True
+        try:
+            packed[16 * part.start : 16 * part.stop] = b"".join(map(pack, family, addresses[part].tolist()))
+        except (OSError, ValueError):
+            good[part] = False
     return np.frombuffer(packed, ">u8").reshape(-1, 2), good
 
 

@@ -4,7 +4,6 @@ import ipaddress
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -178,10 +177,10 @@ def parse_prefixes(column: Column) -> Prefixes:
 def _scan(cells: Cells) -> Scanned:
     if len(cells) < VECTORISED_FROM or (isinstance(cells, np.ndarray) and cells.dtype.kind != "S"):
         return _scan_each(cells)
-    scanned = scan_prefixes(Texts.of(cells), partial(pack_address, AF_INET6))
+    scanned = scan_prefixes(Texts.of(cells), pack_address)
     if len(rest := np.flatnonzero(scanned.family == 0)):
-        for column, values in zip(scanned, _scan_each([cells[row] for row in rest.tolist()]), strict=True):
-            column[rest] = values
+        family, high, low, length = scanned
+        family[rest], high[rest], low[rest], length[rest] = _scan_each([cells[row] for row in rest.tolist()])
     return scanned
 
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rpki_supervisor.model.asns import BAD_ASN, parse_asns, parse_origin
-from rpki_supervisor.model.columns import Column, as_cells, shown
+from rpki_supervisor.model.columns import Column, as_cells, as_list, shown
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.prefixes import BITS, Prefixes, parse_prefix, parse_prefixes
 
 OnError: TypeAlias = Literal["raise", "mark"]
+
+FEW_ROUTES: Final = 300
+"""Fewer routes than this do not repay the fixed cost of numpy's calls, and are validated one by one."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -22,6 +25,8 @@ class Routes:
     prefixes: Prefixes
     origins: NDArray[np.int64]
     errors: Mapping[int, str] = field(default_factory=dict)
+    few: tuple[list[Any], list[Any]] | None = None
+    """The columns as they were given, kept if it is faster to validate those."""
 
     @classmethod
     def parse(cls, prefixes: Column, origins: Column, errors: OnError = "raise") -> "Routes":
@@ -31,7 +36,7 @@ class Routes:
         """
         check_on_error(errors)
         texts, values = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
-        check_same_length(len(texts), len(values))
+        _check_same_length(len(texts), len(values))
         parsed, asns = parse_prefixes(texts), parse_asns(values)
         marked = {}
         if len(asns) and (asns.min() == BAD_ASN or not parsed.family.all()):
@@ -42,6 +47,8 @@ class Routes:
                 except InvalidInputError as error:
                     marked[row] = str(error)
                 refuse_marked(marked, errors)
+        if len(asns) < FEW_ROUTES and not marked:
+            return cls(parsed, asns, few=(as_list(texts).copy(), as_list(values).copy()))
         return cls(parsed, asns, marked)
 
     @classmethod
@@ -56,7 +63,7 @@ class Routes:
         asns = parse_asns(origins)
         if length.shape != (len(address),):
             raise InvalidInputError(f"there are {len(address)} addresses but {length.size} lengths")
-        check_same_length(len(address), len(asns))
+        _check_same_length(len(address), len(asns))
         if (asns == BAD_ASN).any():
             refuse_marked({int(asns.argmin()): "the origin is not an AS number"}, "raise")
         return cls(Prefixes.from_addresses(family, address, length), asns)
@@ -92,7 +99,7 @@ def check_on_error(errors: str) -> None:
         raise InvalidInputError(f'errors must be "raise" or "mark", not {shown(errors)}')
 
 
-def check_same_length(prefixes: int, origins: int) -> None:
+def _check_same_length(prefixes: int, origins: int) -> None:
     if prefixes != origins:
         raise InvalidInputError(f"there are {prefixes} prefixes but {origins} origins")
 

@@ -1,19 +1,18 @@
 """Route origin validation (RFC 6811) against one table. `rov_forest` explains the method."""
 
 from bisect import bisect_right
-from collections.abc import Sized
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.asns import MAX_ASN, OriginLike, parse_origin
-from rpki_supervisor.model.columns import Column, as_list
+from rpki_supervisor.model.asns import OriginLike, parse_origin
+from rpki_supervisor.model.columns import Column, as_cells, as_list
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.prefixes import AF_INET, AF_INET6, BITS, PrefixLike, pack_address, parse_prefix
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.routes import OnError, Routes, check_on_error
+from rpki_supervisor.model.routes import FEW_ROUTES, OnError, Routes, check_on_error
 from rpki_supervisor.model.rov_batch import route_codes
 from rpki_supervisor.model.rov_forest import IPV6_BIT, SHORT, build_forest, update_forest
 from rpki_supervisor.model.verdicts import ERROR_CODE, Validity, Verdicts
@@ -22,8 +21,7 @@ from rpki_supervisor.model.vrp_table import VrpTable
 
 _VALID, _NOT_FOUND, _INVALID = Validity
 _CODES: Final = {verdict: verdict.code for verdict in Validity}
-_LOOP_BELOW: Final = 400
-"""Fewer rows than this do not repay the fixed cost of the numpy calls."""
+_CODE_TYPE: Final = np.dtype(np.uint8)
 
 # By the text of a length: the length, the key's bits that it keeps, and those that it sets.
 _V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
@@ -58,7 +56,7 @@ class VrpIndex:
     @property
     def nbytes(self) -> int:
         """Without the table."""
-        return sum(column.nbytes for column in self._forest) + self._buckets.nbytes
+        return sum(column.nbytes for column in self._forest) + int(self._buckets.nbytes)
 
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
         """Raises `InvalidInputError`."""
@@ -76,17 +74,23 @@ class VrpIndex:
             length = -1
         if length < 0:
             row, shared, length = self._locate(prefix)
+            found, covered = keys[row], root_length[row] <= shared
         else:
             buckets, bucket = self._buckets, key >> self._shift
             row = bisect_right(keys, key, buckets[bucket], buckets[bucket + 1]) - 1
-            shared = 63 - (keys[row] ^ key).bit_length()
-        asn = origin if type(origin) is int and 0 <= origin <= MAX_ASN else parse_origin(origin) or 0
-        if root_length[row] > shared:
+            found = keys[row]
+            if found == key and row:
+                shared, covered = length, True
+            else:
+                shared = 63 - (found ^ key).bit_length()
+                covered = root_length[row] <= shared
+        asn = origin if type(origin) is int and not origin >> 32 else parse_origin(origin) or 0
+        if not covered:
             return _NOT_FOUND
-        while row > 0:
-            if keys[row] & 255 <= shared:
+        while True:
+            if found & 255 <= shared:
                 grant = grants[row]
-                if grant & MAX_ASN == asn:
+                if grant & 0xFFFFFFFF == asn:
                     if length < too_long[row]:
                         return _VALID
                 elif (first := grant >> 32) != row:
@@ -95,7 +99,9 @@ class VrpIndex:
                     if grants[at] == wanted and length < too_long[at]:
                         return _VALID
             row = parent[row]
-        return _INVALID
+            if row < 0:
+                return _INVALID
+            found = keys[row]
 
     def covering(self, prefix: PrefixLike) -> tuple[Vrp, ...]:
         """The VRPs whose prefix is `prefix` or around it, widest first. Raises `InvalidInputError`."""
@@ -130,21 +136,26 @@ class VrpIndex:
         A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is marked.
         Rows that `Routes.parse` has marked stay marked.
         """
-        if isinstance(prefixes, Routes):
+        if errors != "raise":
             check_on_error(errors)
+        if isinstance(prefixes, Routes):
             if origins is not None:
                 raise InvalidInputError("Routes hold their own origins: give no others")
-            return Verdicts(Validity, self.codes(prefixes), snapshot_id, prefixes.errors)
-        if origins is None:
+            if prefixes.few is None:
+                return Verdicts(Validity, self.codes(prefixes), snapshot_id, prefixes.errors)
+            prefixes, origins = prefixes.few
+        elif origins is None:
             raise InvalidInputError("give a column of origins beside the prefixes, or give Routes")
-        if isinstance(prefixes, Sized) and len(prefixes) < _LOOP_BELOW and errors in ("raise", "mark"):
-            prefixes, origins = as_list(prefixes, "prefixes"), as_list(origins, "origins")
-            if len(prefixes) == len(origins):
-                try:
-                    codes = bytearray(map(_CODES.__getitem__, map(self.validate, prefixes, origins)))
-                    return Verdicts(Validity, np.frombuffer(codes, np.uint8), snapshot_id)
-                except InvalidInputError:
-                    pass  # Routes.parse names the row, or marks it
+        if type(prefixes) is not list or type(origins) is not list:
+            prefixes, origins = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
+            if len(prefixes) < FEW_ROUTES:
+                prefixes, origins = as_list(prefixes), as_list(origins)
+        if len(prefixes) == len(origins) < FEW_ROUTES:
+            try:
+                codes = [_CODES[self.validate(prefix, origin)] for prefix, origin in zip(prefixes, origins)]  # noqa: B905
+                return Verdicts(Validity, np.frombuffer(bytearray(codes), _CODE_TYPE), snapshot_id)
+            except InvalidInputError:
+                pass  # Routes.parse names the row, or marks it
         routes = Routes.parse(prefixes, origins, errors)
         return Verdicts(Validity, self.codes(routes), snapshot_id, routes.errors)
 

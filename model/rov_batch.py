@@ -3,21 +3,31 @@
 Beside a busy thread each numpy call waits for the GIL, so the calls are few and large.
 """
 
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.columns import slices
 from rpki_supervisor.model.prefixes import Prefixes
 from rpki_supervisor.model.rov_forest import SHORT, Forest, place_long
-from rpki_supervisor.model.verdicts import INVALID_CODE, VALID_CODE
+from rpki_supervisor.model.verdicts import INVALID_CODE, NOT_FOUND_CODE, VALID_CODE
 from rpki_supervisor.model.vrp_block import Block
 from rpki_supervisor.model.vrp_keys import Indices, rough_order
 
-_SORT_FROM: Final = 2000
 _ROUTES_AT_ONCE: Final = 1 << 21
-_LEVELS_AT_ONCE: Final = 6
-_FIRST_ROW: Final = -1 << 32
+_CLIMBERS_AT_ONCE: Final = 1 << 18
+_LEVELS_AT_ONCE: Final = 5
+_ASN: Final = 0xFFFFFFFF
+
+
+class _Located(NamedTuple):
+    rows: Indices
+    """The last row at or before each route."""
+    shared: NDArray[Any]
+    """How many leading bits the route has in common with that row."""
+    length: NDArray[np.uint8]
+    origins: NDArray[np.int64]
 
 
 def route_codes(
@@ -25,78 +35,85 @@ def route_codes(
 ) -> NDArray[np.uint8]:
     """The verdict code of each route; that of a malformed one means nothing."""
     codes = np.empty(len(origins), np.uint8)
-    for start in range(0, len(codes), _ROUTES_AT_ONCE):
-        part = slice(start, start + _ROUTES_AT_ONCE)
-        _fill(codes[part], forest, v6, prefixes.take(part), origins[part])
+    for part in slices(len(codes), _ROUTES_AT_ONCE):
+        some = prefixes.take(part)
+        long = np.flatnonzero(some.length > SHORT)
+        order, located = _locate_short(forest, some, origins[part], long)
+        codes[part][order] = _judge(forest, located)
+        if len(long) and v6:
+            codes[part][long] = _judge(forest, _locate_long(forest, v6, some.take(long), origins[part][long]))
+        else:
+            codes[part][long] = NOT_FOUND_CODE
     return codes
 
 
-def _fill(
-    codes: NDArray[np.uint8], forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
-) -> None:
-    keys = prefixes.high >> 1
+def _locate_short(
+    forest: Forest, prefixes: Prefixes, origins: NDArray[np.int64], long: Indices
+) -> tuple[Indices, _Located]:
+    """The routes in an order near the table's, in which searching them misses no cache."""
+    keys = prefixes.high >> np.uint64(1)
     keys |= np.left_shift(prefixes.family, 62, dtype=np.uint64)  # of 4 nothing is left, of 6 the top bit
     keys |= prefixes.length
-    long = np.flatnonzero(prefixes.length > SHORT)
     keys[long] = 0
-    order: Indices | slice = slice(None)
-    if len(keys) >= _SORT_FROM:
-        order = rough_order(keys)[0]
-        keys, origins_in_order = keys.take(order), origins.take(order)
-    else:
-        origins_in_order = origins
+    order, _ = rough_order(keys)
+    keys = keys.take(order, mode="clip")
     rows = forest.keys[1:].searchsorted(keys, "right")
-    shared = 63 - _bit_length(forest.keys.take(rows) ^ keys)
-    codes[order] = _judge(forest, rows, shared, keys.astype(np.uint8), origins_in_order)
-    if len(long):
-        codes[long] = _judge_long(forest, v6, prefixes.take(long), origins.take(long))
+    length = keys.astype(np.uint8)
+    keys ^= forest.keys.take(rows, mode="clip")
+    return order, _Located(rows, 63 - _bit_length(keys), length, origins.take(order, mode="clip"))
 
 
-def _bit_length(numbers: NDArray[np.uint64]) -> NDArray[Any]:
+def _locate_long(forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]) -> _Located:
+    before = place_long(v6, prefixes.high, prefixes.low, prefixes.length)
+    high, low = v6.rows().address[before - 1].T
+    high, low = high ^ prefixes.high, low ^ prefixes.low
+    differing: NDArray[np.uint64] = high | low * (high == 0)
+    shared = np.where(high != 0, 64, 128) - _bit_length(differing & ~(differing >> 1))
+    rows = np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0)
+    return _Located(rows, shared, prefixes.length, origins)
+
+
+def _bit_length(numbers: NDArray[Any]) -> NDArray[Any]:
     """Exact unless a number starts with over 53 ones, which its float would round up."""
     lengths: NDArray[Any] = np.frexp(numbers)[1]
     return lengths
 
 
-def _judge_long(
-    forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
-) -> NDArray[np.uint8]:
-    if not v6:
-        return np.ones(len(origins), np.uint8)
-    before = place_long(v6, prefixes.high, prefixes.low, prefixes.length)
-    high, low = v6.rows().address[before - 1].T
-    high, low = high ^ prefixes.high, low ^ prefixes.low
-    differing = np.where(high, high, low)
-    shared = np.where(high, 64, 128) - _bit_length(differing & ~(differing >> 1))
-    rows = np.where(before, before + (len(forest.keys) - 1 - len(v6)), 0)
-    return _judge(forest, rows, shared, prefixes.length, origins)
-
-
-def _judge(
-    forest: Forest, rows: Indices, shared: NDArray[Any], length: NDArray[np.uint8], origins: NDArray[np.int64]
-) -> NDArray[np.uint8]:
-    """The codes of routes that share `shared` bits with `rows`, the last rows at or before them."""
+def _judge(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
+    """The row that was found settles most routes; only those that it leaves invalid climb."""
+    rows, shared, length, origins = routes
     covered = forest.root_length.take(rows) <= shared
-    valid = forest.grants.take(rows) & 0xFFFFFFFF == origins
-    valid &= length < forest.too_long.take(rows)
-    valid &= forest.keys.take(rows).astype(np.uint8) <= shared
-    codes: NDArray[np.uint8] = covered.view(np.uint8) + np.uint8(1)
-    codes *= ~valid
+    missed = forest.grants.take(rows) & _ASN != origins
+    missed |= _rules_out(forest, rows, shared, length)
+    codes: NDArray[np.uint8] = covered.view(np.uint8) + np.uint8(NOT_FOUND_CODE)
+    codes *= missed
     doubtful = np.flatnonzero(codes == INVALID_CODE)
-    rows = rows.take(doubtful)
-    while len(doubtful):
+    for part in slices(len(doubtful), _CLIMBERS_AT_ONCE):
+        _climb(forest, routes, doubtful[part], codes)
+    return codes
+
+
+def _rules_out(
+    forest: Forest, rows: Indices, shared: NDArray[Any], length: NDArray[np.uint8]
+) -> NDArray[np.bool_]:
+    """Whether each row fails to cover its route, or to allow its length."""
+    return (forest.keys.take(rows).astype(np.uint8) > shared) | (forest.too_long.take(rows) <= length)
+
+
+def _climb(forest: Forest, routes: _Located, climbers: Indices, codes: NDArray[np.uint8]) -> None:
+    """Look for each route's origin among the VRPs of its row's prefix and of all around it."""
+    rows = routes.rows.take(climbers)
+    while len(climbers):
         chain = np.empty((_LEVELS_AT_ONCE + 1, len(rows)), np.int32)
         chain[0] = rows
         for level in range(_LEVELS_AT_ONCE):
             forest.parent.take(chain[level], mode="clip", out=chain[level + 1])
         pairs = np.flatnonzero(chain[:-1] > 0)
-        routes, candidates = doubtful.take(pairs % len(rows)), chain.take(pairs)
-        wanted = forest.grants.take(candidates) & _FIRST_ROW | origins.take(routes)
-        found = forest.grants.searchsorted(wanted, "right") - 1
-        match = forest.grants.take(found) == wanted
-        match &= length.take(routes) < forest.too_long.take(found)
-        match &= forest.keys.take(found).astype(np.uint8) <= shared.take(routes)
-        codes[routes[match]] = VALID_CODE
-        deeper = np.flatnonzero(chain[-1] > 0)
-        doubtful, rows = doubtful.take(deeper), chain[-1].take(deeper)
-    return codes
+        at = climbers.take(pairs % len(rows))
+        wanted = forest.grants.take(chain.take(pairs)) & ~_ASN | routes.origins.take(at)
+        found = forest.grants[1:].searchsorted(wanted, "right")
+        named = np.flatnonzero(forest.grants.take(found) == wanted)
+        at, found = at[named], found[named]
+        codes[at[~_rules_out(forest, found, routes.shared[at], routes.length[at])]] = VALID_CODE
+        onward = np.flatnonzero((chain[-1] > 0) & (codes[climbers] == INVALID_CODE))
+        climbers, rows = climbers[onward], chain[-1][onward]

@@ -7,7 +7,8 @@ the route exactly if it is no longer than the bits that the route shares with th
 Row 0 stands before all others and covers nothing; row `n` is the table's `n`th VRP.
 """
 
-from typing import Final, NamedTuple
+from functools import partial
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,7 +93,9 @@ def _inner_prefixes(
     long = np.flatnonzero(length.take(inner) > SHORT)
     high, low = v6.rows().address[inner[long] - first_v6].T
     bits = length[inner[long]]
-    ends[long] = first_v6 + place_long(v6, high | ~HIGH_MASKS[bits], low | ~LOW_MASKS[bits], bits | 255)
+    ends[long] = first_v6 + place_long(
+        v6, high | ~HIGH_MASKS[bits], low | ~LOW_MASKS[bits], np.full_like(bits, 255)
+    )
     real = ends > inner + 1
     return inner[real], ends[real]
 
@@ -164,10 +167,7 @@ def _touched_trees(forest: Forest, offset: int, before: Block, after: Block) -> 
 
 def _splice(old: Forest, new: Forest, runs: list[vrp_keys.Run]) -> Forest:
     runs = [run._replace(start=run.start + 1, stop=run.stop + 1) if run.new else run for run in runs]
-    joined = Forest._make(
-        np.frombuffer(bytearray().join(vrp_keys.pieces(ours, theirs, runs)), ours.dtype)
-        for ours, theirs in zip(old, new, strict=True)
-    )
+    joined = Forest._make(map(partial(_join, runs), old, new))
     _, starts, stops = np.array(runs).T
     sizes = stops - starts
     shift = (sizes.cumsum() - stops).astype(np.int32).repeat(sizes)
@@ -175,3 +175,7 @@ def _splice(old: Forest, new: Forest, runs: list[vrp_keys.Run]) -> Forest:
     first_rows = joined.grants.view(np.int32)[int(np.little_endian) :: 2]
     first_rows += shift
     return joined
+
+
+def _join(runs: list[vrp_keys.Run], old: Any, new: Any) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(vrp_keys.pieces(old, new, runs)), old.dtype)

@@ -172,7 +172,8 @@ class Block:
         dropped = self.rows_in(removed) if removed else np.empty(0, np.intp)
         fresh = added.rows_not_in(self) if added else np.empty(0, np.intp)
         if len(dropped) and len(fresh) < len(added):
-            fresh = np.union1d(fresh, added.rows_in(removed))
+            again = np.bincount(np.concatenate((fresh, added.rows_in(removed))))
+            fresh = np.flatnonzero(again)
         return self._splice(dropped, added.take(fresh))
 
     def _splice(self, dropped: Indices, added: "Block") -> "Block":

@@ -1,0 +1,160 @@
+import pickle
+import random
+
+import msgpack
+import numpy as np
+import pytest
+
+from rpki_supervisor.model import vrp_block, vrp_keys
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from tests.support.nested_vrps import NestedVrps
+
+EMPTY = VrpTable.EMPTY
+NOTED = VrpTable.of(
+    [
+        Vrp("10.0.0.0/8", 8, 1, "arin", 200),
+        Vrp("10.0.0.0/16", 24, 2),
+        Vrp("11.0.0.0/8", 8, 1, "ripe", 100),
+        Vrp("2001:db8::1/128", 128, 1, "ripe", 300),
+    ]
+)
+
+
+def notes(table):
+    return [(vrp.ta, vrp.expires) for vrp in table]
+
+
+@pytest.fixture(params=["few changes", "many changes"])
+def both_ways(request, monkeypatch):
+    if request.param == "many changes":
+        monkeypatch.setattr(vrp_block, "FEW", 0)
+        monkeypatch.setattr(vrp_keys, "few_differences", lambda *_: None)
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_tables_behave_as_sorted_sets():
+    for seed in range(40):
+        rng = random.Random(seed)
+        pool = sorted(NestedVrps(rng).vrps(200))
+        a, b, c = (set(rng.sample(pool, rng.choice((0, 1, 4, 60, len(pool) - 1)))) for _ in range(3))
+        ta, tb, tc = (VrpTable.of(rng.sample(sorted(each) * 2, 2 * len(each))) for each in (a, b, c))
+        assert list(ta) == sorted(a) and len(ta) == len(a)
+        assert [vrp in ta for vrp in pool] == [vrp in a for vrp in pool]
+        assert (ta == tb) == (a == b)
+        assert list(VrpTable.union([ta, tb, tc])) == sorted(a | b | c)
+        assert list(ta.difference(tb)) == sorted(a - b)
+        assert list(ta.intersection(tb)) == sorted(a & b)
+        assert list(ta.apply(tb, tc)) == sorted(a - c | b)
+        assert [list(side) for side in ta.diff(tb)] == [sorted(b - a), sorted(a - b)]
+
+
+def test_selections_agree_with_a_scan():
+    for seed in range(10):
+        rng = random.Random(seed)
+        listed = sorted(NestedVrps(rng).vrps(100))
+        table, networks = VrpTable.of(listed), [vrp.network for vrp in listed]
+        assert list(table.for_asn("AS64496")) == [vrp for vrp in listed if vrp.asn == 64496]
+        for outer in rng.sample(networks, 10):
+            inside = [net.version == outer.version and net.subnet_of(outer) for net in networks]
+            assert list(table.within(outer)) == [
+                vrp for vrp, keep in zip(listed, inside, strict=True) if keep
+            ]
+            start, stop = rng.randrange(120), rng.randrange(120)
+            assert list(table.page(start, stop)) == listed[start:stop]
+
+
+def test_rows_come_in_any_order_and_byte_order_and_lose_their_duplicates():
+    table = VrpTable.of(NestedVrps(random.Random(5)).vrps(300) | set(NOTED))
+
+    def scrambled(rows):
+        order = np.random.default_rng(0).permutation(np.arange(len(rows.asn)).repeat(2))
+        return Rows(*(column[order].astype(column.dtype.newbyteorder()) for column in rows))
+
+    assert VrpTable.from_rows(scrambled(table.rows(4)), scrambled(table.rows(6))) == table
+
+
+def test_what_changes_nothing_gives_the_same_table():
+    twin = VrpTable.of(list(NOTED))
+    assert VrpTable.union([NOTED]) is VrpTable.union([NOTED, twin]) is VrpTable.union([EMPTY, NOTED]) is NOTED
+    assert NOTED.apply(EMPTY, EMPTY) is NOTED.without_expired(99) is NOTED
+    assert hash(twin) == hash(NOTED)
+
+
+def test_a_table_cannot_be_changed_through_its_rows():
+    with pytest.raises(ValueError, match="read-only"):
+        NOTED.rows(4).asn[0] = 5
+
+
+def test_of_duplicates_the_last_to_expire_is_kept():
+    def kept(*expiries):
+        return notes(VrpTable.of(Vrp("10.0.0.0/8", 8, 1, f"ta{end}", end) for end in expiries))
+
+    assert kept(5, 9, 7) == [("ta9", 9)]
+    assert kept(5, None, 7) == [("taNone", None)]
+
+
+def test_a_record_is_expired_from_its_own_second_on():
+    assert NOTED.expiry_times().tolist() == [100, 200, 300]
+    assert [len(NOTED.without_expired(utc)) for utc in (-1, 99.9, 100, 299.9, 300, np.inf)] == [
+        4,
+        4,
+        3,
+        2,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_trust_anchors_and_expiries_stay_with_their_records():
+    added = VrpTable.of([Vrp("9.0.0.0/8", 8, 1, "ripe", 7), Vrp("12.0.0.0/8", 8, 1, "lacnic")])
+    changed = NOTED.apply(added, NOTED.page(0, 1))
+    assert notes(changed) == [("ripe", 7), (None, None), ("ripe", 100), ("lacnic", None), ("ripe", 300)]
+    plain = VrpTable.of([Vrp("1.0.0.0/8", 8, 1)])
+    assert (
+        notes(VrpTable.union([plain, NOTED]))
+        == notes(VrpTable.union([NOTED, plain]))
+        == [(None, None), *notes(NOTED)]
+    )
+
+
+def test_there_may_be_more_trust_anchors_than_a_byte_counts():
+    vrps = [Vrp("10.0.0.0/8", 8, asn, f"ta{asn}") for asn in range(400)]
+    table = VrpTable.union([VrpTable.of(vrps[:200]), VrpTable.of(vrps[200:])])
+    assert notes(VrpTable.from_columns(table.to_columns())) == notes(vrps)
+
+
+@pytest.mark.parametrize("table", [EMPTY, NOTED])
+def test_a_table_survives_pickling_and_serialising(table):
+    stored = VrpTable.from_columns(msgpack.unpackb(msgpack.packb(table.to_columns())))
+    for copy in (pickle.loads(pickle.dumps(table)), stored):
+        assert copy == table and notes(copy) == notes(table)
+
+
+@pytest.mark.parametrize(
+    ("field", "damage", "cause"),
+    [
+        ("keys", lambda keys: None, "no keys"),
+        ("keys", lambda keys: keys[:-1], "cut short"),
+        ("keys", lambda keys: keys[10:] + keys[:10], "out of order"),
+        ("keys", lambda keys: keys[:10] * 3, "out of order"),
+        ("keys", lambda keys: keys[:-1] + b"\x21", "out of range"),
+        ("keys", lambda keys: keys[:-1] + b"\x07", "out of range"),
+        ("keys", lambda keys: keys[:-7] + b"\x01" + keys[-6:], "past its length"),
+        ("ta", lambda ta: b"\x09" * 3, "trust anchors"),
+        ("ta_names", lambda names: [5], "trust anchors"),
+        ("expires", lambda expires: expires[4:], "differ in length"),
+    ],
+)
+def test_damaged_columns_are_refused(field, damage, cause):
+    columns = NOTED.to_columns()
+    columns["ipv4"][field] = damage(columns["ipv4"][field])
+    with pytest.raises(InvalidInputError, match=cause):
+        VrpTable.from_columns(columns)
+
+
+def test_only_vrps_make_a_table():
+    with pytest.raises(InvalidInputError, match="not a Vrp"):
+        VrpTable.of([("10.0.0.0/8", 8, 1)])
