@@ -126,7 +126,7 @@ def _find_start(
         reader = io.BytesIO(text)
         for number, raw in enumerate(reader, first_line):
             line = raw.decode().rstrip("\n")
-            if "\0" in line:
+            if "\0" in line and not holds_route(line):
                 raise InvalidInputError("this is not text; 'bgpdump -m' turns an MRT file into a list")
             if not has_content(line):
                 comments.extend([(number, line)] if re.search(r"\w", line) else [])

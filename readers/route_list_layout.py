@@ -24,13 +24,17 @@ _NAMES = {
     "length": "length prefixlength prefixlen len mask netmask masklen",
     "other": "maxlength maxlen id index count",
 }
+_TWO_WORDS = re.compile(
+    r"\b(as (path|number)|(origin|peer|neighbou?r) asn?|ip prefix|max length|next hop)\b", re.I
+)
 # These take in malformed values too, so that a bad first row is an error and not a title.
-_PREFIX = re.compile(r"[\da-f]*[.:][\w.:]*/-?\w*|\d+(\.\d+){3}|[\da-f:]*::[\da-f:.]*|(\w+:){7}\w+", re.I)
+_PREFIX = re.compile(r"[\da-f]*[.:][\w.:]*/-?\w*|\d+(\.\d+){3}|[\da-f:]{0,40}::[\da-f:.]*|(\w+:){7}\w+", re.I)
 _DATE = re.compile(r"\d+/\d+/\d+")
+_THOUSANDS = re.compile(r"\d{1,3}( \d{3})+")
 _ORIGIN = re.compile(r"(AS ?)?[-+]?\d+(\.\d+)?|\{.*\}", re.I)
 _PATH = re.compile(r"[({\[]?(AS)?\d+([\s,(){}\[\]]+(AS)?\d+)*[)}\]]?", re.I)
 _NO_CONTENT = re.compile(rf"[\s\"']*(?:[{COMMENT_MARKS}]|//)|[\s\"',;|+=\x1a-]*$")
-_NAME_THEM = "add a header such as 'prefix,asn', or name the columns with --columns"
+_NAME_THEM = "name the columns in a header such as 'prefix,asn', or with --columns"
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,8 @@ def _layout(
 def _header(separator: bytes, cells: list[str], above: Sequence[str]) -> tuple[str | None, list[str]]:
     """The nearest line whose names fit the first route. It may be written as a comment."""
     for line in reversed(above):
-        names = split_line(line.lstrip(COMMENT_MARKS + " "), separator)
+        joined = _TWO_WORDS.sub(lambda found: found[0].replace(" ", "_"), line)
+        names = split_line(joined.lstrip(COMMENT_MARKS + " "), separator)
         named = _named(names)
         if separator == BLANKS and len(names) > len(cells):
             continue  # Names of several words cannot be matched with their columns.
@@ -156,6 +161,10 @@ def _by_names(layout: Layout, cells: list[str], named: dict[str, list[int]], wid
     spread = layout.separator == BLANKS and path is not None
     if spread and path != width - 1:
         raise InvalidInputError("between blanks, the path has to be the last column; use commas or '|'")
+    if origin is not None and path is not None:
+        ends = (cells[path:] if spread else _cell(cells, path).split())[-1:]
+        if ends and ends[0].isdigit() and ends[0] != cells[origin].upper().removeprefix("AS"):
+            raise _ambiguous("origin", [cells[origin], f"{ends[0]}, which ends the path"])
     guard = width if not spread and width - 1 in (origin, path) else None
     return replace(layout, origin=origin, path=path, neighbor=neighbor, guard=guard, path_to_line_end=spread)
 
@@ -163,17 +172,20 @@ def _by_names(layout: Layout, cells: list[str], named: dict[str, list[int]], wid
 def _by_content(layout: Layout, cells: list[str], taken: set[int]) -> Layout:
     numbers = [i for i, cell in enumerate(cells) if i not in taken and _ORIGIN.fullmatch(cell)]
     paths = [i for i, cell in enumerate(cells) if i not in taken and _PATH.fullmatch(cell)]
-    if layout.separator == b"|" and layout.prefix == 0 and len(cells) == 3 and paths == [1, 2]:
+    three = layout.prefix == 0 and len(cells) == 3 and paths == [1, 2]
+    if three and (layout.separator == b"|" or cells[2].startswith(cells[1] + " ")):
         return replace(layout, neighbor=1, path=2)
     if longer := [i for i in paths if i not in numbers and " " in cells[i]]:
         if len(longer) == 1 and not numbers:
+            if _THOUSANDS.fullmatch(cell := cells[longer[0]]):
+                raise _ambiguous("origin", [cell.replace(" ", ""), f"the end of the path {cell}"])
             return replace(layout, path=longer[0])
         numbers += longer
     elif len(marked := [i for i in numbers if cells[i][:2].upper() == "AS"]) == 1:
         after = marked[0] + 1
         return replace(layout, origin=marked[0], guard=None if after in numbers else after)
     if not numbers:
-        raise InvalidInputError("there is no AS number beside the prefix")
+        raise InvalidInputError(f"there is no AS number among the cells {printable(repr(cells), 100)}")
     if len(numbers) > 1:
         raise _ambiguous("origin", [cells[i] for i in numbers])
     return replace(layout, origin=numbers[0], guard=numbers[0] + 1)

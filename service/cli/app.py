@@ -2,7 +2,9 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -32,6 +34,10 @@ def _top(
 
         output.write(f"rpki-supervisor {metadata.version('rpki-supervisor')}\n")
         raise typer.Exit
+    _help_if_bare(context)
+
+
+def _help_if_bare(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
         output.write(context.get_help() + "\n")
 
@@ -50,7 +56,13 @@ app.command()(check_command.check)
 app.command()(data_commands.export)
 app.command()(data_commands.compare)
 app.command()(data_commands.status)
-app.add_typer(config_commands.app, name="config")
+app.add_typer(
+    config_commands.app,
+    name="config",
+    no_args_is_help=False,
+    invoke_without_command=True,
+    callback=_help_if_bare,
+)
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -62,7 +74,8 @@ def main(args: Sequence[str] | None = None) -> int:
         message, status = _describe(error)
         # Judged by the words, since a command line that does not parse has no options.
         if "--nagios" in words:
-            output.write(nagios.line(nagios.UNKNOWN, message))
+            with suppress(OSError, typer.Exit):
+                output.write(nagios.line(nagios.UNKNOWN, message))
             return nagios.UNKNOWN
         output.warn(message, label="error")
     return status if isinstance(status, int) else 0
@@ -82,4 +95,5 @@ def _describe(error: Exception) -> tuple[str, int]:
         return "cancelled", FAILED
     if logging.getLogger(output.LOGGER).isEnabledFor(logging.INFO):
         raise error
-    return f"a bug in rpki-supervisor ({type(error).__name__}: {error}); --verbose shows where", FAILED
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"a bug: {type(error).__name__}: {error} ({place.filename}, line {place.lineno})", FAILED

@@ -54,6 +54,8 @@ def run_check(job: Check, options: DataOptions) -> int:
     """Write the report and return the exit status."""
     role = None if job.role is None else Role.parse(job.role)
     add, remove = list(map(parse_roa, job.add)), list(map(parse_roa, job.remove))
+    if job.file == "-" and sys.stdin is None:
+        raise InvalidInputError("standard input is closed")
     name = "standard input" if job.file == "-" else job.file
     bad_rows = _BadRows(name)
     on_bad_row = bad_rows.note if job.skip_bad_rows else None

@@ -49,7 +49,10 @@ def show_status(status: Status) -> None:
         show(text(condition, f": {records(status.counts)} from group {status.active_group}"))
     if status.sources:
         head = "", "group", "source", "state", "records", "age", "expires in", "via"
-        show("", table([_source_row(source, status) for source in _in_order(status)], head))
+        rows = [[*head], *(_source_row(source, status) for source in _in_order(status))]
+        if all(source.group == source.id for source in status.sources.values()):
+            rows = [row[:1] + row[2:] for row in rows]
+        show("", table(rows[1:], rows[0]))
     remarks = [cause(source) for source in _in_order(status) if not source.healthy]
     remarks += [f"{source.endpoint}: {note}" for source in _in_order(status) for note in source.notes]
     if remarks:

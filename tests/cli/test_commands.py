@@ -119,6 +119,7 @@ def test_a_bug_is_one_message_unless_verbose(cache, monkeypatch):
 
 def test_help_and_version():
     assert "verify-path" in run().out
+    assert "schema" in run("config").out
     assert "--ignore-expiry" in run("check", "--help").out
     assert run("--version").out.startswith("rpki-supervisor 0.")
 
