@@ -14,7 +14,7 @@ from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.key_table import RouterKeyTable
-from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
+from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.slurm_document import (
     AspaFilter,
     DocumentReader,
@@ -31,15 +31,19 @@ from rpki_supervisor.model.vrp_table import VrpTable
 MAX_FILE_BYTES = 64 * 2**20
 _MAX_PROBLEMS = 20
 
+_Filter = PrefixFilter | KeyFilter | AspaFilter
+
 
 class Slurm:
     """An immutable set of rules. Their order, their comments and `paths` are outside equality."""
 
     def __init__(self, rules: Iterable[Rule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
+        if isinstance(rules, str | os.PathLike):
+            raise ConfigurationError("to read a SLURM file, call Slurm.load(path)")
         listed = list(rules)
-        filters = {(type(r), r): r for r in listed if isinstance(r, PrefixFilter | KeyFilter | AspaFilter)}
+        filters = {(type(r), r): r for r in listed if isinstance(r, _Filter)}
         self._filters = sorted(filters.values(), key=repr)
-        self._assertions = Dataset.of(r for r in listed if isinstance(r, Vrp | RouterKey | Aspa))
+        self._assertions = Dataset.of(r for r in listed if not isinstance(r, _Filter))
         self._paths = tuple(map(Path, paths))
         self._digest = hashlib.sha256(json.dumps(self.to_document()).encode()).digest()
 

@@ -47,13 +47,15 @@ class Entry(NamedTuple):
 
 def _number(value: object) -> int:
     if type(value) is not int:
-        raise InvalidInputError(f"must be a whole JSON number, not {printable(json.dumps(value), 60)}")
+        raise InvalidInputError(
+            f"must be a whole JSON number, not {printable(json.dumps(value, default=repr), 60)}"
+        )
     return value
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str):
-        raise InvalidInputError(f"must be a string, not {printable(json.dumps(value), 60)}")
+        raise InvalidInputError(f"must be a string, not {printable(json.dumps(value, default=repr), 60)}")
     return value
 
 
@@ -199,14 +201,15 @@ class DocumentReader:
                 self._complain((*path, name), str(error))
         if len(self.problems) > clean:
             return
-        values = [members.get(name) for name in array.required + array.optional]
+        names = array.required + array.optional
+        if members.keys().isdisjoint(names):
+            self._complain(path, f"needs {' or '.join(names)}")
+            return
         try:
-            if all(given is None for given in values):
-                raise InvalidInputError(f"needs {' or '.join(array.optional)}")
-            self.entries.append(Entry(array.build(*values), self._file, path))
+            self.entries.append(Entry(array.build(*map(members.get, names)), self._file, path))
         except InvalidInputError as error:
             # Each member is well-formed alone, and only the last can be at odds with the others.
-            self._complain(path + (array.required + array.optional)[-1:] * bool(array.required), str(error))
+            self._complain((*path, names[-1]), str(error))
 
 
 def _unknown(name: str, known: Path) -> str:

@@ -226,8 +226,8 @@ class Snapshot:
         """The inverse of `to_bytes`. It runs no code and checks what it reads; raises `InvalidInputError`."""
         with checking("snapshot"):
             name, expires_at, source_ids, group, why_empty, view = expect(unpack("snapshot", data), list)
-            if expires_at is not None and math.isnan(expires_at):
-                raise ValueError("the deadline is not a number")
+            if expires_at is not None and not math.isfinite(expires_at):
+                raise ValueError("the deadline is not a time")
             snapshot = cls(
                 View.from_plain(view),
                 SnapshotId.parse(name),

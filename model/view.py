@@ -155,6 +155,7 @@ def _followed(previous: View, tables: list[VrpTable]) -> VrpTable | None:
 
 def _shared(table: VrpTable, existing: list[VrpTable]) -> VrpTable:
     """`table` in memory that is held anyway, where that is equal; `ta` and `expires` stay its own."""
+    existing = sorted(existing, key=lambda other: other != table)
     blocks = tuple(
         _shared_block(block, [other.block(block.family) for other in existing]) for block in table.blocks
     )

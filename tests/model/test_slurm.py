@@ -1,0 +1,239 @@
+import base64
+import json
+import pickle
+
+import pytest
+
+from rpki_supervisor.model import slurm as slurm_module
+from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
+from rpki_supervisor.model.slurm import Slurm
+from tests.support.snapshots import snapshot_of
+
+SKI = b"\xfb\xff" * 10
+SKI_TEXT = base64.urlsafe_b64encode(SKI).decode().rstrip("=")
+
+
+def document(version=2, **arrays):
+    kinds = ("prefix", "bgpsec", "aspa")[: version + 1]
+    arrays = {kind + end: [] for kind in kinds for end in ("Filters", "Assertions")} | arrays
+    return {
+        "slurmVersion": version,
+        "validationOutputFilters": {name: v for name, v in arrays.items() if name.endswith("Filters")},
+        "locallyAddedAssertions": {name: v for name, v in arrays.items() if not name.endswith("Filters")},
+    }
+
+
+EVERY_RULE = document(
+    prefixFilters=[
+        {"prefix": "10.0.0.0/8", "comment": "café"},
+        {"asn": 0},
+        {"prefix": "2001:DB8::/32", "asn": 7},
+    ],
+    bgpsecFilters=[{"asn": 1}, {"SKI": SKI_TEXT, "asn": 2}],
+    aspaFilters=[{"customerAsn": 1}, {"customerAsn": 2}],
+    prefixAssertions=[
+        {"prefix": "10.1.0.0/16", "asn": 1},
+        {"prefix": "10.2.0.0/16", "asn": 0, "maxPrefixLength": 24},
+    ],
+    bgpsecAssertions=[{"asn": 1, "SKI": base64.b64encode(SKI).decode(), "routerPublicKey": "MAA"}],
+    aspaAssertions=[{"customerAsn": 2, "providerAsns": [9]}, {"customerAsn": 3, "providerAsns": [8, 9]}],
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*contents):
+        paths = [tmp_path / f"{name}.json" for name in "abc"[: len(contents)]]
+        for path, content in zip(paths, contents, strict=True):
+            path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return Slurm.load(*paths)
+
+    return load
+
+
+def test_every_form_of_filter_applies_and_then_the_assertions(load):
+    gone = [
+        Vrp("10.0.0.0/8", 8, 5),
+        Vrp("10.9.0.0/16", 32, 5),
+        Vrp("192.0.2.0/24", 24, 0),
+        Vrp("2001:db8::/48", 48, 7),
+    ]
+    gone += [RouterKey(bytes(20), 1, b"k"), RouterKey(SKI, 2, b"k"), Aspa(1, [5]), Aspa(2, [5]), Aspa(3, [0])]
+    kept = [
+        Vrp("10.0.0.0/7", 32, 5),
+        Vrp("2001:db8::/48", 48, 8),
+        RouterKey(SKI, 3, b"k"),
+        RouterKey(bytes(20), 2, b"k"),
+    ]
+    local = [
+        Vrp("10.1.0.0/16", 16, 1),
+        Vrp("10.2.0.0/16", 24, 0),
+        RouterKey(SKI, 1, b"0\0"),
+        Aspa(2, [9]),
+        Aspa(3, [8, 9]),
+    ]
+    assert set(snapshot_of(gone + kept, slurm=load(EVERY_RULE)).view.records) == {*kept, *local}
+
+
+def test_an_assertion_does_not_expire_with_an_equal_record():
+    snapshot = snapshot_of([Vrp("10.0.0.0/8", 8, 1, "arin", 100)], slurm=Slurm([Vrp("10.0.0.0/8", 8, 1)]))
+    [item] = snapshot.explain("10.0.0.0/8", 1).covering
+    assert (item.local, item.sources, item.vrp.expires) == (True, ("a",), None)
+
+
+def test_rules_are_a_value(load, tmp_path):
+    slurm = load(EVERY_RULE)
+    assert slurm.paths == pickle.loads(pickle.dumps(slurm)).paths == (tmp_path / "a.json",)
+    assert {slurm, Slurm.from_document(slurm.to_document()), Slurm.load(*slurm.paths * 2)} == {slurm}
+    one, two = {"asn": 1}, {"asn": 2}
+    assert load(document(prefixFilters=[one, two])) == load(document(1, prefixFilters=[two, one, one]))
+    assert load(document(prefixFilters=[one])) != load(document(bgpsecFilters=[one]))
+    assert (
+        len(
+            load(document(prefixFilters=[one], bgpsecFilters=[one])).to_document()["validationOutputFilters"][
+                "bgpsecFilters"
+            ]
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same(load, encoding):
+    text = json.dumps(EVERY_RULE, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    assert load(text.encode(encoding)) == load(EVERY_RULE)
+
+
+@pytest.mark.parametrize(
+    ("array", "entry", "said"),
+    [
+        (
+            "prefixAssertions",
+            {"prefix": "10.0.0.1/8", "asn": 1},
+            "[0].prefix: '10.0.0.1/8' has bits set past",
+        ),
+        (
+            "prefixAssertions",
+            {"prefix": "10.0.0.0/8", "asn": 1, "maxPrefixLength": 7},
+            "[0].maxPrefixLength: the max",
+        ),
+        (
+            "prefixAssertions",
+            {"prefix": "10.0.0.0/8", "asn": 1, "maxLength": 9},
+            "did you mean maxPrefixLength?",
+        ),
+        ("prefixAssertions", {"prefix": "10.0.0.0/8"}, "[0].asn: is missing"),
+        ("prefixFilters", {"prefix": None, "asn": 1}, "[0].prefix: must be a string, not null"),
+        ("prefixFilters", {"prefix": "10.0.0.0"}, "it has no length"),
+        ("prefixFilters", {"asn": "AS1"}, '[0].asn: must be a whole JSON number, not "AS1"'),
+        ("prefixFilters", {"asn": True}, "not true"),
+        ("prefixFilters", {"asn": 2**32}, "is not an AS number"),
+        ("prefixFilters", {"ASN": 1}, "[0].ASN: unknown member"),
+        ("prefixFilters", {"comment": "all"}, "[0]: needs prefix or asn"),
+        ("prefixFilters", [], "[0]: must be a JSON object"),
+        ("bgpsecFilters", {"SKI": "Zm9v"}, "[0].SKI: must be 20 bytes"),
+        ("bgpsecFilters", {"SKI": "<ski>"}, "is not base64"),
+        (
+            "aspaAssertions",
+            {"customerAsn": 1, "providerAsns": [3, 2]},
+            "[0].providerAsns: must be in ascending",
+        ),
+        ("aspaAssertions", {"customerAsn": 1, "providerAsns": [1, 2]}, "among its own providers"),
+        ("aspaAssertions", {"customerAsn": 1, "providerAsns": [0, 2]}, "must stand alone"),
+        ("aspaAssertions", {"customerAsn": 1, "providerAsns": []}, "[0] says that there is no provider"),
+    ],
+)
+def test_a_bad_entry_is_refused_by_file_entry_and_member(load, array, entry, said):
+    with pytest.raises(ConfigurationError) as caught:
+        load(document(), document(**{array: [entry]}))
+    [problem] = caught.value.problems
+    assert (problem.origin[-6:], problem.path[1]) == ("b.json", f"{array}[0]")
+    assert said in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "not a SLURM file.*line 1"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b'{"slurmVersion": 1, "slurmVersion": 1}', "'slurmVersion' is written twice"),
+        ([], "must be a JSON object"),
+        (document() | {"slurmVersion": 3}, "must be the number 1 or 2"),
+        (document(1) | {"slurmVersion": 2}, "aspaFilters: is missing"),
+        (document(1, aspaFilters=[]), "aspaFilters: needs slurmVersion 2"),
+        (document(prefixFilters={}), "prefixFilters: must be an array"),
+        (document(prefixFilters=[{}] * 50), "and 30 more problems"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_document_is_refused(load, content, said):
+    with pytest.raises(ConfigurationError, match=said):
+        load(content)
+
+
+def test_a_missing_or_huge_file_is_refused(load, tmp_path, monkeypatch):
+    with pytest.raises(ConfigurationError, match=r"absent\.json: cannot read"):
+        Slurm.load(tmp_path / "absent.json")
+    with pytest.raises(ConfigurationError, match=r"call Slurm\.load"):
+        Slurm("local.json")
+    monkeypatch.setattr(slurm_module, "MAX_FILE_BYTES", 10)
+    with pytest.raises(ConfigurationError, match="larger than the limit"):
+        load(document())
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (
+            {"prefixFilters": [{"prefix": "10.0.0.0/8"}, {"prefix": "10.1.0.0/16"}]},
+            {"prefixAssertions": [{"prefix": "10.255.255.255/32", "asn": 1}]},
+        ),
+        (
+            {"bgpsecFilters": [{"asn": 1}]},
+            {"bgpsecAssertions": [{"asn": 1, "SKI": SKI_TEXT, "routerPublicKey": "MAA"}]},
+        ),
+        (
+            {"aspaFilters": [{"customerAsn": 1}]},
+            {"aspaAssertions": [{"customerAsn": 1, "providerAsns": [2]}]},
+        ),
+    ],
+)
+def test_rules_may_overlap_in_a_file_but_not_between_files(load, first, second):
+    load(document(**first, **second))
+    with pytest.raises(
+        ConfigurationError, match=r"b\.json: .*Assertions\[0\]: .* overlaps .*a\.json .*Filters\[0\]"
+    ):
+        load(document(**first), document(**second))
+
+
+def test_files_that_lie_apart_are_united(load):
+    first = {"prefixFilters": [{"prefix": "0.0.0.0/1"}, {"asn": 1}], "bgpsecFilters": [{"asn": 1}]}
+    second = {
+        "prefixFilters": [{"prefix": "128.0.0.0/1"}, {"prefix": "::/0"}, {"asn": 1}],
+        "aspaFilters": [{"customerAsn": 1}],
+    }
+    both = first | second | {"prefixFilters": first["prefixFilters"] + second["prefixFilters"]}
+    assert load(document(1, **first), document(**second)) == load(document(**both))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("dn42.json", r"prefixAssertions\[0\]\.source: unknown member"),
+        ("fixture_routinator_full.json", r"bgpsecFilters\[1\]\.SKI: must be 20 bytes"),
+        (
+            "fixture_rpki-rs_v2.json",
+            r"aspaFilters\[0\]\.customerAsid: unknown member.*did you mean customerAsn",
+        ),
+        ("fixture_stayrtr.json", "aspaFilters: is missing"),
+    ],
+)
+def test_real_files_that_depart_from_the_rfc_are_refused_for_that(real_data, name, said):
+    with pytest.raises(ConfigurationError, match=said):
+        Slurm.load(real_data / "slurm" / name)
+
+
+def test_a_real_file_loads_once_it_is_mended(real_data, load):
+    text = (real_data / "slurm/fixture_rpki-rs_v2.json").read_bytes().replace(b"customerAsid", b"customerAsn")
+    assert load(text).assertions.counts() == {"vrps": 2, "router_keys": 1, "aspas": 1}
