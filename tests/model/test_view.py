@@ -110,3 +110,9 @@ def test_a_view_does_not_keep_the_one_before_alive():
     view = build_view([Dataset.of(many(6)), view.inputs[1]], None, [view])
     gc.collect()
     assert [ref() for ref in gone] == [None] * 3
+
+
+def test_an_assertion_stays_when_the_sources_withdraw_an_equal_record():
+    slurm = Slurm(many(1))
+    view = build_view([Dataset.of(many(2))], slurm)
+    assert list(build_view([Dataset.of([])], slurm, [view]).records) == many(1)
