@@ -55,7 +55,13 @@ class StayRtr(_InFolder):
         self.url = f"rtr://{self.host}:{self.port}"
         self.folder = Path(tempfile.mkdtemp(prefix="stayrtr-"))
         self._write(export)
-        options = ["-cache", self.folder / "export.json", "-checktime=false", "-metrics.addr", ""]
+        options: list[str | int | Path] = [
+            "-cache",
+            self.folder / "export.json",
+            "-checktime=false",
+            "-metrics.addr",
+            "",
+        ]
         options += ["-refresh", refresh, "-bind", f"{self.host}:{self.port}", *arguments]
         super().__init__(program, *options)
         try:

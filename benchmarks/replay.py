@@ -38,7 +38,7 @@ class Replay(Process):
     """
 
     def __init__(self, vrps: Table, pem_file: Path | None = None) -> None:
-        command = [sys.executable, "-m", "benchmarks.replay", *([pem_file] if pem_file else [])]
+        command = [sys.executable, "-m", "benchmarks.replay", *([str(pem_file)] if pem_file else [])]
         super().__init__(*command, cwd=Path(__file__).parent.parent)
         try:
             self.port = int(self._hand_over(prefix_pdus(vrps), "listening"))

@@ -33,7 +33,8 @@ class Table:
 
     @classmethod
     def of(cls, triples: Iterable[tuple[str, int, int]]) -> "Table":
-        packed, numbers = [], []
+        packed: list[bytes] = []
+        numbers: list[int] = []
         for prefix, max_length, asn in triples:
             address, _, length = prefix.partition("/")
             family, kind = (6, socket.AF_INET6) if ":" in address else (4, socket.AF_INET)

@@ -90,6 +90,7 @@ def test_a_new_export_in_stayrtr_arrives_as_a_delta_with_no_full_reload(world):
         wait_for_status(supervisor, lambda status: status.counts["vrps"] == len(world.vrps), 120)
         delta = before.diff(supervisor.snapshot())
 
+        cache.wait_for("Received PDU Reset Query")
         cache.wait_for("Received PDU Serial Query", since=since)
         assert not [line for line in cache.lines[since:] if "Reset" in line or "Accepted" in line]
         earlier = real.vrps(world.earlier)
