@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.columns import Cells, slices
+from rpki_supervisor.model.columns import Cells, TextColumn, slices
 
 ROWS_AT_ONCE: Final = 1_300_000
 """Bounds the memory for temporaries, and how long a call holds the GIL."""
@@ -38,10 +38,30 @@ class Texts(NamedTuple):
 
     @classmethod
     def of(cls, cells: Cells) -> "Texts":
-        """From a list, or an array of bytes. What is not text on one line becomes an empty row."""
+        """From anything but numbers. What is not text on one line may become an empty row."""
         if isinstance(cells, np.ndarray):
             starts = len(_MARGIN) + np.arange(len(cells)) * cells.itemsize
             return cls(_MARGIN + cells.tobytes() + _MARGIN, starts, starts + np.strings.str_len(cells))
+        if not isinstance(cells, TextColumn):
+            return cls._of_list(cells)
+        filled = cells.source.fill_null("")
+        if cells.is_arrow:
+            return cls._of_arrow(filled.cast("large_string"))
+        texts = cls._of_lines([filled.str.join("\n").item().encode()])
+        return texts if len(texts.starts) == len(cells) else cls._of_list(list(cells))
+
+    @classmethod
+    def _of_arrow(cls, array: Any) -> "Texts":
+        if hasattr(array, "combine_chunks"):
+            array = array.combine_chunks()
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        buffer = b"".join((_MARGIN, memoryview(data or b"")[bounds[0] : bounds[-1]], _MARGIN))
+        bounds = bounds + (len(_MARGIN) - bounds[0])
+        return cls(buffer, bounds[:-1], bounds[1:])
+
+    @classmethod
+    def _of_list(cls, cells: list[Any]) -> "Texts":
         lines = [_lines(cells[part]) for part in slices(len(cells), _JOINED_AT_ONCE)]
         texts = cls._of_lines(lines)
         if len(texts.starts) > len(cells):

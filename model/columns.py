@@ -10,10 +10,32 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.text import printable
 
 Column: TypeAlias = Iterable[Any]
-Cells: TypeAlias = list[Any] | NDArray[Any]
 
 _CONVERTED_AT_ONCE: Final = 1 << 16
 """Making Python objects holds the GIL, so other threads get a turn after this many."""
+
+
+class TextColumn:
+    """Text in a Polars series or an Arrow array, whose rows become Python objects only when asked for."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.is_arrow = hasattr(source, "to_pylist")
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(as_list(self.source))
+
+    def __getitem__(self, row: int | slice) -> Any:
+        cell = self.source[row]
+        if isinstance(row, slice):
+            return TextColumn(cell)
+        return cell.as_py() if self.is_arrow else cell
+
+
+Cells: TypeAlias = list[Any] | NDArray[Any] | TextColumn
 
 
 def shown(value: object) -> str:
@@ -71,7 +93,7 @@ def as_numbers(column: Column, name: str = "the column") -> NDArray[Any] | None:
     _require_column(column, name)
     if isinstance(column, np.ndarray):
         return column if column.dtype.kind in "iuf" else None
-    kind = str(column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")).lower()
+    kind = _type_name(column)
     if not kind.startswith(("int", "uint", "float", "double")) or "128" in kind:  # numpy stops at 64 bits
         return None
     numbers = np.asarray(column)
@@ -79,11 +101,24 @@ def as_numbers(column: Column, name: str = "the column") -> NDArray[Any] | None:
 
 
 def as_cells(column: Column, name: str) -> Cells:
-    """A numpy array if the column holds numbers or fixed-width bytes, which parse in place; else a list."""
+    """The column in a form that parses fastest. An array holds numbers or fixed-width bytes."""
+    if isinstance(column, list | TextColumn):
+        return column
     if type(column) is np.ndarray and column.dtype.kind == "S" and column.ndim == 1:
         return column
     numbers = as_numbers(column, name)
-    return as_list(column, name) if numbers is None else numbers
+    if numbers is not None:
+        return numbers
+    source: Any = column
+    if getattr(getattr(source, "dtype", None), "storage", None) == "pyarrow":  # pandas
+        source = getattr(source, "array", source).__arrow_array__()
+    if hasattr(source, "fill_null") and _type_name(source) in ("string", "large_string"):
+        return TextColumn(source)
+    return as_list(column, name)
+
+
+def _type_name(column: Any) -> str:
+    return str(column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")).lower()
 
 
 def _is_masked(column: object) -> bool:

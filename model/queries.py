@@ -45,6 +45,10 @@ class Queries(ABC):
         self, prefixes: Routes | Column, origins: Column | None = None, *, errors: OnError = "raise"
     ) -> Verdicts[Validity]:
         """The verdicts of many routes. See `Snapshot.validate_many`."""
+        try:  # a small batch would feel the call of `_ask`; no column is read before this error
+            return self.snapshot().validate_many(prefixes, origins, errors=errors)
+        except DataUnavailableError:
+            pass
         return self._ask(Snapshot.validate_many, prefixes, origins, errors=errors)
 
     def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:

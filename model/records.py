@@ -19,6 +19,8 @@ _set: Final = object.__setattr__
 
 
 class RecordClass(StrEnum):
+    """A kind of record, which a source may or may not supply."""
+
     VRPS = "vrps"
     ROUTER_KEYS = "router_keys"
     ASPAS = "aspas"

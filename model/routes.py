@@ -14,7 +14,7 @@ from rpki_supervisor.model.prefixes import BITS, Prefixes, parse_prefix, parse_p
 
 OnError: TypeAlias = Literal["raise", "mark"]
 
-FEW_ROUTES: Final = 300
+FEW_ROUTES: Final = 220
 """Fewer routes than this do not repay the fixed cost of numpy's calls, and are validated one by one."""
 
 

@@ -20,8 +20,6 @@ from rpki_supervisor.model.vrp_block import pack_key
 from rpki_supervisor.model.vrp_table import VrpTable
 
 _VALID, _NOT_FOUND, _INVALID = Validity
-_CODES: Final = {verdict: verdict.code for verdict in Validity}
-_CODE_TYPE: Final = np.dtype(np.uint8)
 
 # By the text of a length: the length, the key's bits that it keeps, and those that it sets.
 _V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
@@ -152,8 +150,11 @@ class VrpIndex:
                 prefixes, origins = as_list(prefixes), as_list(origins)
         if len(prefixes) == len(origins) < FEW_ROUTES:
             try:
-                codes = [_CODES[self.validate(prefix, origin)] for prefix, origin in zip(prefixes, origins)]  # noqa: B905
-                return Verdicts(Validity, np.frombuffer(bytearray(codes), _CODE_TYPE), snapshot_id)
+                # Python calls Python faster than `map` does, and `zip` starts faster without a keyword.
+                verdicts = []
+                for prefix, origin in zip(prefixes, origins):  # noqa: B905
+                    verdicts.append(self.validate(prefix, origin))
+                return Verdicts(Validity, verdicts, snapshot_id)
             except InvalidInputError:
                 pass  # Routes.parse names the row, or marks it
         routes = Routes.parse(prefixes, origins, errors)

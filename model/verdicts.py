@@ -25,7 +25,7 @@ class _Verdict(StrEnum):
     @property
     def code(self) -> int:
         """The number that stands for this verdict in `Verdicts.codes`."""
-        return list(type(self)).index(self)
+        return _CODES[self]
 
 
 class Validity(_Verdict):
@@ -50,6 +50,9 @@ V = TypeVar("V", Validity, PathValidity)
 _BY_CODE: Final[dict[type, dict[int, Any]]] = {
     kind: {**dict(enumerate(kind)), ERROR_CODE: None} for kind in (Validity, PathValidity)
 }
+_CODES: Final[dict[str, int]] = {
+    verdict: code for kind in (Validity, PathValidity) for code, verdict in enumerate(kind)
+}
 
 
 class Verdicts(Generic[V]):
@@ -59,27 +62,37 @@ class Verdicts(Generic[V]):
     `errors="mark"` marked has code 255, verdict `None` and label "error", and `errors[row]` says why.
     """
 
-    __slots__ = ("codes", "errors", "kind", "snapshot_id")
+    __slots__ = ("_rows", "errors", "kind", "snapshot_id")
 
     def __init__(
         self,
         kind: type[V],
-        codes: NDArray[np.uint8],
+        codes: NDArray[np.uint8] | list[V],
         snapshot_id: SnapshotId,
         errors: Mapping[int, str] | None = None,
     ) -> None:
+        """A small batch may come as a list of verdicts: making an array costs as much as an answer does."""
         self.kind: type[V] = kind
-        self.codes = codes
+        self._rows: NDArray[np.uint8] | list[V] = codes
         self.snapshot_id = snapshot_id
         self.errors: Mapping[int, str] = errors or {}
 
+    @property
+    def codes(self) -> NDArray[np.uint8]:
+        rows = self._rows
+        if isinstance(rows, list):
+            rows = self._rows = np.frombuffer(bytearray(map(_CODES.__getitem__, rows)), np.uint8)
+        return rows
+
     def __len__(self) -> int:
-        return len(self.codes)
+        return len(self._rows)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a batch of verdicts is neither true nor false: use len() or counts()")
 
     def __iter__(self) -> Iterator[V | None]:
+        if isinstance(self._rows, list):
+            return iter(self._rows)
         return map(_BY_CODE[self.kind].__getitem__, self.codes.tobytes())
 
     @overload

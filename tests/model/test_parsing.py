@@ -12,6 +12,7 @@ import pytest
 
 from rpki_supervisor.model import asns, prefixes
 from rpki_supervisor.model.asns import BAD_ASN, NO_ORIGIN, parse_asn, parse_asns, parse_origin
+from rpki_supervisor.model.columns import as_list
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.prefixes import format_prefix, parse_prefix, parse_prefixes, split_prefix
 from rpki_supervisor.model.routes import Routes
@@ -162,16 +163,17 @@ def as_bytes(texts):
 
 
 @pytest.mark.parametrize("share_mutated", [0.003, 1])
-@pytest.mark.parametrize("make", [list, as_bytes])
+@pytest.mark.parametrize("make", [list, as_bytes, pa.array, pl.Series])
 def test_columns_of_prefixes_agree_with_single_ones(make, share_mutated, monkeypatch):
     monkeypatch.setattr(prefixes, "ROWS_AT_ONCE", 7000)
     rng = random.Random(1)
     texts = [random_prefix(rng) for _ in range(15_000)]
     column = make([mutated(rng, text) if rng.random() < share_mutated else text for text in texts])
-    parsed, expected = parse_prefixes(column), [prefix_or_none(value) for value in column]
+    parsed, values = parse_prefixes(column), as_list(column)
+    expected = [prefix_or_none(value) for value in values]
     assert parsed.texts() == expected
     host_bits = [
-        bool(ok) and split_prefix(v) != parse_prefix(v) for v, ok in zip(column, expected, strict=True)
+        bool(ok) and split_prefix(v) != parse_prefix(v) for v, ok in zip(values, expected, strict=True)
     ]
     assert parsed.host_bits.tolist() == host_bits
 
@@ -187,13 +189,13 @@ def test_what_we_accept_means_the_same_to_the_standard_library(pack, monkeypatch
             assert ipaddress.ip_network(ours) == ipaddress.ip_network(text.strip(), strict=False)
 
 
-@pytest.mark.parametrize("make", [list, as_bytes])
+@pytest.mark.parametrize("make", [list, as_bytes, pa.array, pl.Series])
 def test_columns_of_origins_agree_with_single_ones(make, monkeypatch):
     monkeypatch.setattr(asns, "ROWS_AT_ONCE", 7000)
     rng = random.Random(3)
     texts = [f"{rng.choice(('', 'AS', 'as'))}{rng.getrandbits(rng.randrange(36))}" for _ in range(15_000)]
     column = make([mutated(rng, text) for text in texts])
-    assert parse_asns(column).tolist() == [origin_code(value) for value in column]
+    assert parse_asns(column).tolist() == [origin_code(value) for value in as_list(column)]
 
 
 COLUMNS = {
@@ -222,6 +224,12 @@ def test_every_kind_of_column_is_read_with_its_nulls(kind, repeats):
         assert routes.prefixes.texts() == [text or "" for text in texts]
         assert routes.origins.tolist() == [2**32 - 1, 5, NO_ORIGIN] * repeats
         assert list(routes.errors) == list(range(1, len(texts), 3))
+
+
+@pytest.mark.parametrize("make", [pa.array, pl.Series, pd.Series])
+def test_a_column_of_empty_text_is_all_malformed(make):
+    routes = Routes.parse(make([""] * MANY), make([""] * MANY), errors="mark")
+    assert len(routes.errors) == MANY
 
 
 def test_numpy_text_is_read_whatever_its_stride():
