@@ -246,9 +246,8 @@ class _Block:
             ]
         if guard is None or not (cells.counts > guard).any():
             return []
-        beyond = cells.column(guard)
-        rows = beyond.starts < beyond.ends
-        rows[rows] = parse_asns(cells.array(beyond.take(rows))) >= NO_ORIGIN
+        beyond = cells.array(cells.column(guard))
+        rows = np.strings.isdigit(np.strings.lstrip(beyond, b"ASas{"))
         return [(rows, "another number follows the origin, unlike in the first row; which is the origin?")]
 
     def _settle(self, row: int, *, parsed: bool) -> int | str | None:

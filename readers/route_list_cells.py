@@ -126,9 +126,15 @@ class Cells:
 
     def _trimmed(self, spans: Spans) -> Spans:
         starts, ends = spans
-        padded = _PADDING[self._bytes[starts]] | _PADDING[self._bytes[ends - 1]]
-        if not (padded & (starts < ends)).any():
-            return spans
+        # Two rounds take off a blank and a quote, which is all that most files have.
+        for _ in range(3):
+            filled = starts < ends
+            left = _PADDING.take(self._bytes.take(starts)) & filled
+            right = _PADDING.take(self._bytes.take(ends - 1)) & filled
+            if not (left.any() or right.any()):
+                return Spans(starts, ends)
+            starts = starts + left
+            ends = np.maximum(ends - right, starts)
         starts = np.minimum(self._solid[np.searchsorted(self._solid, starts)], ends)
         return Spans(starts, np.maximum(self._solid[np.searchsorted(self._solid, ends) - 1] + 1, starts))
 

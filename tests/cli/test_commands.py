@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -152,14 +153,17 @@ def test_a_closed_pipe_is_quiet(cache, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-def test_an_interrupt_ends_the_wait_quietly(cache):
+def test_an_interrupt_ends_the_wait_quietly(cache, capfd):
+    # A test run that was started in the background passes on that it ignores SIGINT.
+    program = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); "
+    program += "from rpki_supervisor.service.cli import main; raise SystemExit(main())"
     with (
         cache.hold() as hold,
-        subprocess.Popen([*COMMAND, "status", "-s", cache.url], stderr=subprocess.PIPE) as p,
+        subprocess.Popen([sys.executable, "-c", program, "status", "-s", cache.url]) as process,
     ):
-        hold.wait(60)
-        p.send_signal(2)
-        assert (p.stderr.read().strip(), p.wait()) == (b"", 130)
+        hold.wait(30)
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, capfd.readouterr().err.strip()) == (130, "")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
