@@ -247,7 +247,7 @@ class _Block:
         if guard is None or not (cells.counts > guard).any():
             return []
         beyond = cells.array(cells.column(guard))
-        rows = np.strings.isdigit(np.strings.lstrip(beyond, b"ASas{"))
+        rows = np.strings.isdigit(np.strings.lstrip(beyond, b"ASas")) | np.strings.startswith(beyond, b"{")
         return [(rows, "another number follows the origin, unlike in the first row; which is the origin?")]
 
     def _settle(self, row: int, *, parsed: bool) -> int | str | None:

@@ -116,6 +116,7 @@ def test_each_way_of_saving_a_list_gives_the_same_routes(form, block_size):
         (f"{A};64 496\n", "line 1: the origin could be 64496 or"),
         (f"prefix|asn|path\n{A}|1|1 2\n", "line 2: the origin could be 1 or 2"),
         (f"{A} 1\n{A} 64497 64496\n", "line 2: another number"),
+        (f"{A} 1\n{A} 64497 {{1,2}}\n", "line 2: another number"),
         (f"prefix,asn\n{A},64,496\n", "line 2: another number"),
         (f"{A},,64496\n{A},24,64496\n", "line 2: another number"),
         (f"prefix,max_length\n{A},24\n", "line 2: there is no AS number"),
