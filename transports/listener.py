@@ -107,7 +107,10 @@ class RtrListener:
         with ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._bell, self._ear = (stack.enter_context(end) for end in socket.socketpair())
-            self._servers = {stack.enter_context(_bind(endpoint)): endpoint for endpoint in endpoints}
+            self._servers = {
+                stack.enter_context(listen_on(endpoint.host, endpoint.port)): endpoint
+                for endpoint in endpoints
+            }
             for sock in (self._bell, self._ear, *self._servers):
                 sock.setblocking(False)
             for sock in (self._ear, *self._servers):
@@ -349,11 +352,10 @@ class RtrListener:
         log.log(level, "router %s disconnected: %s", link, reason)
 
 
-def _bind(endpoint: Endpoint) -> socket.socket:
+def listen_on(host: str, port: int) -> socket.socket:
+    """A listening socket. Raises `TransportError`."""
     try:
-        family, *_, address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
-        raise TransportError(
-            f"cannot listen on {endpoint.host} port {endpoint.port}: {describe(error)}"
-        ) from error
+        raise TransportError(f"cannot listen on {host} port {port}: {describe(error)}") from error

@@ -1,0 +1,54 @@
+"""The application: its groups of routes, and every error as one kind of JSON."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rpki_supervisor._face import Face
+from rpki_supervisor.model.errors import InvalidInputError, RpkiError
+from rpki_supervisor.service.http import query_routes, state_routes
+from rpki_supervisor.service.http.backend import Backend
+from rpki_supervisor.service.http.replies import error_reply, json_reply
+
+
+def build_app(supervisor: Face | Callable[[], Face], max_body_bytes: int) -> FastAPI:
+    app = FastAPI(
+        title="rpki-supervisor",
+        version="1",
+        summary="Route origin and AS path validation, records and status. Nothing here changes anything.",
+        # The two pages of documentation would load their scripts from another site.
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={
+            RpkiError: _our_error,
+            RequestValidationError: _bad_parameter,
+            HTTPException: _no_such_route,
+        },
+    )
+    app.state.backend = Backend(supervisor, max_body_bytes)
+    for module in (query_routes, state_routes):
+        app.include_router(module.router)
+    return app
+
+
+async def _our_error(_: Request, error: RpkiError) -> Response:
+    return error_reply(error)
+
+
+async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
+    causes = (f"parameter {problem['loc'][-1]}: {problem['msg'].lower()}" for problem in error.errors())
+    return error_reply(InvalidInputError("; ".join(causes)))
+
+
+async def _no_such_route(_: Request, error: HTTPException) -> Response:
+    body = {
+        "error": HTTPStatus(error.status_code).name.lower(),
+        "message": f"{error.detail}; openapi.json lists the requests",
+    }
+    return json_reply(body, error.status_code, error.headers)

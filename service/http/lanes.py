@@ -1,0 +1,64 @@
+"""Keeping large requests off the event loop, and few at a time."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from rpki_supervisor.model.errors import ResourceLimitError
+
+T = TypeVar("T")
+
+
+class Lane:
+    """Admits `width` requests at once, lets `queue` more wait their turn, and refuses the rest."""
+
+    def __init__(self, what: str, width: int, queue: int = 0) -> None:
+        self._what, self._most = what, width + queue
+        self._places = asyncio.Semaphore(width)
+        self.present = 0
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        if self.present >= self._most:
+            raise ResourceLimitError(f"{self._most} {self._what} are under way, the most; try again later")
+        self.present += 1
+        try:
+            async with self._places:
+                yield
+        finally:
+            self.present -= 1
+
+
+class Threads:
+    """Runs blocking work, `count` pieces at once. A thread lasts for one piece, so there is none to stop."""
+
+    def __init__(self, count: int) -> None:
+        self._turns = asyncio.Semaphore(count)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        await self._turns.acquire()
+        outcome: Future[T] = Future()
+        done = asyncio.wrap_future(outcome)
+        # The turn ends with the work, which cannot be interrupted, and not with a request that gave up.
+        done.add_done_callback(lambda _: self._turns.release())
+        try:
+            threading.Thread(target=_work, args=(work, outcome), name="rpki-http-work", daemon=True).start()
+        except RuntimeError as error:
+            outcome.set_exception(ResourceLimitError(str(error)))
+        return await asyncio.shield(done)
+
+    async def iterate(self, chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+        """Each chunk takes a turn of its own, so a slow reader holds no thread."""
+        while (chunk := await self.run(lambda: next(chunks, None))) is not None:
+            yield chunk
+
+
+def _work(work: Callable[[], T], outcome: Future[T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)

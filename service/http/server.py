@@ -1,0 +1,58 @@
+"""The API on listeners of its own, served from one thread."""
+
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
+
+from rpki_supervisor._face import Face
+from rpki_supervisor.config.service import HttpService, split_address
+from rpki_supervisor.service.http import create_app, require_extra
+from rpki_supervisor.transports.listener import listen_on
+
+_CLOSE_SECONDS = 5.0
+
+
+class HttpServer:
+    """Serves the API from when it is made until `close`. It installs no signal handlers.
+
+    `supervisor` is as for `create_app`. Raises `ConfigurationError` without the extra `http`, and
+    `TransportError` if it cannot listen on one of the addresses; then it holds nothing.
+    """
+
+    def __init__(self, supervisor: Face | Callable[[], Face], service: HttpService) -> None:
+        require_extra("fastapi", "prometheus_client", "uvicorn")
+        from rpki_supervisor.service.http.serving import Serving
+
+        self.app = create_app(supervisor, max_body_bytes=service.max_body_bytes)
+        with ExitStack() as undo:
+            sockets = [undo.enter_context(listen_on(*split_address(text))) for text in service.listen]
+            self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in sockets)
+            """The host and port of each listener, with the port that the system chose for port 0."""
+            self.urls = tuple(map(_url, sockets))
+            self._serving = Serving(self.app, sockets)
+            self._thread = threading.Thread(target=self._serving.run, name="rpki-http", daemon=True)
+            self._thread.start()
+            undo.pop_all()
+
+    @property
+    def url(self) -> str:
+        """That of the first listener, such as `http://127.0.0.1:8323`."""
+        return self.urls[0]
+
+    def close(self) -> None:
+        """Stop listening and drop every connection. Blocks until the ports are free; may be called again."""
+        self._serving.stop()
+        self._thread.join(_CLOSE_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,54 @@
+"""Status, liveness and readiness."""
+
+from typing import Annotated, Any
+
+from fastapi import Query
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rpki_supervisor.actors.waiting import await_for
+from rpki_supervisor.model.errors import DataUnavailableError
+from rpki_supervisor.model.status import Status
+from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http.replies import json_reply
+from rpki_supervisor.service.http.routing import new_router
+
+router = new_router("state")
+
+
+def public_status(status: Status) -> dict[str, Any]:
+    """The status as HTTP shows it."""
+    return status.to_dict()
+
+
+@router.get("/api/v1/status")
+async def status(request: Request) -> Response:
+    """What is running, and how each source is doing. It answers without data too."""
+    return json_reply(public_status(backend_of(request).face().get_status()))
+
+
+@router.get("/healthz")
+async def liveness(request: Request) -> Response:
+    """200 while the supervisor runs, with or without data."""
+    backend_of(request).runtime.board.read()
+    return json_reply({"live": True})
+
+
+@router.get("/readyz")
+async def readiness(
+    request: Request,
+    required: Annotated[
+        str | None, Query(description="Classes of records, such as `vrps,aspas`. Default: the config's.")
+    ] = None,
+    source: Annotated[str | None, Query(description="Ask whether this source has synced.")] = None,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")] = 0,
+) -> Response:
+    """200 if queries are answered; else 503, saying what each source is doing."""
+    face = backend_of(request).face()
+    classes = None if required is None else list(filter(None, required.split(",")))
+    look, _ = face._readiness(wait, classes, source)
+    state = await await_for(look, face._board.listening, wait)
+    if state is None:
+        what = "no group has the required data" if source is None else f"source {source} is not ready"
+        raise DataUnavailableError(f"{what}: {face.get_status().describe_sources()}")
+    return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
