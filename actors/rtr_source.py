@@ -27,6 +27,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
             min_version=source.min_version,
             max_version=source.max_version,
             resume=self._resume(),
+            reconnects=not isinstance(self.binding, ConnectedTransport),
         )
         super().begin()
 
@@ -85,7 +86,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
         if not self._connected:
             self._client.unreachable()
             self.report_failure(ended.error or "the connection ended")
-            self._close(now, at_once=False)
+            self._close(now, wait=None)
             return
         actions = self._client.disconnected(now)
         if ended.error is not None:
@@ -107,7 +108,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
                     failed = True
                     self.report_failure(reason, flush=flush)
                 case Close():
-                    self._close(now, at_once=action.reconnect_now)
+                    self._close(now, wait=0 if action.reconnect_now else action.wait)
                     if self.due == math.inf and not failed:
                         self.report_failure(
                             "the cache needs a new connection, and a ConnectedTransport has one"
@@ -115,17 +116,19 @@ class RtrSourceActor(SourceActor[RtrSource]):
                 case _:
                     assert_never(action)
 
-    def _close(self, now: float, *, at_once: bool) -> None:
+    def _close(self, now: float, *, wait: float | None) -> None:
+        """Connect again after `wait` seconds; without it, after the backoff."""
         self._connected = False
         if (attempt := self.live_attempt) is not None:
             self.give_up(attempt)
             self._link.close()
         if isinstance(self.binding, ConnectedTransport):
             self.due = math.inf
-        elif at_once:
-            self.due = now
-        else:
+        elif wait is None:
             self.back_off(now)
+        else:
+            self.due = now + wait
+            self.failures += bool(wait)
 
     def longest_backoff(self) -> float:
         return self._client.retry_interval

@@ -41,6 +41,8 @@ class Close:
     """Close the connection. `reconnect_now` is a step of negotiation, which always ends, and no failure."""
 
     reconnect_now: bool
+    wait: float | None = None
+    """Seconds until the next connection, in place of the usual backoff, if the cache said that it leaves."""
 
 
 Action = Send | Synced | Failed | Close

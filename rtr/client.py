@@ -6,7 +6,7 @@ The first reply settles the version of the connection.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import ResourceLimitError
@@ -14,10 +14,11 @@ from rpki_supervisor.model.session import Session, Timers
 from rpki_supervisor.rtr import pdu as pdus
 from rpki_supervisor.rtr.actions import Action, Close, Failed, Send, Synced
 from rpki_supervisor.rtr.framing import Framer
-from rpki_supervisor.rtr.negotiation import Negotiation
+from rpki_supervisor.rtr.negotiation import RECHECK_AFTER, Negotiation
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
 from rpki_supervisor.rtr.prefix_pdus import PDU_SIZE, PrefixRun
 from rpki_supervisor.rtr.response import Response
+from rpki_supervisor.rtr.timers import usable_timers
 
 __all__ = ["Action", "ClientOptions", "Close", "Failed", "Resume", "RtrClient", "Send", "Synced"]
 
@@ -26,6 +27,7 @@ WHOLE_QUERY_TIMEOUTS = 30
 _NO_DATA_RETRY = 60
 _BATCH_FROM, _BATCH_SIZE = 1 << 11, 1 << 25
 _OLD_ASPA = "the cache sends ASPAs in the layout of an old draft"
+_SILENT_CLOSE = "the cache closed the connection when asked in version {}: using a lower one"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,9 @@ class _Query:
 @dataclass(slots=True)
 class _Connection:
     version: int
+    doubtful: bool
+    """It was opened below the highest version, which the cache has not ruled out."""
+    recheck_at: float = math.inf
     settled: bool = False
     query: _Query | None = None
     poll_at: float = math.inf
@@ -93,7 +98,8 @@ class RtrClient:
     """One cache, across connections. No method blocks, or raises for anything that a cache sends.
 
     `now` is in seconds on any steady scale. Call `tick` once `next_wakeup` has come. After a `Close`,
-    input is ignored until `connected`.
+    input is ignored until `connected`. Without `reconnects`, a working connection is never given up
+    in the hope of a higher version.
     """
 
     def __init__(
@@ -103,7 +109,9 @@ class RtrClient:
         min_version: int = 0,
         max_version: int = pdus.HIGHEST_VERSION,
         resume: Resume | None = None,
+        reconnects: bool = True,
     ) -> None:
+        self._reconnects = reconnects
         self.options = options
         """May be replaced; a query under way keeps its own."""
         self._negotiation = Negotiation(min_version, max_version)
@@ -116,7 +124,9 @@ class RtrClient:
     def next_wakeup(self) -> float:
         if (link := self._link) is None:
             return math.inf
-        return link.poll_at if link.query is None else min(link.query.stalls_at, link.query.overdue_at)
+        if link.query is None:
+            return min(link.poll_at, link.recheck_at)
+        return min(link.query.stalls_at, link.query.overdue_at)
 
     @property
     def querying(self) -> bool:
@@ -146,7 +156,7 @@ class RtrClient:
     def connected(self, now: float) -> list[Action]:
         base = self._base(now)
         version, resume = self._negotiation.opening(base.session if base else None)
-        self._link = _Connection(version)
+        self._link = _Connection(version, self._reconnects and self._negotiation.in_doubt(version, resume))
         return self._ask(self._link, base if resume else None, now)
 
     def unreachable(self) -> None:
@@ -183,7 +193,7 @@ class RtrClient:
             return actions + self._fail(f"the cache closed the connection{during}")
         if link.query.resuming:
             self._negotiation.load_in_full()
-        elif not self._negotiation.step_down(link.version):
+        elif not self._negotiation.step_down(link.version, note=_SILENT_CLOSE.format(link.version)):
             return self._fail("the cache closed the connection without a reply")
         return self._reconnect()
 
@@ -191,7 +201,10 @@ class RtrClient:
         if (link := self._link) is None or now < self.next_wakeup:
             return []
         if (query := link.query) is None:
-            return self._ask(link, self._base(now), now)
+            if now < link.recheck_at:
+                return self._ask(link, self._base(now), now)
+            self._negotiation.recheck()
+            return self._reconnect()
         stalled, timeout = now >= query.stalls_at, query.options.query_timeout
         actions = self._decode(link, now)
         if self._link is not link or link.query is not query:
@@ -222,12 +235,12 @@ class RtrClient:
         self._link = None
         return [Close(reconnect_now=True)]
 
-    def _fail(self, reason: str, *, flush: bool = False) -> list[Action]:
+    def _fail(self, reason: str, *, flush: bool = False, wait: float | None = None) -> list[Action]:
         self._link = None
         self._negotiation.end_round()
         if flush:
             self._held = None
-        return [Failed(reason, flush), Close(reconnect_now=False)]
+        return [Failed(reason, flush), Close(reconnect_now=False, wait=wait)]
 
     def _can_wait(self, query: _Query, framer: Framer) -> bool:
         """Whether to let more of a large response gather, to decode it in a few big steps."""
@@ -356,11 +369,13 @@ class RtrClient:
             raise _SessionMismatch(pdu, response.session_id)
         records = response.finish(self._held.records if self._held else None)
         _check_limit(records.size, query, "max_records")
-        self._timers, notes = _usable(pdus.read_timers(pdu))
+        self._timers, notes = usable_timers(pdus.read_timers(pdu))
         held = Resume(records, Session(link.version, pdu.field, pdu.serial), now + self._timers.expire)
         self._held, self._resumable = held, True
         self._negotiation.synced()
         link.query, link.poll_at = None, now + self._timers.refresh
+        if link.doubtful:
+            link.doubtful, link.recheck_at = False, now + RECHECK_AFTER
         size, notes = response.size + len(pdu.raw), self._negotiation.notes + notes
         synced = Synced(records, held.session, self._timers, held.deadline, query.base is None, size, notes)
         if query.again or query.notified not in (None, pdu.serial):
@@ -388,10 +403,13 @@ class RtrClient:
                 return self._reconnect()
             return self._fail(f"no protocol version in common: {reason}")
         if code == ErrorCode.CACHE_RESTART:
-            return self._fail(reason)
+            # Waiting must not be what lets the data expire.
+            left = self._held.deadline - now if self._held and now < self._held.deadline else math.inf
+            return self._fail(reason, wait=min(self._timers.retry, left / 2))
+        self._resumable = False
         if code == ErrorCode.CACHE_SHUTDOWN:
             self._timers = Timers()
-        self._resumable = False
+            return self._fail(reason, flush=link.version >= 2, wait=self._timers.retry)
         # Corrupt Data in reply to a Serial Query is how a cache reports a session id mismatch.
         mismatch = code == ErrorCode.CORRUPT_DATA and link.query is not None and link.query.base is not None
         fatal = code not in (ErrorCode.NO_DATA_AVAILABLE, ErrorCode.UNSUPPORTED_PROTOCOL_VERSION)
@@ -401,17 +419,3 @@ class RtrClient:
 def _check_limit(amount: int, query: _Query, name: str) -> None:
     if amount > (limit := getattr(query.options, name)):
         raise ResourceLimitError(f"the cache's response is over the limit {name} ({limit})")
-
-
-def _usable(sent: Timers) -> tuple[Timers, tuple[str, ...]]:
-    """The timers brought into their ranges, and a note for each that was not."""
-    timers, notes = sent, []
-    for name, (lowest, highest) in pdus.TIMER_RANGES.items():
-        value = getattr(sent, name)
-        if value != (clamped := min(max(value, lowest), highest)):
-            timers = replace(timers, **{name: clamped})
-            notes.append(f"the cache's {name} interval of {value} s is out of range: using {clamped} s")
-    if timers.refresh >= timers.expire:
-        timers = replace(timers, refresh=timers.expire // 2)
-        notes.append(f"the cache's data would expire before its refresh: polling every {timers.refresh} s")
-    return timers, tuple(notes)

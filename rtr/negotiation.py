@@ -6,6 +6,9 @@ the highest. It ends with a sync or a failure, so reconnecting at once cannot lo
 
 from rpki_supervisor.model.session import Session
 
+RECHECK_AFTER = 60
+"""Seconds from a sync in a doubtful version until the highest is asked for again, once."""
+
 
 class Negotiation:
     def __init__(self, lowest: int, highest: int) -> None:
@@ -13,7 +16,7 @@ class Negotiation:
         self.notes: tuple[str, ...] = ()
         """Why the version in use is not the highest, if the operator should know."""
         self._next: int | None = None
-        self._guessed = self._held_guessed = False
+        self._guessed = self._held_guessed = self._rechecking = False
         self._held_notes: tuple[str, ...] = ()
 
     def opening(self, held: Session | None) -> tuple[int, bool]:
@@ -26,6 +29,18 @@ class Negotiation:
             return held.version, True
         self.load_in_full()
         return self.versions[-1], False
+
+    def in_doubt(self, version: int, resuming: bool) -> bool:
+        """Whether a cache that is asked in `version` may well speak a higher one.
+
+        A connection can last for months, and a session longer, so neither may hold on to such a version.
+        """
+        return version < self.versions[-1] and (resuming or self._guessed) and not self._rechecking
+
+    def recheck(self) -> None:
+        """Start from the highest version, and believe what this round finds."""
+        self.load_in_full()
+        self._rechecking = True
 
     def load_in_full(self) -> None:
         """Go on with the highest version. A cache that forgot our session may have been upgraded."""
@@ -42,7 +57,7 @@ class Negotiation:
         return True
 
     def end_round(self) -> None:
-        self._next = None
+        self._next, self._rechecking = None, False
 
     def synced(self) -> None:
         self._held_guessed, self._held_notes = self._guessed, self.notes

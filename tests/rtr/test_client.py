@@ -220,7 +220,12 @@ def test_no_data_keeps_the_connection_and_the_data_and_asks_again_in_full():
 @pytest.mark.parametrize("code", [0, 1, 3, 4, 5, 8, 10, 12, 13, 200])
 def test_an_error_report_is_never_answered_and_flushes_as_its_version_says(version, code):
     failed, close = synced(A, version=version).received(error(code, version), 1)
-    assert (failed.flush, close) == (version == 2 and code not in (4, 12), Close(False))
+    assert failed.flush == (version == 2 and code not in (4, 12))
+    assert close == Close(False, wait=600 if code in (12, 13) else None)
+
+
+def test_the_wait_for_a_restarting_cache_ends_before_its_data_expires():
+    assert synced(A).received(error(12), 7000)[-1] == Close(False, wait=100)
 
 
 @pytest.mark.parametrize("body", [b"", u32(9, 0), u32(0, 9), u32(0, 0, 0), u32(2**32 - 1, 0)])

@@ -76,6 +76,34 @@ def test_a_version_that_was_guessed_is_not_kept():
     assert client.connected(100) == [Send(reset_query(2))]
 
 
+def test_a_guess_is_checked_once_and_then_believed_while_the_connection_lasts():
+    client = opened()
+    for now, wakeup in (0, 60), (60, 3660):
+        assert client.disconnected(now) == [AGAIN]
+        client.connected(now)
+        client.received(response(A, version=1), now)
+        assert client.next_wakeup == wakeup
+        if not now:
+            assert client.tick(60) + client.connected(60) == [AGAIN, Send(reset_query(2))]
+    assert client.tick(3660) == [Send(serial_query(1, 1))]
+
+
+def test_a_cache_that_came_back_without_data_is_not_left_in_the_version_that_was_resumed():
+    client = resumed(1)
+    client.received(error(2, 1), 0)
+    assert client.tick(60) == [Send(reset_query(1))]
+    client.received(response(A, version=1), 60)
+    assert client.tick(120) + client.connected(120) == [AGAIN, Send(reset_query(2))]
+
+
+def test_the_only_connection_is_not_given_up_for_a_higher_version():
+    held = Resume(Dataset.of([A]), Session(1, SESSION, 1), 100)
+    client = RtrClient(ClientOptions(), resume=held, reconnects=False)
+    client.connected(0)
+    client.received(response(version=1), 0)
+    assert client.next_wakeup == 3600
+
+
 def test_a_cache_that_closes_and_is_then_unreachable_is_asked_in_the_highest_version():
     client = opened()
     client.disconnected(0)
