@@ -12,6 +12,7 @@ from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.source_state import date_of
 from rpki_supervisor.model.status import Notice
 from rpki_supervisor.model.view import View
 
@@ -36,6 +37,7 @@ def snapshot_of(world: World, view: View, sequence: int, clock: Clock) -> Snapsh
         source_ids=() if active is None else tuple(member.source_id for member in active.members),
         group=world.selection.active,
         why_empty=why_empty,
+        generated_at=None if active is None else date_of([member.data for member in active.members], clock),
     )
 
 

@@ -10,7 +10,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.source_state import SourceData, SourceState
+from rpki_supervisor.model.source_state import SourceData, SourceState, date_of
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.view import NO_VIEW, View, build_view
 
@@ -60,5 +60,12 @@ def source_snapshot(state: Published, source_id: str, context: Context) -> Snaps
     name = SnapshotId.of(
         state.world.revision, state.snapshot.snapshot_id.sequence, f"{variant}n{data.records.size}"
     )
-    snapshot = Snapshot(view, name, deadline=data.deadline, clock=context.clock, source_ids=(source_id,))
+    snapshot = Snapshot(
+        view,
+        name,
+        deadline=data.deadline,
+        clock=context.clock,
+        source_ids=(source_id,),
+        generated_at=date_of([data], context.clock),
+    )
     return context.retention.track(snapshot)

@@ -57,6 +57,7 @@ class Retention:
             clock=self._clock,
             source_ids=snapshot.source_ids,
             group=snapshot.group,
+            generated_at=snapshot.generated_at,
         )
 
     def trim(self, limits: Limits) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sized
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,33 @@ _ROLE_CODES = {role.value: code for code, role in enumerate(_ROLES)}
 _BAD_ROLE = 255
 _HALF = np.uint64(32)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class PathBatch(NamedTuple):
+    """Paths, each with its role (a place in `Role`) and its neighbor (or `NO_ORIGIN`)."""
+
+    paths: Paths
+    roles: NDArray[np.uint8]
+    neighbors: NDArray[np.int64]
+    errors: dict[int, str]
+
+    @classmethod
+    def read(
+        cls,
+        paths: Paths | Column,
+        role: Role | str | Column,
+        neighbor: AsnLike | Column | None,
+        errors: OnError,
+    ) -> "PathBatch":
+        """From the arguments of `verify_paths`. Raises `InvalidInputError`."""
+        check_on_error(errors)
+        if not isinstance(paths, Paths):
+            paths = Paths.parse(paths, errors="mark")
+        roles, bad_roles = _read_roles(role, len(paths))
+        neighbors, bad_neighbors = _read_neighbors(neighbor, len(paths))
+        problems = dict(sorted({**bad_neighbors, **bad_roles, **paths.errors}.items()))
+        refuse_marked(problems, errors)
+        return cls(paths, roles, neighbors, problems)
 
 
 class _KeySet:
@@ -72,14 +99,12 @@ class AspaIndex:
         errors: OnError,
         snapshot_id: SnapshotId,
     ) -> Verdicts[PathValidity]:
-        check_on_error(errors)
-        if not isinstance(paths, Paths):
-            paths = Paths.parse(paths, errors="mark")
-        roles, bad_roles = _read_roles(role, len(paths))
-        neighbors, bad_neighbors = _read_neighbors(neighbor, len(paths))
-        problems = dict(sorted({**bad_neighbors, **bad_roles, **paths.errors}.items()))
-        refuse_marked(problems, errors)
+        batch = PathBatch.read(paths, role, neighbor, errors)
+        return Verdicts(PathValidity, self.codes(batch), snapshot_id, batch.errors)
 
+    def codes(self, batch: PathBatch) -> NDArray[np.uint8]:
+        """The code of each path's verdict, and `ERROR_CODE` for a marked row."""
+        paths, roles, neighbors, problems = batch
         codes = np.empty(len(paths), np.uint8)
         downstream = roles == _ROLE_CODES[Role.PROVIDER]
         for start in range(0, len(paths), _CHUNK_ROWS):
@@ -91,7 +116,7 @@ class AspaIndex:
         checked = (neighbors != NO_ORIGIN) & (roles != _ROLE_CODES[Role.ROUTE_SERVER])
         codes[(first == 0) | (checked & (first != neighbors))] = INVALID_CODE
         codes[list(problems)] = ERROR_CODE
-        return Verdicts(PathValidity, codes, snapshot_id, problems)
+        return codes
 
     def _check_ramps(
         self, asns: NDArray[np.uint64], offsets: NDArray[np.int64], downstream: NDArray[np.bool_]

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import Dataset, Record
 from rpki_supervisor.model.key_table import RouterKeyTable
-from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.records import RecordClass, record_to_dict
+from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.vrp_table import VrpTable
 
 
@@ -70,6 +72,28 @@ def compare(sources: Mapping[str, Dataset]) -> Comparison:
     return Comparison(
         {source: data.counts() for source, data in sources.items()}, agreed, tuple(disagreements)
     )
+
+
+def plain_comparison(comparison: Comparison, status: Status, limit: int | None) -> dict[str, Any]:
+    """As JSON values, with each source's age, and up to `limit` records for each kind of disagreement."""
+    return {
+        "sources": {
+            id: {"counts": comparison.counts.get(id), "age": source.age, "problem": source.problem}
+            for id, source in status.sources.items()
+        },
+        "agreed": comparison.agreed,
+        "disputed": comparison.disputed,
+        "disagreements": [
+            {
+                "class": part.record_class,
+                "holders": part.holders,
+                "missing": part.missing,
+                "count": len(part.records),
+                "records": [record_to_dict(record) for record in islice(part.records, limit)],
+            }
+            for part in comparison.disagreements
+        ],
+    }
 
 
 def _by_holders(tables: dict[str, Any]) -> dict[tuple[str, ...], Any]:

@@ -7,16 +7,12 @@ from typing import Any
 from rpki_supervisor.model.asns import OriginLike, parse_origin
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.prefixes import PrefixLike, format_prefix, parse_prefix
-from rpki_supervisor.model.records import RecordClass, Vrp
+from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.rov import VrpIndex
 from rpki_supervisor.model.serial import checking
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.verdicts import Validity
-
-
-def vrp_to_dict(vrp: Vrp) -> dict[str, Any]:
-    return {name: getattr(vrp, name) for name in ("prefix", "max_length", "asn", "ta", "expires")}
 
 
 def vrp_from_dict(plain: Mapping[str, Any]) -> Vrp:
@@ -41,7 +37,7 @@ class CoveringVrp:
         return self.asn_matches and self.length_fits
 
     def to_dict(self) -> dict[str, Any]:
-        return vrp_to_dict(self.vrp) | {
+        return record_to_dict(self.vrp) | {
             "matches": self.matches,
             "asn_matches": self.asn_matches,
             "length_fits": self.length_fits,

@@ -9,7 +9,6 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.freshness import utc_text
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.text import printable
@@ -31,11 +31,14 @@ _MAX_TA_LENGTH = 200
 
 
 def json_chunks(
-    records: Dataset, snapshot_id: SnapshotId, now: float, expires_at: float | None
+    records: Dataset, snapshot_id: SnapshotId, generated_at: float | None, expires_at: float | None
 ) -> Iterator[bytes]:
-    """A class that is not supplied has no member, so that a reader does not take it for empty."""
+    """A class that is not supplied has no member, so that a reader does not take it for empty.
+
+    Readers judge age by `buildtime`, so it is the date of the data and never that of the export.
+    """
     metadata = {
-        "buildtime": _timestamp(now),
+        **({} if generated_at is None else {"buildtime": utc_text(generated_at)}),
         "snapshot_id": str(snapshot_id),
         "config_revision": str(snapshot_id.config_revision),
         "snapshot_expires_at": None if expires_at is None else int(expires_at),
@@ -62,10 +65,6 @@ def csv_cell(text: str) -> str:
     out = io.StringIO()
     csv.writer(out).writerow(["'" + line if line.lstrip().startswith(("=", "+", "-", "@")) else line, ""])
     return out.getvalue().removesuffix(",\r\n")
-
-
-def _timestamp(utc: float) -> str:
-    return datetime.fromtimestamp(utc, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _json(value: object) -> bytes:

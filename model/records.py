@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import total_ordering
 from numbers import Integral, Real
-from typing import Final
+from typing import Any, Final
 
 from rpki_supervisor.model.asns import AsnLike, parse_asn
 from rpki_supervisor.model.columns import as_list, shown
@@ -135,6 +135,12 @@ class Aspa:
         _set(self, "customer", parse_asn(customer))
         _set(self, "providers", tuple(sorted(set(map(parse_asn, listed)) - {0})) or (0,))
         _set(self, "expires", _checked_expiry(expires))
+
+
+def record_to_dict(record: Vrp | RouterKey | Aspa) -> dict[str, Any]:
+    """Its fields as JSON values; bytes are in hex."""
+    values = ((name, getattr(record, name)) for name in record.__slots__)
+    return {name: value.hex() if isinstance(value, bytes) else value for name, value in values}
 
 
 def _parse_ski(ski: object) -> bytes:

@@ -46,6 +46,7 @@ class Snapshot:
         source_ids: tuple[str, ...] = (),
         group: str | None = None,
         why_empty: str = "",
+        generated_at: float | None = None,
     ) -> None:
         self._view = view
         self._id = SnapshotId(snapshot_id)
@@ -55,6 +56,7 @@ class Snapshot:
         self._source_ids = source_ids
         self._group = group
         self._why_empty = why_empty
+        self._generated_at = generated_at
         # These three let `validate` be one comparison and one call.
         self._now = clock.now
         self._vrp_deadline = -math.inf if view.records.vrps is None else deadline
@@ -87,6 +89,11 @@ class Snapshot:
     def expires_at(self) -> float | None:
         """When it stops answering, in Unix seconds; `None` is never."""
         return self._expires_at
+
+    @property
+    def generated_at(self) -> float | None:
+        """When its oldest source's data was generated or confirmed, in Unix seconds; `None` if not known."""
+        return self._generated_at
 
     @property
     def expired(self) -> bool:
@@ -179,7 +186,7 @@ class Snapshot:
         if format != "json":
             raise InvalidInputError('the format of an export must be "json" or "csv"')
         self._table(next(iter(self.capabilities), RecordClass.VRPS))
-        return export.json_chunks(self._view.records, self._id, self._clock.wall(), self._expires_at)
+        return export.json_chunks(self._view.records, self._id, self._generated_at, self._expires_at)
 
     def diff(self, other: "Snapshot") -> Delta:
         """What `other` adds to this snapshot and removes from it, in the classes that both have.
@@ -214,20 +221,22 @@ class Snapshot:
             source_ids=self._source_ids,
             group=self._group,
             why_empty=self._why_empty,
+            generated_at=self._generated_at,
         )
 
     def to_bytes(self) -> bytes:
         """The whole snapshot, for another process or machine. The deadline is written as UTC."""
         head = [str(self._id), self._expires_at, list(self._source_ids), self._group, self._why_empty]
-        return pack("snapshot", [*head, self._view.to_plain()])
+        return pack("snapshot", [*head, self._generated_at, self._view.to_plain()])
 
     @classmethod
     def from_bytes(cls, data: bytes, clock: Clock = SYSTEM_CLOCK) -> "Snapshot":
         """The inverse of `to_bytes`. It runs no code and checks what it reads; raises `InvalidInputError`."""
         with checking("snapshot"):
-            name, expires_at, source_ids, group, why_empty, view = expect(unpack("snapshot", data), list)
-            if expires_at is not None and not math.isfinite(expires_at):
-                raise ValueError("the deadline is not a time")
+            parts = expect(unpack("snapshot", data), list)
+            name, expires_at, source_ids, group, why_empty, generated_at, view = parts
+            if not all(time is None or math.isfinite(time) for time in (expires_at, generated_at)):
+                raise ValueError("the deadline or the date is not a time")
             snapshot = cls(
                 View.from_plain(view),
                 SnapshotId.parse(name),
@@ -236,6 +245,7 @@ class Snapshot:
                 source_ids=tuple(expect(source_id, str) for source_id in expect(source_ids, list)),
                 group=None if group is None else expect(group, str),
                 why_empty=expect(why_empty, str),
+                generated_at=generated_at,
             )
         snapshot._expires_at = expires_at
         return snapshot

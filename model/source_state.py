@@ -5,8 +5,10 @@ so it does not matter whether a timer fires late.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Session
 
@@ -60,6 +62,16 @@ class SourceData:
     @property
     def vrp_count(self) -> int:
         return 0 if self.records.vrps is None else len(self.records.vrps)
+
+
+def date_of(parts: Sequence[SourceData], clock: Clock) -> float | None:
+    """When the oldest of `parts` was generated, or confirmed by End of Data (UTC).
+
+    A file that was told never to expire, such as a hand-kept one, does not age the data beside it.
+    """
+    ageing = [data for data in parts if data.deadline < math.inf] or parts
+    dates = (d.document.generation.time if d.document else clock.to_wall(d.received_at) for d in ageing)
+    return min(dates, default=None)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -183,6 +195,19 @@ def with_failure(state: SourceState, reason: str, now: float, *, flush: bool = F
 def with_success(state: SourceState, now: float) -> SourceState:
     """After a poll that found the held document again."""
     return _judged(state, replace(state, failed=False), now) if state.failed else state
+
+
+def with_stored(state: SourceState, stored: SourceState, data: SourceData, now: float) -> SourceState:
+    """A starting source with `data` from before the restart, in no better health than it was then."""
+    after = replace(
+        state,
+        data=data,
+        failed=stored.failed,
+        last_error=stored.last_error,
+        last_error_at=stored.last_error_at,
+        peaks=stored.peaks,
+    )
+    return _judged(stored, after, now)
 
 
 def handed_over(old: SourceState, new: SourceState, until: float, now: float) -> SourceState:

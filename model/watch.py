@@ -3,22 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.asns import NO_ORIGIN
 from rpki_supervisor.model.dataset import Delta
-from rpki_supervisor.model.explain import vrp_from_dict, vrp_to_dict
+from rpki_supervisor.model.explain import vrp_from_dict
 from rpki_supervisor.model.prefixes import BITS, HIGH_MASKS, Prefixes
-from rpki_supervisor.model.records import RecordClass, Vrp
+from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.routes import Routes, refuse_marked
 from rpki_supervisor.model.rov import VrpIndex
 from rpki_supervisor.model.serial import checking
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.verdicts import Validity
 
+Cause = Literal["initial", "data", "expiry", "failover", "config"]
 NO_DATA_CODE = 255
 _VERDICTS: dict[int, Validity | None] = {**dict(enumerate(Validity)), NO_DATA_CODE: None}
 _CHUNK_ROWS = 4096
@@ -48,8 +50,8 @@ class RouteChange:
             "origin": self.origin,
             "before": None if self.before is None else self.before.value,
             "after": None if self.after is None else self.after.value,
-            "added": list(map(vrp_to_dict, self.added)),
-            "removed": list(map(vrp_to_dict, self.removed)),
+            "added": list(map(record_to_dict, self.added)),
+            "removed": list(map(record_to_dict, self.removed)),
         }
 
     @classmethod
@@ -105,6 +107,20 @@ class RouteChanges:
 
     def __repr__(self) -> str:
         return f"<RouteChanges of {len(self):,}>"
+
+
+@dataclass(frozen=True, slots=True)
+class RouteEvent:
+    """The watched routes whose verdict one step changed. Iterating it gives each `RouteChange`."""
+
+    cause: Cause
+    snapshot_id: SnapshotId
+    has_data: bool
+    """False from the loss of data to its return. Meanwhile every verdict is `None`."""
+    changes: RouteChanges
+
+    def __iter__(self) -> Iterator[RouteChange]:
+        return iter(self.changes)
 
 
 class WatchedRoutes:

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from rpki_supervisor._archive import load_snapshot
     from rpki_supervisor._client import Client
     from rpki_supervisor._face import CurrentConfig
-    from rpki_supervisor._route_watch import RouteEvent, RouteWatch
+    from rpki_supervisor._route_watch import RouteWatch
     from rpki_supervisor._subscription import Subscription
     from rpki_supervisor._supervisor import Supervisor
     from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
@@ -54,8 +54,10 @@ if TYPE_CHECKING:
     from rpki_supervisor.model.snapshot import Snapshot
     from rpki_supervisor.model.status import GroupStatus, SourceStatus, Status
     from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
-    from rpki_supervisor.model.watch import RouteChange, RouteChanges
+    from rpki_supervisor.model.watch import RouteChange, RouteChanges, RouteEvent
     from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.remote.shared import SharedSnapshotClient
+    from rpki_supervisor.store.backend import StoreBackend
     from rpki_supervisor.transports.custom import ConnectedTransport, TransportFactory
 
 __all__ = [
@@ -109,6 +111,7 @@ __all__ = [
     "Rule",
     "Secret",
     "ServiceConfig",
+    "SharedSnapshotClient",
     "Slurm",
     "Snapshot",
     "SnapshotEvent",
@@ -118,6 +121,7 @@ __all__ = [
     "Ssh",
     "SshCredentials",
     "Status",
+    "StoreBackend",
     "Subscription",
     "Supervisor",
     "Tls",
@@ -136,7 +140,7 @@ _MODULES = {
     "_archive": ("load_snapshot",),
     "_client": ("Client",),
     "_face": ("CurrentConfig",),
-    "_route_watch": ("RouteEvent", "RouteWatch"),
+    "_route_watch": ("RouteWatch",),
     "_subscription": ("Subscription",),
     "_supervisor": ("Supervisor",),
     "actors.changes": ("ApplyConfig", "ConfigReceipt"),
@@ -183,8 +187,10 @@ _MODULES = {
     "model.snapshot": ("Snapshot",),
     "model.status": ("GroupStatus", "SourceStatus", "Status"),
     "model.verdicts": ("PathValidity", "Validity", "Verdicts"),
-    "model.watch": ("RouteChange", "RouteChanges"),
+    "model.watch": ("RouteChange", "RouteChanges", "RouteEvent"),
     "readers.document": ("JsonReader",),
+    "remote.shared": ("SharedSnapshotClient",),
+    "store.backend": ("StoreBackend",),
     "transports.custom": ("ConnectedTransport", "TransportFactory"),
 }
 

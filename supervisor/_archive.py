@@ -6,7 +6,6 @@ import os
 from datetime import datetime
 
 from rpki_supervisor.config.schema import Limits
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
@@ -14,6 +13,7 @@ from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.document import read_document
+from rpki_supervisor.readers.result import Document
 from rpki_supervisor.readers.times import parse_time
 from rpki_supervisor.transports.fetch import Budget, read_file
 
@@ -33,15 +33,21 @@ def load_snapshot(
     `ResourceLimitError` past `limits`.
     """
     moment = None if as_of is None else parse_time(as_of)
-    records = _read(path, limits or Limits())
+    document = _read(path, limits or Limits())
+    records = document.records
     if moment is not None:
         records = records.without_expired(moment)
     revision = ConfigRevision("archive", hashlib.sha256(records.to_bytes()).hexdigest()[:16], 1)
     source = os.path.basename(path)
-    return Snapshot(build_view([records], None), SnapshotId.of(revision, 1), source_ids=(source,))
+    return Snapshot(
+        build_view([records], None),
+        SnapshotId.of(revision, 1),
+        source_ids=(source,),
+        generated_at=document.generated_at,
+    )
 
 
-def _read(path: str | os.PathLike[str], limits: Limits) -> Dataset:
+def _read(path: str | os.PathLike[str], limits: Limits) -> Document:
     name, max_bytes = printable(os.fspath(path)), limits.max_document_bytes
     try:
         data = decompress(read_file(path, Budget(max_bytes)).data, max_bytes=max_bytes)
@@ -51,4 +57,4 @@ def _read(path: str | os.PathLike[str], limits: Limits) -> Dataset:
     if document.skipped:
         problems = "; ".join(document.problems)
         logger.warning("%s: skipped %d malformed records: %s", name, document.skipped, problems)
-    return document.records
+    return document

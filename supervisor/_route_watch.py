@@ -1,23 +1,19 @@
 """Following the verdicts of a list of routes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Follower
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.subscriptions import Step
 from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.events import Reason
-from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.watch import RouteChange, RouteChanges, WatchedRoutes
+from rpki_supervisor.model.watch import Cause, RouteEvent, WatchedRoutes
 
 if TYPE_CHECKING:
     import asyncio
 
-Cause = Literal["initial", "data", "expiry", "failover", "config"]
 _CAUSES: dict[Reason, Cause] = {
     Reason.DATA_CHANGED: "data",
     Reason.RENEWED: "data",
@@ -25,20 +21,6 @@ _CAUSES: dict[Reason, Cause] = {
     Reason.FAILOVER: "failover",
     Reason.CONFIGURATION_CHANGED: "config",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class RouteEvent:
-    """The watched routes whose verdict one step changed. Iterating it gives each `RouteChange`."""
-
-    cause: Cause
-    snapshot_id: SnapshotId
-    has_data: bool
-    """False from the loss of data to its return. Meanwhile every verdict is `None`."""
-    changes: RouteChanges
-
-    def __iter__(self) -> Iterator[RouteChange]:
-        return iter(self.changes)
 
 
 class RouteWatch(Follower[RouteEvent]):

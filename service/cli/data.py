@@ -175,7 +175,9 @@ def _at_time(data: Data, utc: float) -> Data:
     old = data.snapshot
     view = build_view([part.without_expired(utc) for part in old.view.inputs], old.view.slurm, [old.view])
     return Data(
-        Snapshot(view, old.snapshot_id, source_ids=old.source_ids, group=old.group),
+        Snapshot(
+            view, old.snapshot_id, source_ids=old.source_ids, group=old.group, generated_at=old.generated_at
+        ),
         replace(data.status, counts=view.records.counts()),
         {id: records.without_expired(utc) for id, records in data.by_source.items()},
     )

@@ -103,6 +103,7 @@ def compare(
 ) -> None:
     """Show where the sources disagree."""
     from rpki_supervisor.model.compare import compare as compare_sources
+    from rpki_supervisor.model.compare import plain_comparison
     from rpki_supervisor.service.cli import views
     from rpki_supervisor.service.cli.data import cause, load_data
 
@@ -118,7 +119,7 @@ def compare(
         output.warn(line)
     comparison = compare_sources(data.by_source)
     if as_json:
-        output.write_json(views.plain_comparison(comparison, data.status, limit))
+        output.write_json(plain_comparison(comparison, data.status, limit))
     else:
         views.show_comparison(comparison, data.status, 10 if limit is None else limit)
 

@@ -1,6 +1,5 @@
 """Answers laid out for a person."""
 
-from dataclasses import asdict
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -103,33 +102,6 @@ def show_comparison(comparison: Comparison, status: Status, limit: int) -> None:
         if len(part.records) > limit:
             parts.append(text(f"  and {len(part.records) - limit:,} more (--limit)", style="dim"))
     show(*parts)
-
-
-def plain_comparison(comparison: Comparison, status: Status, limit: int | None) -> dict[str, Any]:
-    return {
-        "sources": {
-            id: {"counts": comparison.counts.get(id), "age": source.age, "problem": source.problem}
-            for id, source in status.sources.items()
-        },
-        "agreed": comparison.agreed,
-        "disputed": comparison.disputed,
-        "disagreements": [
-            {
-                "class": part.record_class,
-                "holders": part.holders,
-                "missing": part.missing,
-                "count": len(part.records),
-                "records": [_plain_record(record) for record in islice(part.records, limit)],
-            }
-            for part in comparison.disagreements
-        ],
-    }
-
-
-def _plain_record(record: Any) -> dict[str, Any]:
-    return {
-        name: value.hex() if isinstance(value, bytes) else value for name, value in asdict(record).items()
-    }
 
 
 def _record_text(record: object) -> str:

@@ -29,8 +29,10 @@ def test_our_readers_get_everything_back(records):
         assert in_full(read_back(snapshot.export("csv").encode()).records) == in_full(records.only(["vrps"]))
 
 
-def test_the_metadata_says_when_and_from_which_config():
-    text = snapshot_of([], clock=ManualClock(wall=1_767_225_600), deadline=60).export()
+def test_the_metadata_gives_the_date_of_the_data_and_the_config():
+    text = snapshot_of(
+        [], clock=ManualClock(wall=1_767_225_640), deadline=20, generated_at=1_767_225_600
+    ).export()
     metadata = json.loads(text)["metadata"]
     assert (metadata["buildtime"], metadata["config_revision"]) == ("2026-01-01T00:00:00Z", "store-epoch-3")
     assert read_back(text.encode()).generated_at == metadata["snapshot_expires_at"] - 60 == 1_767_225_600
