@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import Dataset, Record
@@ -89,7 +89,7 @@ def plain_comparison(comparison: Comparison, status: Status, limit: int | None) 
                 "holders": part.holders,
                 "missing": part.missing,
                 "count": len(part.records),
-                "records": [record_to_dict(record) for record in islice(part.records, limit)],
+                "records": list(map(record_to_dict, islice(cast(Any, part.records), limit))),
             }
             for part in comparison.disagreements
         ],

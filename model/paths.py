@@ -61,6 +61,15 @@ def parse_path(path: object, local_asn: int | None = None) -> AsPath:
     return AsPath(tuple(asn for asn, _ in groupby(asns)), origin, flaw)
 
 
+def path_text(path: object) -> str:
+    """Text that reads as `path` does. Raises `InvalidInputError`."""
+    if isinstance(path, Iterator):
+        path = list(path)
+    parse_path(path)
+    # The members of a set or a confederation segment play no part in any verdict.
+    return " ".join(str(s) if isinstance(s, int) else f"{s[0]}0{s[1]}" for s in _segments(path))
+
+
 def _segments(path: object) -> Iterator[int | str]:
     """Each AS number of a sequence, and the brackets of each other segment."""
     if not isinstance(path, Iterable) or isinstance(path, bytes | bytearray | Set | Mapping):

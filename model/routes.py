@@ -52,6 +52,16 @@ class Routes:
         return cls(parsed, asns, marked)
 
     @classmethod
+    def of(cls, prefixes: "Routes | Column", origins: Column | None, errors: OnError = "raise") -> "Routes":
+        """From the arguments of a batch query: two columns as for `parse`, or `Routes` and no origins."""
+        check_on_error(errors)
+        if origins is not None and not isinstance(prefixes, Routes):
+            return cls.parse(prefixes, origins, errors)
+        if origins is None and isinstance(prefixes, Routes):
+            return prefixes
+        raise InvalidInputError("give either Routes, or prefixes and origins")
+
+    @classmethod
     def from_arrays(cls, addresses: ArrayLike, lengths: ArrayLike, origins: Column) -> "Routes":
         """From numbers. `addresses` is n integers for IPv4; for IPv6 it is u64[n, 2] (high, low).
 

@@ -10,6 +10,7 @@ from rpki_supervisor.model.errors import (
     ResyncRequired,
     RpkiError,
     SnapshotGone,
+    TransportError,
 )
 from rpki_supervisor.model.text import printable
 
@@ -18,6 +19,10 @@ class BodyTooLarge(ResourceLimitError):
     """A request is larger than the server takes. Smaller ones would be answered."""
 
     code = "body_too_large"
+
+
+class ServerUnavailable(DataUnavailableError, TransportError):
+    """The server gave no answer, so code that is ready for a lack of data is ready for this too."""
 
 
 _STATUSES: dict[type[RpkiError], int] = {

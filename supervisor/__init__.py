@@ -56,6 +56,8 @@ if TYPE_CHECKING:
     from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
     from rpki_supervisor.model.watch import RouteChange, RouteChanges, RouteEvent
     from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.remote.http_client import RemoteClient
+    from rpki_supervisor.remote.http_watch import RemoteRouteWatch
     from rpki_supervisor.remote.shared import SharedSnapshotClient
     from rpki_supervisor.store.backend import StoreBackend
     from rpki_supervisor.transports.custom import ConnectedTransport, TransportFactory
@@ -96,6 +98,8 @@ __all__ = [
     "PersistenceError",
     "Reason",
     "RecordClass",
+    "RemoteClient",
+    "RemoteRouteWatch",
     "ResourceLimitError",
     "ResyncRequired",
     "Role",
@@ -189,6 +193,8 @@ _MODULES = {
     "model.verdicts": ("PathValidity", "Validity", "Verdicts"),
     "model.watch": ("RouteChange", "RouteChanges", "RouteEvent"),
     "readers.document": ("JsonReader",),
+    "remote.http_client": ("RemoteClient",),
+    "remote.http_watch": ("RemoteRouteWatch",),
     "remote.shared": ("SharedSnapshotClient",),
     "store.backend": ("StoreBackend",),
     "transports.custom": ("ConnectedTransport", "TransportFactory"),

@@ -11,7 +11,7 @@ from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.model.asns import OriginLike
 from rpki_supervisor.model.columns import Column
-from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.revision import ConfigRevision
@@ -75,11 +75,7 @@ class Face(Queries):
 
         Only the routes that a change covers are checked again. Raises `InvalidInputError` for a bad row.
         """
-        if origins is not None and not isinstance(prefixes, Routes):
-            return RouteWatch(self._runtime, Routes.parse(prefixes, origins))
-        if origins is None and isinstance(prefixes, Routes):
-            return RouteWatch(self._runtime, prefixes)
-        raise InvalidInputError("give either Routes, or prefixes and origins")
+        return RouteWatch(self._runtime, Routes.of(prefixes, origins))
 
     def _readiness(
         self, timeout: float | None, required: Iterable[str] | None, source: str | None

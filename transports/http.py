@@ -65,7 +65,7 @@ def get(source: JsonSource, validators: Validators | None, budget: Budget) -> Fe
     try:
         return _follow(source, validators, budget)
     except (OSError, ValueError, http.client.HTTPException, exceptions.HTTPError) as error:
-        cause = _cause(error)
+        cause = cause_of(error)
     # Raised out here, so that the original is not even its context.
     raise TransportError(f"HTTP request failed: {cause}")
 
@@ -201,10 +201,10 @@ def _refusal(status: int, abroad: Url | None) -> TransportError:
     return TransportError(f"redirected to {origin}, which gets no credentials from us and answered {answer}")
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     inner = next((part for part in error.args if isinstance(part, BaseException)), None)
     if inner is not None:
-        return _cause(inner)
+        return cause_of(inner)
     if isinstance(error, http.client.IncompleteRead):
         return "the response is truncated"
     if isinstance(error, http.client.RemoteDisconnected):

@@ -1,6 +1,6 @@
 """The read-only HTTP API and its metrics. They need the extra `http`, and import it when first used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -8,8 +8,13 @@ from rpki_supervisor.model.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+    from prometheus_client.registry import Collector
 
     from rpki_supervisor._face import Face
+
+
+_MAX_BODY_BYTES = 64 * 2**20
+_NORMAL_LAG = 3600.0
 
 
 def require_extra(*modules: str) -> None:
@@ -21,14 +26,43 @@ def require_extra(*modules: str) -> None:
         )
 
 
-def create_app(supervisor: "Face | Callable[[], Face]", *, max_body_bytes: int = 64 * 2**20) -> "FastAPI":
+def create_app(
+    supervisor: "Face | Callable[[], Face]",
+    *,
+    max_body_bytes: int = _MAX_BODY_BYTES,
+    normal_lag: float = _NORMAL_LAG,
+) -> "FastAPI":
     """The API as an ASGI application for asyncio, which a host may mount under any path.
 
     `supervisor` is a `Supervisor`, a `Client` (which may be opened later), or a function that gives the
     one to answer from. The application neither starts nor closes it, and needs no lifespan.
+    `normal_lag` is as for `metrics_collector`.
     Raises `ConfigurationError` without the extra `http`.
     """
     require_extra("fastapi", "prometheus_client")
     from rpki_supervisor.service.http.app import build_app
+    from rpki_supervisor.service.http.backend import Backend
 
-    return build_app(supervisor, max_body_bytes)
+    metrics = metrics_collector(supervisor, normal_lag=normal_lag)
+    return build_app(Backend(_getter(supervisor), max_body_bytes, metrics))
+
+
+def metrics_collector(
+    supervisor: "Face | Callable[[], Face]",
+    *,
+    normal_lag: float = _NORMAL_LAG,
+    labels: Mapping[str, str] | None = None,
+) -> "Collector":
+    """The metrics, for a host's own registry: `REGISTRY.register(metrics_collector(supervisor))`.
+
+    A record counts as disputed once the sources have differed on it for `normal_lag` seconds. `labels` go on
+    every sample. A closed supervisor is `up 0`. Raises `ConfigurationError` without the extra `http`.
+    """
+    require_extra("prometheus_client")
+    from rpki_supervisor.service.http.metrics import SupervisorCollector
+
+    return SupervisorCollector(_getter(supervisor), normal_lag, labels or {})
+
+
+def _getter(supervisor: "Face | Callable[[], Face]") -> "Callable[[], Face]":
+    return supervisor if callable(supervisor) else lambda: supervisor

@@ -1,6 +1,5 @@
 """The application: its groups of routes, and every error as one kind of JSON."""
 
-from collections.abc import Callable
 from http import HTTPStatus
 
 from fastapi import FastAPI
@@ -9,15 +8,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rpki_supervisor._face import Face
 from rpki_supervisor.model.errors import InvalidInputError, RpkiError
-from rpki_supervisor.service.http import query_routes, state_routes
+from rpki_supervisor.service.http import (
+    query_routes,
+    record_routes,
+    routinator_routes,
+    state_routes,
+    watch_routes,
+)
 from rpki_supervisor.service.http.backend import Backend
+from rpki_supervisor.service.http.openapi import DescribedApp
 from rpki_supervisor.service.http.replies import error_reply, json_reply
 
 
-def build_app(supervisor: Face | Callable[[], Face], max_body_bytes: int) -> FastAPI:
-    app = FastAPI(
+def build_app(backend: Backend) -> FastAPI:
+    app = DescribedApp(
         title="rpki-supervisor",
         version="1",
         summary="Route origin and AS path validation, records and status. Nothing here changes anything.",
@@ -31,8 +36,8 @@ def build_app(supervisor: Face | Callable[[], Face], max_body_bytes: int) -> Fas
             HTTPException: _no_such_route,
         },
     )
-    app.state.backend = Backend(supervisor, max_body_bytes)
-    for module in (query_routes, state_routes):
+    app.state.backend = backend
+    for module in (query_routes, routinator_routes, record_routes, watch_routes, state_routes):
         app.include_router(module.router)
     return app
 

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect, Request
 
 from rpki_supervisor._face import Face
@@ -25,8 +27,11 @@ WATCHES = 32
 
 
 class Backend:
-    def __init__(self, supervisor: Face | Callable[[], Face], max_body_bytes: int) -> None:
-        self.face: Callable[[], Face] = (lambda: supervisor) if isinstance(supervisor, Face) else supervisor
+    def __init__(self, face: Callable[[], Face], max_body_bytes: int, metrics: Collector) -> None:
+        self.face = face
+        self.registry = CollectorRegistry()
+        self.registry.register(metrics)
+        self.registry.register(ProcessCollector(registry=None))
         self.max_body_bytes = max_body_bytes
         self.large = Lane("large requests", LARGE_AT_ONCE, LARGE_WAITING)
         self.watches = Lane("route watches", WATCHES)

@@ -1,7 +1,7 @@
 """The kinds of reply: JSON, errors, conditional and streamed."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.model.watch import RouteChanges
 from rpki_supervisor.remote.http_errors import error_to_dict, status_of
 
 JSON = "application/json"
-BINARY = "application/vnd.msgpack"
 
 STALL_SECONDS = 60.0
 """How long a client may take to accept one piece of a streamed reply."""
@@ -39,6 +39,17 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
 def error_reply(error: RpkiError) -> Response:
     status = status_of(error)
     return json_reply(error_to_dict(error), status, {"retry-after": "1"} if status in (429, 503) else None)
+
+
+def changes_json(head: Mapping[str, Any], changes: RouteChanges) -> Iterator[bytes]:
+    """One line of JSON in pieces: the members of `head`, and `changes`."""
+    piece = bytearray(encode_json(head)[:-1] + b',"changes":[')
+    for number, change in enumerate(changes):
+        piece += b"," * (number > 0) + encode_json(change.to_dict())
+        if len(piece) >= _PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece + b"]}\n")
 
 
 def not_modified(request: Request, etag: str) -> Response | None:

@@ -11,6 +11,8 @@ from starlette.responses import Response
 
 from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.remote.http_wire import BINARY
+from rpki_supervisor.service.http.openapi import error_responses
 
 Token = Annotated[
     str | None,
@@ -39,4 +41,11 @@ class _StrictRoute(APIRoute):
 
 
 def new_router(tag: str) -> APIRouter:
-    return APIRouter(route_class=_StrictRoute, tags=[tag])
+    return APIRouter(
+        route_class=_StrictRoute, default_response_class=Response, tags=[tag], responses=error_responses()
+    )
+
+
+def is_binary(request: Request) -> bool:
+    """Any other body is read as JSON, since curl calls what it sends a form."""
+    return request.headers.get("content-type") == BINARY

@@ -1,8 +1,9 @@
-"""Status, liveness and readiness."""
+"""Status, liveness, readiness and metrics."""
 
 from typing import Annotated, Any
 
 from fastapi import Query
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -10,7 +11,8 @@ from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.service.http.backend import backend_of
-from rpki_supervisor.service.http.replies import json_reply
+from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http.replies import json_reply, reply
 from rpki_supervisor.service.http.routing import new_router
 
 router = new_router("state")
@@ -21,20 +23,22 @@ def public_status(status: Status) -> dict[str, Any]:
     return status.to_dict()
 
 
-@router.get("/api/v1/status")
+@router.get("/api/v1/status", **documented(Status))
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
     return json_reply(public_status(backend_of(request).face().get_status()))
 
 
-@router.get("/healthz")
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz", **documented())
 async def liveness(request: Request) -> Response:
     """200 while the supervisor runs, with or without data."""
     backend_of(request).runtime.board.read()
     return json_reply({"live": True})
 
 
-@router.get("/readyz")
+@router.head("/readyz", include_in_schema=False)
+@router.get("/readyz", **documented())
 async def readiness(
     request: Request,
     required: Annotated[
@@ -52,3 +56,12 @@ async def readiness(
         what = "no group has the required data" if source is None else f"source {source} is not ready"
         raise DataUnavailableError(f"{what}: {face.get_status().describe_sources()}")
     return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
+
+
+@router.get("/metrics", **documented(media=["text/plain"]))
+async def metrics(request: Request) -> Response:
+    """For Prometheus. It answers without data too."""
+    backend = backend_of(request)
+    return reply(
+        await backend.side_threads.run(lambda: generate_latest(backend.registry)), CONTENT_TYPE_LATEST
+    )

@@ -1,0 +1,98 @@
+"""The reading end of a route watch over HTTP."""
+
+import queue
+import threading
+from contextlib import suppress
+from typing import Self
+
+import msgpack
+from urllib3 import BaseHTTPResponse
+from urllib3.exceptions import HTTPError
+
+from rpki_supervisor.model.errors import ClosedError, ResyncRequired, RpkiError
+from rpki_supervisor.model.routes import Routes
+from rpki_supervisor.model.watch import RouteEvent
+from rpki_supervisor.remote.http_errors import error_from_dict
+from rpki_supervisor.remote.http_wire import event_from_plain
+
+
+class RemoteRouteWatch:
+    """As `RouteWatch`, for `with` and `for`. It is for one reader at a time, and holds a connection.
+
+    A loop ends when this object or its client is closed. If the connection is lost, the server stops or
+    the reader falls too far behind, it raises `ResyncRequired`: watch again.
+    """
+
+    def __init__(self, response: BaseHTTPResponse, routes: Routes) -> None:
+        self._response, self._routes = response, routes
+        self._events: queue.SimpleQueue[RouteEvent | RpkiError] = queue.SimpleQueue()
+        self._room = threading.Semaphore(16)
+        """Events that are not taken back up to the server, whose limits then apply."""
+        self._closed = False
+        self._reader = threading.Thread(target=self._read, name="rpki-remote-watch", daemon=True)
+        self._reader.start()
+
+    def get(self, timeout: float | None = None) -> RouteEvent:
+        """Block for the next event. Raises `TimeoutError`, `ResyncRequired` or `ClosedError`."""
+        try:
+            found = None if self._closed else self._events.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError(f"nothing happened within {timeout:g} s") from None
+        if found is None or self._closed:
+            raise ClosedError("the subscription is closed")
+        if isinstance(found, RpkiError):
+            self._events.put(found)
+            raise found.with_traceback(None)
+        self._room.release()
+        return found
+
+    def close(self) -> None:
+        """Drop the connection, and wake the reader. Any thread may call it."""
+        self._closed = True
+        self._room.release()
+        with suppress(OSError, ValueError, RuntimeError):  # it has ended already
+            self._response.shutdown()
+        self._reader.join()
+
+    def _read(self) -> None:
+        why = "the connection was lost"
+        try:
+            why = self._forward() or why
+        except (HTTPError, OSError):
+            pass
+        except (ValueError, msgpack.UnpackException):
+            why = "the server sent something that is no event"
+        finally:
+            self._response.close()
+            self._response.release_conn()
+            self._events.put(ResyncRequired(f"the watch has ended: {why}"))
+
+    def _forward(self) -> str | None:
+        """Returns the server's reason, if it gave one."""
+        messages = msgpack.Unpacker(max_buffer_size=2**31 - 1)
+        while data := self._response.read1(2**20):
+            messages.feed(data)
+            for message in messages:
+                if (error := error_from_dict(message)) is not None:
+                    return str(error)
+                if message is not None:
+                    self._room.acquire()
+                    if self._closed:
+                        return None
+                    self._events.put(event_from_plain(message, self._routes))
+        return None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> RouteEvent:
+        try:
+            return self.get()
+        except ClosedError:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

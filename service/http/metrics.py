@@ -1,0 +1,113 @@
+"""A supervisor's status as Prometheus metrics."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from rpki_supervisor._face import Face
+from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.model.status import SourceCondition, SourceStatus, Status
+from rpki_supervisor.service.http.disagreement import LastingDisagreement, data_by_source
+
+Samples = Iterable[tuple[Mapping[str, Any], float | None]]
+
+_OF_EACH_SOURCE: tuple[tuple[str, str, Callable[[SourceStatus], float | None]], ...] = (
+    ("healthy", "1 if the source is healthy.", lambda s: s.healthy),
+    ("age_seconds", "Since its last End of Data, or since its document was generated.", lambda s: s.age),
+    ("time_left_seconds", "Until its data expires.", lambda s: _time_left(s.time_left, s.usable)),
+    ("skipped_records", "Malformed records in its document.", lambda s: s.skipped),
+    ("updates_total", "Complete updates.", lambda s: s.updates),
+    ("errors_total", "Failed attempts.", lambda s: s.errors),
+    (
+        "large_withdrawals_total",
+        "Updates that took 1,000 VRPs and 1% or more.",
+        lambda s: s.large_withdrawals,
+    ),
+)
+
+
+class SupervisorCollector(Collector):
+    """Reads the status at each scrape, and runs no thread. Made by `metrics_collector`."""
+
+    def __init__(self, face: Callable[[], Face], lag: float, labels: Mapping[str, str]) -> None:
+        self._face, self._lag, self._labels = face, lag, dict(labels)
+        self._disagreement = LastingDisagreement(lag)
+
+    def describe(self) -> list[Metric]:
+        """Nothing, so that it can be registered before its `Client` is opened."""
+        return []
+
+    def collect(self) -> list[Metric]:
+        try:
+            runtime = self._face()._runtime
+            status, state, now = runtime.status(), runtime.current(), runtime.context.clock.now()
+        except ClosedError:  # the host's other metrics must still be scraped
+            return [self._metric(*row) for row in _life(up=False, ready=False, healthy=False)]
+        lasting = self._disagreement.look(data_by_source(state, now), now)
+        rows = [*_overall(status), *_groups(status), *_sources(status), *_disputes(lasting, self._lag)]
+        return [self._metric(*row) for row in rows]
+
+    def _metric(self, name: str, text: str, samples: Samples) -> Metric:
+        name = f"rpki_supervisor_{name}"
+        metric = Metric(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
+        for labels, value in samples:
+            if value is not None:
+                metric.add_sample(name, self._labels | {k: str(v) for k, v in labels.items()}, float(value))
+        return metric
+
+
+Rows = Iterator[tuple[str, str, Samples]]
+
+
+def _time_left(seconds: float | None, usable: bool) -> float:
+    """Always a number, so that an alert on it keeps firing once the data is gone."""
+    return 0 if not usable else math.inf if seconds is None else max(seconds, 0)
+
+
+def _life(*, up: bool, ready: bool, healthy: bool) -> Rows:
+    yield "up", "1 while the supervisor runs.", [({}, up)]
+    yield "ready", "1 while queries are answered.", [({}, ready)]
+    yield "healthy", "1 while the active group is healthy.", [({}, healthy)]
+
+
+def _overall(status: Status) -> Rows:
+    yield from _life(up=True, ready=status.ready, healthy=status.healthy)
+    left = None if status.deadline is None else status.deadline - status.time
+    current, persisted = status.config_revision, status.persisted_revision
+    # A revision of an earlier start has no order with ours: none of ours is stored yet.
+    stored = None if persisted is None else persisted.revision * (persisted.epoch == current.epoch)
+    yield "records", "Records that answer.", [({"class": name}, n) for name, n in status.counts.items()]
+    yield "time_left_seconds", "Until the snapshot expires.", [({}, _time_left(left, status.ready))]
+    yield "config_revision", "The revision in effect.", [({}, current.revision)]
+    yield "persisted_revision", "The newest revision of this start that is stored.", [({}, stored)]
+    yield "failovers_total", "Changes of the active group, failbacks included.", [({}, status.failovers)]
+    yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
+    yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]
+    yield "routers", "Routers connected to the RTR server.", [({}, len(status.routers))]
+
+
+def _groups(status: Status) -> Rows:
+    groups = [({"group": id}, group) for id, group in status.groups.items()]
+    yield "group_active", "1 if the group answers.", [(at, g.id == status.active_group) for at, g in groups]
+    yield "group_usable", "1 if the group could answer.", [(at, g.usable) for at, g in groups]
+    yield "group_healthy", "1 if the group is healthy.", [(at, g.healthy) for at, g in groups]
+
+
+def _sources(status: Status) -> Rows:
+    sources = [({"source": id, "group": s.group}, s) for id, s in status.sources.items()]
+    states = [(at | {"state": x}, s.state == x) for at, s in sources for x in get_args(SourceCondition)]
+    counts = [(at | {"class": name}, n) for at, s in sources for name, n in s.counts.items()]
+    yield "source_state", "1 for the state that the source is in.", states
+    yield "source_records", "Its unexpired records, before SLURM.", counts
+    for name, text, read in _OF_EACH_SOURCE:
+        yield f"source_{name}", text, [(at, read(source)) for at, source in sources]
+
+
+def _disputes(lasting: Mapping[tuple[str | None, Any], int], lag: float) -> Rows:
+    anywhere = [({"class": name}, n) for (id, name), n in lasting.items() if id is None]
+    each = [({"source": id, "class": name}, n) for (id, name), n in lasting.items() if id is not None]
+    yield "disputed_records", f"Records on which the sources have differed for over {lag:g} s.", anywhere
+    yield "source_lacking_records", f"Records of other sources that it has lacked for over {lag:g} s.", each
