@@ -72,6 +72,10 @@ def _rtr_source(url: SplitResult, port: int | None) -> RtrSource:
     own, inner = _parameters(url.query, transport)
     login = {"username": url.username, "password": url.password}
     inner |= {name: unquote(value) for name, value in login.items() if value}
+    if transport is Ssh and not inner.keys() & {"known_hosts", "host_keys"}:
+        raise _refusal(
+            "the host is always verified: add ?known_hosts=FILE or ?host_keys=SHA256:...", "known_hosts"
+        )
     if transport:
         own[transport.__name__.lower()] = transport(**inner)
     return RtrSource(id="new", host=(url.hostname or "").replace("%25", "%"), port=port, **own)

@@ -34,10 +34,16 @@ _MIB, _GIB = 2**20, 2**30
 class Group(Section):
     """Sources whose records are used together. One group answers at a time; the others stand by."""
 
-    id: v.Id = setting(Effect.REGROUP, "Names the group in status and logs.", form=Form.ID)
-    priority: v.Whole = setting(Effect.REGROUP, "The healthy group with the lowest number answers.")
+    id: v.Id = setting(Effect.REGROUP, "Names the group in status and logs.", form=Form.ID, kw_only=False)
+    priority: v.Whole = setting(
+        Effect.REGROUP, "The healthy group with the lowest number answers.", kw_only=False
+    )
     sources: tuple[Annotated[Source, v.instance_of(RtrSource, JsonSource)], ...] = setting(
-        Effect.REGROUP, "The group's view is the union of these.", default=(), form=Form.MEMBERS
+        Effect.REGROUP,
+        "The group's view is the union of these.",
+        default=(),
+        form=Form.MEMBERS,
+        kw_only=False,
     )
     failback_delay: v.Delay = setting(
         Effect.REGROUP, "Seconds that the group must be healthy before it takes over again.", default=60.0
@@ -79,10 +85,17 @@ class Persistence(Section):
         Effect.RESTART,
         "If the store cannot be opened, `best_effort` reports it in status and `required` stops the start.",
         default="best_effort",
+        kw_only=False,
     )
-    flush_timeout: v.Seconds = setting(Effect.TIMEOUTS, "Seconds that `flush` waits.", default=30.0)
+    flush_timeout: v.Seconds = setting(
+        Effect.TIMEOUTS, "Seconds that `flush` waits.", default=30.0, kw_only=False
+    )
     backend: Any = setting(
-        Effect.RESTART, "A store of your own, in place of SQLite.", default=None, form=Form.INJECTED
+        Effect.RESTART,
+        "A store of your own, in place of SQLite.",
+        default=None,
+        form=Form.INJECTED,
+        kw_only=False,
     )
 
 
@@ -91,7 +104,11 @@ class ClientConfig(Section):
     """All that a supervisor is told. The order of groups and sources does not count, in `==` either."""
 
     groups: tuple[Annotated[Group, v.instance_of(Group)], ...] = setting(
-        Effect.REGROUP, "The groups of sources. There may be none.", default=(), form=Form.MEMBERS
+        Effect.REGROUP,
+        "The groups of sources. There may be none.",
+        default=(),
+        form=Form.MEMBERS,
+        kw_only=False,
     )
     required: frozenset[RecordClass] = setting(
         Effect.DEFAULTS,

@@ -8,6 +8,7 @@ from enum import Enum, StrEnum, auto
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar, cast, dataclass_transform
 
+import numpy as np
 import pydantic.dataclasses
 from pydantic_core import ErrorDetails, ValidationError
 
@@ -127,12 +128,17 @@ def _problem(cls: type, error: ErrorDetails) -> Problem:
         case "unexpected_keyword_argument":
             return Problem(path, unknown_name(path[-1], settings_of(cls)))
         case "unexpected_positional_argument":
-            return Problem((), "takes its settings by keyword")
+            return Problem((), "has too many positional arguments; name the settings")
         case "missing":
             return Problem(path, "is required")
         case "tuple_type" | "frozen_set_type":
             return Problem(path, "should be a list")
     return Problem(path, error["msg"].removeprefix("Value error, ").removeprefix("Input "))
+
+
+def _native(value: object) -> object:
+    """A cell of a data frame is as good as the number or text in it."""
+    return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
 
 
 _built: set[type] = set()
@@ -149,7 +155,7 @@ class _Checked(type):
                 pydantic.dataclasses.rebuild_dataclass(cast(Any, cls))
                 _built.add(cls)
         try:
-            made = super().__call__(*args, **fields)
+            made = super().__call__(*map(_native, args), **{k: _native(v) for k, v in fields.items()})
             problems = list(made._problems())
         except ValidationError as error:
             problems = [_problem(cls, details) for details in error.errors()]
@@ -159,7 +165,7 @@ class _Checked(type):
         name = fields.get("id")
         named = isinstance(name, str) and all(problem.path != ("id",) for problem in problems)
         origin = f"{cls.__name__} {name!r}" if named else cls.__name__
-        raise ConfigurationError.of(problem._replace(origin=origin) for problem in problems)
+        raise ConfigurationError.of(problem._replace(origin=origin) for problem in dict.fromkeys(problems))
 
 
 class Section(metaclass=_Checked):

@@ -48,15 +48,23 @@ class Tls(Section):
         "PEM file of the CAs to trust, in place of the system's.",
         default=None,
         form=Form.FILE,
+        kw_only=False,
     )
     server_name: v.Host | None = setting(
-        Effect.REPLACE, "The name that the certificate must have, if it is not the host.", default=None
+        Effect.REPLACE,
+        "The name that the certificate must have, if it is not the host.",
+        default=None,
+        kw_only=False,
     )
     cert_file: v.File | None = setting(
-        Effect.REPLACE, "PEM file of our client certificate.", default=None, form=Form.FILE
+        Effect.REPLACE, "PEM file of our client certificate.", default=None, form=Form.FILE, kw_only=False
     )
     key_file: v.File | None = setting(
-        Effect.REPLACE, "PEM file of its key, if that is not in `cert_file`.", default=None, form=Form.FILE
+        Effect.REPLACE,
+        "PEM file of its key, if that is not in `cert_file`.",
+        default=None,
+        form=Form.FILE,
+        kw_only=False,
     )
     key_password: v.Credential | None = setting(
         Effect.REPLACE, "The password of that key.", default=None, form=Form.SECRET
@@ -66,6 +74,7 @@ class Tls(Section):
         "Returns the `ssl.SSLContext` for each connection, in place of the files.",
         default=None,
         form=Form.INJECTED,
+        kw_only=False,
     )
 
     def _problems(self) -> Iterator[Problem]:
@@ -82,22 +91,35 @@ class Tls(Section):
 class Ssh(Section):
     """SSH to a cache. Its host key is always verified; no agent and nothing in `~/.ssh` is used unasked."""
 
-    username: v.Text = setting(Effect.REPLACE, "The user to log in as.", default="rpki")
-    key_file: v.File | None = setting(Effect.REPLACE, "Our private key.", default=None, form=Form.FILE)
+    username: v.Text = setting(Effect.REPLACE, "The user to log in as.", default="rpki", kw_only=False)
+    key_file: v.File | None = setting(
+        Effect.REPLACE, "Our private key.", default=None, form=Form.FILE, kw_only=False
+    )
     key_password: v.Credential | None = setting(
         Effect.REPLACE, "The password of that key.", default=None, form=Form.SECRET
     )
     password: v.Credential | None = setting(
-        Effect.REPLACE, "The user's password.", default=None, form=Form.SECRET
+        Effect.REPLACE, "The user's password.", default=None, form=Form.SECRET, kw_only=False
     )
     known_hosts: v.File | None = setting(
-        Effect.REPLACE, "An OpenSSH known_hosts file that lists the cache.", default=None, form=Form.FILE
+        Effect.REPLACE,
+        "An OpenSSH known_hosts file that lists the cache.",
+        default=None,
+        form=Form.FILE,
+        kw_only=False,
     )
     host_keys: tuple[v.HostKey, ...] = setting(
-        Effect.REPLACE, "The cache's keys, as OpenSSH public key lines or `SHA256:` fingerprints.", default=()
+        Effect.REPLACE,
+        "The cache's keys, as OpenSSH public key lines or `SHA256:` fingerprints.",
+        default=(),
+        kw_only=False,
     )
     credential_provider: Annotated[Callable[[], SshCredentials], v.CALLABLE] | None = setting(
-        Effect.REPLACE, "Returns the `SshCredentials` for each connection.", default=None, form=Form.INJECTED
+        Effect.REPLACE,
+        "Returns the `SshCredentials` for each connection.",
+        default=None,
+        form=Form.INJECTED,
+        kw_only=False,
     )
 
     def _problems(self) -> Iterator[Problem]:
@@ -115,10 +137,13 @@ class RtrSource(Section):
 
     kind: ClassVar[Literal["rtr"]] = "rtr"
 
-    id: v.Id = setting(Effect.ADD, _ID, form=Form.ID)
-    host: v.Host = setting(Effect.REPLACE, "The cache's name or IP address.")
+    id: v.Id = setting(Effect.ADD, _ID, form=Form.ID, kw_only=False)
+    host: v.Host = setting(Effect.REPLACE, "The cache's name or IP address.", kw_only=False)
     port: v.Port | None = setting(
-        Effect.REPLACE, "Its port. Unset is 323, or 324 with TLS, or 22 with SSH.", default=None
+        Effect.REPLACE,
+        "Its port. Unset is 323, or 324 with TLS, or 22 with SSH.",
+        default=None,
+        kw_only=False,
     )
     tls: Annotated[Tls, v.instance_of(Tls)] | None = setting(
         Effect.REPLACE, "Connect over TLS.", default=None, form=Form.SECTION
@@ -174,9 +199,12 @@ class JsonSource(Section):
 
     kind: ClassVar[Literal["json"]] = "json"
 
-    id: v.Id = setting(Effect.ADD, _ID, form=Form.ID)
+    id: v.Id = setting(Effect.ADD, _ID, form=Form.ID, kw_only=False)
     location: v.Location = setting(
-        Effect.REPLACE, "A path or an http(s) URL. JSON or CSV; plain, gz, bz2 or xz.", form=Form.LOCATION
+        Effect.REPLACE,
+        "A path or an http(s) URL. JSON or CSV; plain, gz, bz2 or xz.",
+        form=Form.LOCATION,
+        kw_only=False,
     )
     format: Literal["auto", "json", "csv", "custom"] = setting(
         Effect.REPLACE, "`auto` goes by content; `custom` needs a reader bound to the source.", default="auto"

@@ -69,6 +69,8 @@ def _file(value: Any) -> str:
 
 
 def host(value: Any) -> str:
+    if type(value) in (ipaddress.IPv4Address, ipaddress.IPv6Address):
+        return str(value)
     named = re.fullmatch(r"(?=.{1,254}$)([\w-]{1,63}\.)*[\w-]{1,63}\.?", text(value))
     # Digits alone are no name: the resolver would read 10.1 as 10.0.0.1, and 010.0.0.1 as 8.0.0.1.
     if named and not re.fullmatch(r"[0-9.]+", value):

@@ -1,7 +1,8 @@
 """Points in time, as exports and users write them."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
+from numbers import Real
 from typing import Final
 
 from rpki_supervisor.model.columns import shown
@@ -15,7 +16,7 @@ _SECONDS: Final = re.compile(r"[0-9]{9,18}(\.[0-9]*)?|0")
 
 
 def parse_time(value: object) -> float:
-    """Unix seconds from themselves, a datetime or ISO 8601 text, which is UTC if it names no zone.
+    """Unix seconds from themselves, a date, a datetime or ISO 8601 text, which is UTC if it names no zone.
 
     Raises `InvalidInputError`.
     """
@@ -26,8 +27,10 @@ def parse_time(value: object) -> float:
             moment = float(text) if _SECONDS.fullmatch(text) else datetime.fromisoformat(text.upper())
         except ValueError:
             moment = None
+    if type(moment) is date:
+        moment = datetime.combine(moment, time.min)
     if isinstance(moment, datetime):
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    if isinstance(moment, int | float) and not isinstance(moment, bool) and 0 <= moment <= LATEST:
+    if isinstance(moment, Real) and not isinstance(moment, bool) and not moment < 0 and moment <= LATEST:
         return float(moment)
     raise InvalidInputError(f"{shown(value)} is not a time: give Unix seconds or 2026-01-31T12:00:00Z")

@@ -1,10 +1,12 @@
 import dataclasses
+import ipaddress
 import pickle
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rpki_supervisor import (
@@ -37,6 +39,40 @@ PIN = "SHA256:" + "+/" * 21 + "A"
 
 def one(*sources, **fields):
     return ClientConfig(groups=(Group(id="g", priority=1, sources=sources),), **fields)
+
+
+def test_the_leading_settings_may_be_positional():
+    assert ClientConfig(
+        [Group("g", 1, [RtrSource("a", "127.0.0.1", 323), JsonSource("b", B.location)])]
+    ) == one(A, B)
+    assert Tls("ca", "name", "cert", "key") == Tls(
+        ca_file="ca", server_name="name", cert_file="cert", key_file="key"
+    )
+    assert Tls(None, None, None, None, print).context_provider is print
+    assert Ssh("me", "key", "word", "hosts", [PIN], print) == Ssh(
+        username="me",
+        key_file="key",
+        password="word",
+        known_hosts="hosts",
+        host_keys=[PIN],
+        credential_provider=print,
+    )
+    assert Persistence("db", "required", 5) == Persistence(path="db", mode="required", flush_timeout=5)
+    with pytest.raises(ConfigurationError) as refusal:
+        JsonSource("b", "x", "json", 5)
+    assert str(refusal.value).count("too many positional") == 1
+
+
+def test_numpy_scalars_and_ip_addresses_are_taken_for_what_they_hold():
+    source = RtrSource(
+        id="a", host=ipaddress.ip_address("127.0.0.1"), port=np.int64(323), allow_empty=np.False_
+    )
+    assert (source, type(source.port)) == (A, int)
+
+
+def test_an_ssh_location_says_how_to_name_the_host_key():
+    with pytest.raises(ConfigurationError, match=r"\?known_hosts=FILE"):
+        ClientConfig.of("rtr+ssh://me@127.0.0.1")
 
 
 def test_every_field_declares_what_a_change_does():

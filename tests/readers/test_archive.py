@@ -1,8 +1,9 @@
 import gzip
 import json
 import threading
-from datetime import datetime, timedelta, timezone
+from datetime import date, datetime, timedelta, timezone
 
+import numpy as np
 import pytest
 
 from rpki_supervisor._archive import load_snapshot
@@ -39,6 +40,9 @@ def test_an_old_export_answers_whole_with_no_deadline_and_no_thread(archive, mon
 @pytest.mark.parametrize(
     ("as_of", "expired"),
     [
+        (date(2020, 1, 1), False),
+        (date(2020, 1, 2), True),
+        (np.int64(END), True),
         (END - 1, False),
         (END, True),
         (str(END), True),
