@@ -94,6 +94,7 @@ class Subscription(Follower[SnapshotEvent]):
         super().__init__(runtime, with_snapshots=False)
         self.snapshot = self._first
         """The state that the first event follows. Without usable data it has no `capabilities`."""
+        del self._first
 
     def _poll(self) -> SnapshotEvent | None:
         step = self._poll_step()

@@ -43,11 +43,24 @@ def _help_if_bare(context: typer.Context) -> None:
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Show the status page, alive, until Ctrl-C.")
+    ] = False,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The page's port on 127.0.0.1; implies --serve. Default: any."),
+    ] = None,
+) -> None:
     """See a sync, a failover and a live change, with no network."""
-    from rpki_supervisor.service.cli.demo import run_demo
+    if serve or port is not None:
+        from rpki_supervisor.service.cli.live_demo import serve_demo
 
-    run_demo()
+        serve_demo(port or 0)
+    else:
+        from rpki_supervisor.service.cli.demo import run_demo
+
+        run_demo()
 
 
 app.command()(data_commands.validate)

@@ -1,0 +1,60 @@
+// Events, routers, and the facts about what is running.
+
+import { $, h, icon, show, table, terms, toned } from "./page-dom.js";
+import { NOUNS, bytes, change, duration, moment, number } from "./page-words.js";
+
+const CAUSES = { expired: " by expiry", failover: " by a failover", configuration_changed: " by a config change" };
+const ROUTER_COLUMNS = {
+  Address: "",
+  Protocol: ".optional",
+  Serial: ".number",
+  "Connected for": ".number",
+  Queries: ".number.optional",
+  Sent: ".number",
+};
+
+export function showEvents(status, changes) {
+  const events = [...status.notices.map(noticeEvent), ...($("with-changes").checked ? changes.map(changeEvent) : [])];
+  const rows = events.sort((a, b) => a.time - b.time).reverse().map(({ key, time, mark, text }) =>
+    h("li", { key }, h("time", moment(time, status.time)), mark || h("span"), h("div", text)),
+  );
+  show($("events"), rows.length ? h("ol", rows) : h("p.empty", "Nothing has happened yet."));
+}
+
+const noticeEvent = ({ time, level, text }) => ({ key: `${time} ${text}`, time, text, mark: level === "warning" && icon("warn", "warning") });
+
+function changeEvent({ snapshot_id: key, time, reason, added, removed, sample }) {
+  const classes = Object.keys(NOUNS).filter((name) => added[name] || removed[name]);
+  const sizes = classes.map((name) => `${change(added[name], removed[name])} ${NOUNS[name]}s`);
+  return { key, time, text: [sizes.join(", "), CAUSES[reason], sample.map((record) => h("code", record))] };
+}
+
+export function showRouters({ routers, time }) {
+  // It stays once it has been seen: that the last router has left is news.
+  if (routers.length) $("routers-card").hidden = false;
+  show($("routers-note"), `${number(routers.length)} connected`);
+  const rows = routers.map((router) => {
+    const address = router.host.includes(":") ? `[${router.host}]:${router.port}` : `${router.host}:${router.port}`;
+    return h(
+      "tr",
+      { key: address },
+      h("td", address, router.sending && h("span.soft", " · sending")),
+      h("td.optional", router.version == null ? "no query yet" : `RTR version ${router.version}`, router.tls && ", TLS"),
+      h("td.number", String(router.serial ?? "–")),
+      h("td.number", duration(time - router.connected_at)),
+      h("td.number.optional", number(router.queries)),
+      h("td.number", bytes(router.bytes_sent)),
+    );
+  });
+  show($("routers"), rows.length ? table(ROUTER_COLUMNS, h("tbody", rows)) : h("p.empty", "No router is connected."));
+}
+
+export function showFacts(status) {
+  const facts = [
+    ["Config", `revision ${status.config_revision.revision}`],
+    ["Store", status.store_error ? toned("warn", status.store_error) : status.persisted_revision && `holds revision ${status.persisted_revision.revision}`],
+    ["Snapshot", h("code", status.snapshot_id)],
+    ["Slow to end", status.retiring_workers.map(({ task, source_id }) => (source_id ? `${task} of ${source_id}` : task)).join(", ")],
+  ];
+  show($("facts"), terms(facts));
+}
