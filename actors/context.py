@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rpki_supervisor.actors.board import Board
+from rpki_supervisor.actors.ledger import Bookkeeper
 from rpki_supervisor.actors.messages import News
 from rpki_supervisor.actors.retention import Retention
 from rpki_supervisor.actors.scheduler import Scheduler
@@ -11,6 +12,7 @@ from rpki_supervisor.actors.subscriptions import Hub
 from rpki_supervisor.actors.turns import Turns
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.source_state import Generation
 
 
 @dataclass
@@ -34,5 +36,8 @@ class Context:
     """Sends to the supervisor actor."""
     turns: Turns = field(default_factory=Turns)
     hub: Hub = field(default_factory=Hub)
+    ledger: Bookkeeper = field(default_factory=Bookkeeper)
     meters: dict[str, Meter] = field(default_factory=dict)
     """By source id."""
+    sightings: dict[str, Generation] = field(default_factory=dict)
+    """Those of `Intake`, which alone changes them once the actors run. The store copies them."""

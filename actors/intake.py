@@ -38,11 +38,11 @@ class Intake:
     is why a failover never waits for a build.
     """
 
-    def __init__(self, live: dict[str, SourceState]) -> None:
+    def __init__(self, live: dict[str, SourceState], sightings: dict[str, Generation]) -> None:
         self.live = live
         self.staged: dict[str, SourceState] = {}
         self.held: dict[str, SourceState] = {}
-        self.sightings: dict[str, Generation] = {}
+        self.sightings = sightings
         """The last document of each source id and location, kept past the source's removal."""
 
     def newest(self, source_id: str) -> SourceState:

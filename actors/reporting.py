@@ -2,14 +2,25 @@
 
 import math
 from dataclasses import replace
+from typing import Protocol
 
 from rpki_supervisor.actors.board import Published
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.config.schema import Group, Source
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.selection import Selection
+from rpki_supervisor.model.selection import GroupConfig, Selection
 from rpki_supervisor.model.source_state import SourceState
 from rpki_supervisor.model.status import GroupStatus, SourceCondition, SourceStatus, Status
+
+
+class Described(Protocol):
+    """A source, as configured or as stored."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def endpoint(self) -> str: ...
 
 
 def status_of(state: Published, context: Context) -> Status:
@@ -25,9 +36,9 @@ def status_of(state: Published, context: Context) -> Status:
         healthy=world.active is not None and world.active.healthy,
         counts=state.snapshot.view.records.counts(),
         deadline=state.snapshot.expires_at,
-        groups={group.id: _group_status(group, selection, clock) for group in groups},
+        groups={group.id: group_status(group, selection, clock) for group in groups},
         sources={
-            s.id: _source_status(s, group.id, world.sources[s.id], s.id in in_view, world.time, clock)
+            s.id: source_status(s, group.id, world.sources[s.id], s.id in in_view, world.time, clock)
             for group in groups
             for s in group.sources
         },
@@ -38,7 +49,7 @@ def status_of(state: Published, context: Context) -> Status:
     )
 
 
-def _group_status(group: Group, selection: Selection, clock: Clock) -> GroupStatus:
+def group_status(group: GroupConfig, selection: Selection, clock: Clock) -> GroupStatus:
     standing, order = selection.groups[group.id], list(selection.groups)
     failback_at = None
     if standing.healthy_since is not None and order.index(group.id) < order.index(selection.active or ""):
@@ -61,8 +72,8 @@ def _condition(state: SourceState, now: float) -> SourceCondition:
     return "healthy" if state.healthy(now) else "degraded"
 
 
-def _source_status(
-    source: Source, group: str, state: SourceState, in_view: bool, judged_at: float, clock: Clock
+def source_status(
+    source: Described, group: str, state: SourceState, in_view: bool, judged_at: float, clock: Clock
 ) -> SourceStatus:
     def utc(moment: float | None) -> float | None:
         return None if moment is None or moment == math.inf else clock.to_wall(moment)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from rpki_supervisor.actors.announcer import Announcer, log_safely
@@ -38,6 +38,9 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status, Worker
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.view import NO_VIEW
+
+if TYPE_CHECKING:
+    from rpki_supervisor.actors.store_actor import StoreActor
 
 log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
@@ -76,6 +79,12 @@ class Runtime:
         )
         start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
         world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
+        self._store: StoreActor | None = None
+        if config.persistence is not None:
+            from rpki_supervisor.actors import store_actor
+
+            self._store = store_actor.StoreActor(self.context, config.persistence)
+            world = self._store.open(world)
         self.board.post(self._unloaded(world, clock))
         self._slot = threading.Lock()
         self._ticket: Ticket | None = None
@@ -83,6 +92,8 @@ class Runtime:
         self.annotations: list[Callable[[Status], Status]] = []
         """How listeners and attached files add their part to the status. Each is quick, on any thread."""
         self._launch()
+        if world.active is not None:
+            self._settle()  # stored data answers as soon as the start returns
 
     @staticmethod
     def _unloaded(world: World, clock: Clock) -> Published:
@@ -99,6 +110,10 @@ class Runtime:
             "announcer": announcer,
             "supervisor actor": self._supervisor,
         }
+        if self._store is not None:
+            self._store.publisher_ended = self._supervisor.actor_stopped
+            self._actors["store actor"] = self._store
+            self.annotations.append(self._store.annotate)
         self._stop_listening = context.clock.listen(self._clock_moved)
         _boards.add(self.board)
         try:
@@ -182,6 +197,12 @@ class Runtime:
         if source_id is not None:
             state_of(world, source_id)
         self._report(RefreshSources(source_id))
+
+    def flush(self, timeout: float | None) -> ConfigRevision | None:
+        settings = self.current().world.config.persistence
+        if self._store is None or settings is None:
+            return None
+        return self._store.flush(settings.flush_timeout if timeout is None else timeout)
 
     def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
         """A feed, and the snapshot that its first event follows."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from rpki_supervisor.actors.announcer import Announce
 from rpki_supervisor.actors.base import Actor
-from rpki_supervisor.actors.builder import Build, Prune
+from rpki_supervisor.actors.builder import Build, Job, Prune, Rest
 from rpki_supervisor.actors.children import Children
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.intake import Intake
@@ -47,21 +47,21 @@ class SupervisorActor(Actor[News]):
     def __init__(
         self,
         context: Context,
-        build: Callable[[Build | Prune], None],
+        build: Callable[[Job], None],
         announce: Callable[[Announce | Notice], None],
     ) -> None:
         super().__init__()
         self._context, self._build, self._announce = context, build, announce
         self._world = context.board.last.world
         """As last published. The sources' states may have moved on, in `_intake`."""
-        self._intake = Intake(dict(self._world.sources))
+        self._intake = Intake(dict(self._world.sources), context.sightings)
         self._views = Views()
         self._children = Children(context)
         self._last_incarnation = max(self._world.incarnations, default=0)
         self._commit: Commit | None = None
         self._settling: list[Settle] = []
         self._dropped = 0
-        self._building = self._reconcile_queued = False
+        self._building = self._has_built = self._reconcile_queued = False
 
     def begin(self) -> None:
         for id in self._world.sources:
@@ -76,7 +76,7 @@ class SupervisorActor(Actor[News]):
 
     def handle(self, message: News) -> None:
         if isinstance(message, Built | Pruned):
-            self._building = False
+            self._building, self._has_built = False, True
         match message:
             case Reconcile():
                 self._reconcile_queued = False
@@ -191,6 +191,7 @@ class SupervisorActor(Actor[News]):
             self._intake.live = dict(after.sources)
             self._context.hub.reshape(before.config.limits, after.config.limits)
             self._context.retention.trim(after.config.limits)
+            self._context.ledger.committed(candidate.changes, after.revision.revision, after.sources)
             self._publish(after)
             self._children.follow(before, after)
             ticket.answer(receipt_for(candidate, after, self._context.board.last.snapshot.snapshot_id))
@@ -218,4 +219,7 @@ class SupervisorActor(Actor[News]):
             elif not self._building:
                 self._building = True
                 self._build(Prune(id, state.incarnation, data, now))
+        if self._has_built and not self._building:
+            self._has_built = False
+            self._build(Rest())
         return soonest

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rpki_supervisor.model.ledger import Ledger, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 
 SourceCondition = Literal["not-loaded", "failed", "healthy", "degraded", "expired"]
+_NO_RECORDS = Ledger()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -146,6 +148,15 @@ class Status:
     routers: tuple[RouterInfo, ...] = ()
     """Those connected to our RTR servers."""
     persisted_revision: ConfigRevision | None = None
+    """The newest revision that this start has written to the store."""
+    store_error: str | None = None
+    """Why the store cannot be opened, written or read. None again once it can."""
+    pending_reload: bool = False
+    """The attached files are known to say something that is not in effect."""
+    differs_from_files: bool | None = None
+    """The config in memory is not that of the files. `None` if no files are attached."""
+    ledger: Ledger = _NO_RECORDS
+    left_off: tuple[LeftOff, ...] = ()
 
     def describe_sources(self) -> str:
         return "; ".join(source.describe() for source in self.sources.values()) or "there are no sources"

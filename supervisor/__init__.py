@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rpki_supervisor._archive import load_snapshot
     from rpki_supervisor._client import Client
-    from rpki_supervisor._face import CurrentConfig
     from rpki_supervisor._route_watch import RouteWatch
     from rpki_supervisor._subscription import Subscription
     from rpki_supervisor._supervisor import Supervisor
-    from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+    from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, CurrentConfig, PatchConfig
     from rpki_supervisor.config.diff import Change, Effect
     from rpki_supervisor.config.document import ConfigDocument, load_config
     from rpki_supervisor.config.layers import Origin
@@ -37,6 +36,8 @@ if TYPE_CHECKING:
         ConfigurationError,
         DataUnavailableError,
         InvalidInputError,
+        NotPairedError,
+        NotRunningError,
         PersistenceError,
         ResourceLimitError,
         ResyncRequired,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     )
     from rpki_supervisor.model.events import Reason, SnapshotEvent
     from rpki_supervisor.model.explain import Explanation
+    from rpki_supervisor.model.ledger import Ledger, LedgerRecord, LeftOff
     from rpki_supervisor.model.paths import Paths
     from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
     from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
     from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
     from rpki_supervisor.model.watch import RouteChange, RouteChanges, RouteEvent
     from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.remote.admin_client import AdminClient, AdminEvents
+    from rpki_supervisor.remote.admin_keys import pair, unpair
     from rpki_supervisor.remote.http_client import RemoteClient
     from rpki_supervisor.remote.http_watch import RemoteRouteWatch
     from rpki_supervisor.remote.shared import SharedSnapshotClient
@@ -63,6 +67,8 @@ if TYPE_CHECKING:
     from rpki_supervisor.transports.custom import ConnectedTransport, TransportFactory
 
 __all__ = [
+    "AdminClient",
+    "AdminEvents",
     "AdminService",
     "ApplyConfig",
     "Aspa",
@@ -87,9 +93,15 @@ __all__ = [
     "InvalidInputError",
     "JsonReader",
     "JsonSource",
+    "Ledger",
+    "LedgerRecord",
+    "LeftOff",
     "Limits",
     "LiveConfig",
+    "NotPairedError",
+    "NotRunningError",
     "Origin",
+    "PatchConfig",
     "PathExplanation",
     "PathValidity",
     "Paths",
@@ -137,17 +149,18 @@ __all__ = [
     "Watcher",
     "load_config",
     "load_snapshot",
+    "pair",
+    "unpair",
 ]
 
 # A name's module is imported on first use, so that nobody pays for asyncio, TOML or ZeroMQ unasked.
 _MODULES = {
     "_archive": ("load_snapshot",),
     "_client": ("Client",),
-    "_face": ("CurrentConfig",),
     "_route_watch": ("RouteWatch",),
     "_subscription": ("Subscription",),
     "_supervisor": ("Supervisor",),
-    "actors.changes": ("ApplyConfig", "ConfigReceipt"),
+    "actors.changes": ("ApplyConfig", "ConfigReceipt", "CurrentConfig", "PatchConfig"),
     "config.diff": ("Change", "Effect"),
     "config.document": ("ConfigDocument", "load_config"),
     "config.layers": ("Origin",),
@@ -174,6 +187,8 @@ _MODULES = {
         "ConfigurationError",
         "DataUnavailableError",
         "InvalidInputError",
+        "NotPairedError",
+        "NotRunningError",
         "PersistenceError",
         "ResourceLimitError",
         "ResyncRequired",
@@ -183,6 +198,7 @@ _MODULES = {
     ),
     "model.events": ("Reason", "SnapshotEvent"),
     "model.explain": ("Explanation",),
+    "model.ledger": ("Ledger", "LedgerRecord", "LeftOff"),
     "model.paths": ("Paths",),
     "model.records": ("Aspa", "RecordClass", "RouterKey", "Vrp"),
     "model.revision": ("ConfigRevision", "SnapshotId"),
@@ -193,6 +209,8 @@ _MODULES = {
     "model.verdicts": ("PathValidity", "Validity", "Verdicts"),
     "model.watch": ("RouteChange", "RouteChanges", "RouteEvent"),
     "readers.document": ("JsonReader",),
+    "remote.admin_client": ("AdminClient", "AdminEvents"),
+    "remote.admin_keys": ("pair", "unpair"),
     "remote.http_client": ("RemoteClient",),
     "remote.http_watch": ("RemoteRouteWatch",),
     "remote.shared": ("SharedSnapshotClient",),

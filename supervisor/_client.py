@@ -132,6 +132,10 @@ class Client(Face):
         """As `Supervisor.refresh`."""
         self._on_our_loop().refresh(source)
 
+    async def flush(self, timeout: float | None = None) -> ConfigRevision | None:
+        """As `Supervisor.flush`."""
+        return await asyncio.to_thread(self._on_our_loop().flush, timeout)
+
     async def serve_rtr(self, *listen: str, **fields: Any) -> "RtrServer":
         """As `Supervisor.serve_rtr`."""
         return await _acquire(

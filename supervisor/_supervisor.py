@@ -41,8 +41,9 @@ class Supervisor(Face):
     ) -> Self:
         """Start the sources, without waiting for them: `wait_ready` does that.
 
-        `transports` and `readers` bind your own objects to source ids. Raises `ConfigurationError` or
-        `ResourceLimitError`, and then nothing is running.
+        `transports` and `readers` bind your own objects to source ids. With `persistence` it blocks
+        while it loads the stored data. Raises `ConfigurationError`, `ResourceLimitError` or, for a
+        required store, `PersistenceError`, and then nothing is running.
         """
         return cls(Runtime(config, transports, readers, clock or SYSTEM_CLOCK))
 
@@ -130,6 +131,14 @@ class Supervisor(Face):
     def refresh(self, source: str | None = None) -> None:
         """Have one source, or all, query or poll now, also if waiting to retry. Does not block."""
         self._runtime.refresh(source)
+
+    def flush(self, timeout: float | None = None) -> ConfigRevision | None:
+        """Block until the present state is in the store, and return its revision; None without a store.
+
+        Raises `PersistenceError` if the write fails, or takes longer than `timeout`, by default the
+        config's `flush_timeout` (it is then a `TimeoutError` too). Nothing is undone, and writing goes on.
+        """
+        return self._runtime.flush(timeout)
 
     def serve_rtr(self, *listen: str, **fields: Any) -> "RtrServer":
         """Serve the effective set to routers, on addresses such as `"127.0.0.1:3324"`, until closed.

@@ -1,0 +1,215 @@
+"""Answers from the store that a supervisor in another process writes."""
+
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Self
+from weakref import WeakSet, ref
+
+from rpki_supervisor.actors.announcer import log_safely
+from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.actors.readiness import record_classes
+from rpki_supervisor.actors.source import describe_failure
+from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.errors import ClosedError, InvalidInputError
+from rpki_supervisor.model.freshness import PRUNE_INTERVAL
+from rpki_supervisor.model.queries import Queries
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import Status
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.remote.shared_state import Adopted, Copy, adopt, copy_of, judged, nothing_yet, status_of
+from rpki_supervisor.store.sqlite import SqliteReader, Stamp
+
+log = logging.getLogger(__name__)
+
+_AFTER_A_WRITE = 0.05
+"""How soon to look again after meeting a write."""
+_CLOSE_TIMEOUT = 5.0
+_clients: WeakSet["SharedSnapshotClient"] = WeakSet()
+
+
+def _after_fork() -> None:
+    for client in _clients:
+        client._without_thread()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class SharedSnapshotClient(Queries):
+    """Follows the store at `path`, which a supervisor with `Persistence(path)` writes. It only reads.
+
+    Making one blocks while it loads what is there; a store that is missing or unreadable is waited for.
+    A thread then looks for a new state every `poll_interval` seconds. Deadlines apply whether or not the
+    writer lives. Any thread may use it, and so may a forked child. After `close`, calls raise `ClosedError`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, poll_interval: float = 0.25, clock: Clock | None = None
+    ) -> None:
+        if not 0 < poll_interval <= threading.TIMEOUT_MAX:
+            raise InvalidInputError("poll_interval must be a positive number of seconds")
+        self._file, self._interval, self._clock = SqliteReader(path), poll_interval, clock or SYSTEM_CLOCK
+        self._now = self._clock.now
+        self._copy: Copy | None = None
+        self._stamp: Stamp | None = None
+        """Of the file when it was last read without a problem."""
+        self._met: Stamp | None = None
+        """Of the file at the last look."""
+        self._problem: str | None = None
+        self._closed = False
+        self._adopted = nothing_yet("the store is being written for the first time")
+        self._without_thread()
+        _clients.add(self)
+        self._current()
+
+    def snapshot(self) -> Snapshot:
+        """The current snapshot. Without usable data it is one whose queries raise `DataUnavailableError`."""
+        snapshot, until = self._quick
+        return snapshot if self._now() < until else self._current().snapshot
+
+    def get_status(self) -> Status:
+        """The writer's sources as last stored, judged at the present time, and our own `store_error`."""
+        return status_of(self._current(), self._problem, self._clock)
+
+    def wait_ready(self, timeout: float | None = None, *, required: Iterable[str] | None = None) -> Status:
+        """Block until there is data with the `required` classes, by default those of the writer's config.
+
+        Raises `TimeoutError` after `timeout` seconds, by default 30, saying what is missing.
+        """
+        classes = record_classes(required or ())
+        timeout = 30.0 if timeout is None else timeout
+
+        def look() -> Adopted | None:
+            adopted = self._current()
+            return adopted if adopted.selection.active and classes <= adopted.snapshot.capabilities else None
+
+        found = look() or wait_for(look, self._changes.listening, timeout)
+        status = status_of(found or self._current(), self._problem, self._clock)
+        if found is None:
+            why = status.store_error or status.describe_sources()
+            raise TimeoutError(f"no group has the required data after {timeout:g} s: {why}")
+        return status
+
+    def refresh(self) -> None:
+        """Look at the store now, and block until what is there is adopted. A problem goes to the status."""
+        self._current()
+        self._poll()
+
+    def close(self) -> None:
+        """End the polling. Snapshots that were handed out keep working. It may be called again."""
+        with self._judging:
+            self._closed = True
+            self._set(nothing_yet("the client is closed"))
+        self._stop.set()
+        if self._thread is not None:
+            self._thread.join(_CLOSE_TIMEOUT)
+        self._copy = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _without_thread(self) -> None:
+        """At first, and in a forked child, where any lock may be held for ever. The next call starts one."""
+        self._starting, self._polling, self._judging = threading.Lock(), threading.Lock(), threading.Lock()
+        self._changes, self._stop = Listeners(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._quick = self._adopted.snapshot, -math.inf
+
+    def _current(self) -> Adopted:
+        if self._thread is None and not self._closed:
+            self._start()
+        # The thread withdraws expired records; a query does so only if the thread is late.
+        if self._now() >= self._quick[1]:
+            self._judge()
+        adopted = self._adopted
+        if self._closed:
+            raise ClosedError("the shared snapshot client is closed")
+        return adopted
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._thread is None:
+                arguments = (ref(self), self._stop, self._poll())
+                thread = threading.Thread(target=_follow, args=arguments, name="rpki-shared", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def _judge(self) -> None:
+        with self._judging:
+            adopted = self._adopted
+            due = self._now() >= min(adopted.changes_at, adopted.prune_at)
+            self._set(judged(adopted, self._clock) if due else adopted)
+
+    def _set(self, adopted: Adopted) -> None:
+        """Under `_judging`."""
+        if self._closed:
+            self._adopted, self._quick = adopted, (adopted.snapshot, -math.inf)
+        else:
+            until = min(adopted.changes_at, adopted.prune_at + PRUNE_INTERVAL)
+            self._adopted, self._quick = adopted, (adopted.snapshot, until)
+        self._changes.notify()
+
+    def _poll(self) -> float:
+        """Returns how long to wait until the next."""
+        with self._polling:
+            try:
+                settled = self._look()
+            except Exception as error:
+                settled = True
+                cause = error.strerror if isinstance(error, OSError) else describe_failure(error)
+                self._report(f"cannot be read: {cause}")
+            self._judge()
+        return self._interval if settled else min(self._interval, _AFTER_A_WRITE)
+
+    def _look(self) -> bool:
+        """False if a write was in the way."""
+        stamp = self._file.stamp()
+        if stamp == self._stamp:
+            return True
+        stood_still, self._met = stamp == self._met, stamp
+        if stamp.file is None:
+            self._report("does not exist")
+            return True
+        if stamp.journal is not None and not stood_still:
+            return False
+        try:
+            with self._file.rolled_back() if stamp.journal else nullcontext(self._file) as store:
+                copy = copy_of(store.read, self._copy)
+        except Exception:
+            if self._file.stamp() != stamp:
+                return False
+            raise
+        if copy is not None and copy is not self._copy:
+            adopted = adopt(copy, self._adopted, self._clock)
+            with self._judging:
+                if not self._closed:
+                    self._set(adopted)
+                    self._copy = copy
+        self._report("holds no state yet" if copy is None else None)
+        self._stamp = stamp
+        return True
+
+    def _report(self, what: str | None) -> None:
+        problem = None if what is None else printable(f"the store {self._file.path} {what}", 600)
+        self._stamp, before, self._problem = None, self._problem, problem
+        if problem is not None and problem != before:
+            log_safely(log, logging.INFO if self._copy is None else logging.WARNING, problem)
+            with self._judging:
+                if self._copy is None:
+                    self._set(nothing_yet(problem))
+
+
+def _follow(weak: "ref[SharedSnapshotClient]", stop: threading.Event, pause: float) -> None:
+    """Holds the client only while it polls, so that one that is dropped unclosed takes its thread along."""
+    while not stop.wait(pause) and (client := weak()) is not None:
+        pause = client._poll()
+        del client

@@ -1,0 +1,42 @@
+"""The large values of a store. Each is named after its content, so it is written once and never changes."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.store.backend import DamagedStoreError
+
+Read = Callable[[Collection[str]], Mapping[str, bytes]]
+
+
+def add_part(parts: dict[str, bytes], value: bytes) -> str:
+    """Returns its name: a hash that tells it from others, then a quicker check for each read."""
+    name = f"{hashlib.sha256(value).hexdigest()[:32]}-{_check(value)}"
+    parts[name] = value
+    return name
+
+
+def size_of(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def read_part(read: Read, name: str) -> bytes:
+    value = read([name]).get(name)
+    if value is None or name.partition("-")[2] != _check(value):
+        raise DamagedStoreError("a part of it is missing or fails its checksum")
+    return value
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Report a value of the wrong shape as damage."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, zlib.error, ConfigurationError) as error:
+        raise DamagedStoreError(f"its content is malformed: {error}") from error
+
+
+def _check(value: bytes) -> str:
+    return f"{zlib.crc32(value):08x}-{len(value)}"

@@ -1,0 +1,141 @@
+"""The writer's side of a store: what it holds already, and so how little the next write needs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.source_state import Generation
+from rpki_supervisor.store.backend import DamagedStoreError, StoreBackend
+from rpki_supervisor.store.chains import Chain, extended, load_chains
+from rpki_supervisor.store.head import (
+    HEAD,
+    Head,
+    State,
+    decode_head,
+    encode_head,
+    encode_sightings,
+    encode_slurm,
+    load_sightings,
+)
+from rpki_supervisor.store.parts import add_part
+from rpki_supervisor.store.times import Moment
+
+_SIGHTINGS_KEPT = 4096
+_DATE_STEP = 1.0
+"""A date that was set by more than this is written down, even if nothing else has changed."""
+
+
+@dataclass(frozen=True)
+class Content:
+    state: State
+    records: Mapping[str, Dataset]
+    slurm: Slurm | None
+    sightings: Mapping[str, Generation]
+
+
+@dataclass
+class Holdings:
+    """What the store is known to hold, undamaged."""
+
+    head: Head | None = None
+    encoded: bytes | None = None
+    names: set[str] = field(default_factory=set)
+    records: dict[str, Dataset] = field(default_factory=dict)
+    slurm: Slurm | None = None
+    sightings: dict[str, Generation] = field(default_factory=dict)
+
+
+class StoreWriter:
+    """For one thread at a time. Calls block, and raise what the backend does; all may be tried again."""
+
+    def __init__(self, backend: StoreBackend, store_id: str, warn: Callable[[str], None]) -> None:
+        self._backend, self._warn = backend, warn
+        self._is_open = False
+        self.store_id = store_id
+        """That of the store, once one has been found."""
+        self.holds = Holdings()
+
+    def open(self, wanted: Callable[[State], Iterable[str]]) -> None:
+        """Become the writer, and load into `holds` the head and the records of the `wanted` sources."""
+        self._become_writer()
+        self._despite_damage(lambda: self._load(wanted))
+
+    def write(self, content: Content, at: Moment, *, always: bool = False) -> None:
+        """One transaction; none if the store holds `content` already, unless `always`."""
+        self._become_writer()
+        self._despite_damage(lambda: self._write(content, at, always))
+
+    def close(self) -> None:
+        self.holds = Holdings()
+        if self._is_open:
+            self._is_open = False
+            self._backend.close()
+
+    def _become_writer(self) -> None:
+        if not self._is_open:
+            self._backend.open()
+            self._is_open = True
+
+    def _despite_damage(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except DamagedStoreError as damage:
+            self.holds = Holdings()
+            self._warn(f"was damaged ({damage}), and is set aside as {self._backend.set_aside()}")
+            work()
+
+    def _load(self, wanted: Callable[[State], Iterable[str]]) -> None:
+        read = self._backend.read
+        encoded = read([HEAD]).get(HEAD)
+        if encoded is None:
+            self.holds = Holdings()
+            return
+        head = decode_head(encoded)
+        chains = {id: head.chains[id] for id in wanted(head.state) if id in head.chains}
+        loaded = load_chains(chains.values(), {}, read)
+        self.holds = Holdings(
+            head,
+            encoded,
+            {head.sightings}.union(*chains.values()),
+            {id: loaded[chain] for id, chain in chains.items()},
+            sightings=load_sightings(read, head.sightings),
+        )
+        self.store_id = head.store_id
+
+    def _write(self, content: Content, at: Moment, always: bool) -> None:
+        if self._backend.read([HEAD]).get(HEAD) != self.holds.encoded:
+            # It was deleted or replaced, or was not ours at the start: none of its records count.
+            self._load(lambda state: ())
+        holds, parts = self.holds, dict[str, bytes]()
+        old = holds.head
+        older = [item for item in holds.sightings.items() if item[0] not in content.sightings]
+        sightings = dict([*older, *content.sightings.items()][-_SIGHTINGS_KEPT:])
+        if content.slurm is None:
+            slurm = None
+        elif old is not None and content.slurm == holds.slurm:
+            slurm = old.slurm
+        else:
+            slurm = add_part(parts, encode_slurm(content.slurm))
+        chains = {id: self._chain(id, records, parts) for id, records in content.records.items()}
+        head = Head(
+            self.store_id, at, content.state, chains, slurm, add_part(parts, encode_sightings(sightings))
+        )
+
+        values = {name: value for name, value in parts.items() if name not in holds.names}
+        if old is not None and holds.encoded is not None and not (always or values) and _same(old, head):
+            head, encoded = old, holds.encoded
+        else:
+            encoded = values[HEAD] = encode_head(head)
+            self._backend.write(values, head.part_names - values.keys())
+        self.holds = Holdings(head, encoded, head.part_names, dict(content.records), content.slurm, sightings)
+
+    def _chain(self, source_id: str, records: Dataset, parts: dict[str, bytes]) -> Chain:
+        head, old = self.holds.head, self.holds.records.get(source_id)
+        chain = () if head is None or old is None else head.chains[source_id]
+        return extended(chain, Dataset() if old is None else old, records, parts, self._backend.read)
+
+
+def _same(old: Head, new: Head) -> bool:
+    same_content = (old.state, old.chains, old.part_names) == (new.state, new.chains, new.part_names)
+    return same_content and abs(old.written.utc_offset - new.written.utc_offset) <= _DATE_STEP
