@@ -25,7 +25,7 @@ __all__ = ["Action", "ClientOptions", "Close", "Failed", "Resume", "RtrClient", 
 WHOLE_QUERY_TIMEOUTS = 30
 """A response that keeps coming may take this many times `query_timeout`."""
 _NO_DATA_RETRY = 60
-_BATCH_FROM, _BATCH_SIZE = 1 << 11, 1 << 25
+_BATCH_FROM, _BATCH_SIZE, _BATCH_SECONDS = 1 << 11, 1 << 25, 1
 _OLD_ASPA = "the cache sends ASPAs in the layout of an old draft"
 _SILENT_CLOSE = "the cache closed the connection when asked in version {}: using a lower one"
 
@@ -60,6 +60,8 @@ class _Query:
     response: Response | None = None
     notified: int | None = None
     again: bool = False
+    decode_at: float = math.inf
+    """When the bytes that were left to gather are looked at, since a fault may be among them."""
 
     @property
     def resuming(self) -> bool:
@@ -126,7 +128,7 @@ class RtrClient:
             return math.inf
         if link.query is None:
             return min(link.poll_at, link.recheck_at)
-        return min(link.query.stalls_at, link.query.overdue_at)
+        return min(link.query.stalls_at, link.query.overdue_at, link.query.decode_at)
 
     @property
     def querying(self) -> bool:
@@ -177,6 +179,7 @@ class RtrClient:
         link.framer.feed(data)
         if link.query and self._can_wait(link.query, link.framer):
             link.query.progressed = now
+            link.query.decode_at = min(link.query.decode_at, now + _BATCH_SECONDS)
             return []
         return self._decode(link, now)
 
@@ -206,8 +209,10 @@ class RtrClient:
             self._negotiation.recheck()
             return self._reconnect()
         stalled, timeout = now >= query.stalls_at, query.options.query_timeout
+        progressed, query.decode_at = query.progressed, math.inf
         actions = self._decode(link, now)
-        if self._link is not link or link.query is not query:
+        query.progressed = progressed  # these bytes counted when they came
+        if self._link is not link or link.query is not query or not (stalled or now >= query.overdue_at):
             return actions
         if stalled:
             return self._fail(f"timed out: the cache made no progress for {timeout:g} s (query_timeout)")

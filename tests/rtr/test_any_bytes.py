@@ -173,3 +173,20 @@ def test_a_delta_equals_its_pdus_taken_one_by_one(start, steps):
     client.refresh(1)
     actions = client.received(response(*pdus), 1)
     assert refusal(actions)[0] == fault if fault else set(actions[0].records) == held
+
+
+@pytest.mark.parametrize(
+    "fault", [b"\xff" * 8 + record(A), error(1, text=b"out of memory here", culprit=record(A))]
+)
+def test_a_fault_within_a_large_response_that_then_stalls_is_seen_in_a_second(fault):
+    client = opened()
+    assert client.received(response(*many(500))[:-24] + fault, 5) == []
+    assert client.next_wakeup == 6
+    assert "timed out" not in client.tick(6)[-2].reason
+
+
+def test_looking_at_what_has_gathered_is_neither_progress_nor_a_failure():
+    client, data = opened(), response(*many(500))
+    client.received(data[:5000], 5)
+    assert (client.tick(6), client.next_wakeup) == ([], 65)
+    assert len(client.received(data[5000:], 7)[0].records.vrps) == 500

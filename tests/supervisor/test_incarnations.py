@@ -66,7 +66,7 @@ def test_an_old_end_of_data_error_and_timer_die_at_the_gate(start, cache, clock)
     detour.wait_for(EndOfData)
     old.stop(flush=True)
     detour.wait_for(SourceFailed)
-    clock.advance(1)
+    clock.advance(600)
     detour.wait_for(Relay)
     retire_and_deliver(sup, detour, new.source("x"))
     assert len(new.queries) == 1
