@@ -12,6 +12,8 @@ from rpki_supervisor.model.source_state import DocumentInfo
 class JsonSourceActor(SourceActor[JsonSource]):
     _held: DocumentInfo | None = None
     """What the poll under way compares against."""
+    _confirmed: DocumentInfo | None = None
+    """What the last poll found unchanged. The same bytes can come with a new ETag."""
     _polled_at: float | None = None
     _again = False
     """A refresh was asked for while a poll was under way, which may have read the older document."""
@@ -20,6 +22,8 @@ class JsonSourceActor(SourceActor[JsonSource]):
         state = self.context.board.last.world.sources.get(self.source.id)
         ours = state is not None and state.incarnation == self.incarnation and not state.inherited
         self._held = state.data.document if ours and state is not None and state.data is not None else None
+        if self._held and self._confirmed and self._held.served_digest == self._confirmed.served_digest:
+            self._held = self._confirmed
         self._again = False
         timeout = self.source.request_timeout
         attempt = Attempt(now + timeout, f"timed out: no document within request_timeout ({timeout:g} s)")
@@ -34,10 +38,11 @@ class JsonSourceActor(SourceActor[JsonSource]):
             self.report_failure(ended.error)
             self.back_off(now)
         else:
-            if ended.result is not None:
+            self._confirmed = ended.result if isinstance(ended.result, DocumentInfo) else None
+            if self._confirmed is not None:
+                self.report(JsonUnchanged(self.source.id, self.incarnation, self._confirmed.served_digest))
+            elif ended.result is not None:
                 self.report(JsonLoaded(self.source.id, self.incarnation, ended.result))
-            elif self._held is not None:
-                self.report(JsonUnchanged(self.source.id, self.incarnation, self._held.served_digest))
             self.failures, self.due = 0, now + self.source.poll_interval
         if self._again:
             self.due = now

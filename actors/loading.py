@@ -2,6 +2,9 @@
 
 import hashlib
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rpki_supervisor.actors.context import Context, Meter
@@ -9,6 +12,7 @@ from rpki_supervisor.actors.source import scrubbed
 from rpki_supervisor.actors.turns import PARSING
 from rpki_supervisor.config.schema import JsonSource, Limits
 from rpki_supervisor.model.freshness import Arrival, generation_of, with_record_expiry
+from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.model.source_state import DocumentInfo
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.document import Document, document_of, read_document
@@ -24,8 +28,8 @@ def load(
     context: Context,
     meter: Meter,
     cancel: Cancel,
-) -> Arrival | None:
-    """None if the source still serves the document that `held` describes."""
+) -> Arrival | DocumentInfo | None:
+    """If the source still serves the document of `held`: that, with the validators that it has now."""
 
     def progress(size: int) -> None:
         meter.bytes = size
@@ -34,16 +38,16 @@ def load(
     most = limits.max_document_bytes
     fetched = fetch(source, validators=validators, max_bytes=most, cancel=cancel, progress=progress)
     if fetched is None:
-        return None
-    fetched_at, served_digest = context.clock.wall(), _digest(fetched.data)
-    if held is not None and served_digest == held.served_digest:
-        return None
+        return held
+    fetched_at, served_digest = context.clock.wall(), _digest_aside(fetched.data, context)
+    if held is not None and served_digest() == held.served_digest:
+        return replace(held, validators=fetched.validators)
 
     # A poll that was given up on gives its turn back at once, whatever its thread still does.
     with context.turns.take(PARSING, limits.max_parses, cancel) as release, cancel.waking(release):
         content = decompress(fetched.data, max_bytes=most, check=cancel.check)
         progress(len(content))
-        digest = served_digest if content is fetched.data else _digest(content)
+        digest = served_digest if content is fetched.data else _digest_aside(content, context)
         if reader is None:
             document = read_document(
                 content, format=source.format, max_records=limits.max_records, check=cancel.check
@@ -53,12 +57,12 @@ def load(
             document = _read_custom(reader, content, limits, context, cancel)
 
     utc = context.clock.wall()
-    generation = generation_of(digest, document.generated_at, fetched.modified_at, fetched_at)
+    generation = generation_of(digest(), document.generated_at, fetched.modified_at, fetched_at)
     arrival = Arrival(
         document.records,
         DocumentInfo(
             generation,
-            served_digest,
+            served_digest(),
             document.dialect,
             document.skipped,
             context.clock.to_wall(0),
@@ -76,5 +80,16 @@ def _read_custom(reader: Any, content: bytes, limits: Limits, context: Context, 
         return document_of(reader.read(content), max_records=limits.max_records)
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _digest_aside(data: bytes, context: Context) -> Callable[[], str]:
+    """A function that waits for the digest. Hashing needs no GIL, so a large document is parsed meanwhile."""
+    digest = hashlib.sha256()
+    if len(data) < LARGE:
+        digest.update(data)
+        return digest.hexdigest
+    thread = context.workers.spawn("digest", partial(digest.update, data))
+
+    def result() -> str:
+        thread.join()
+        return digest.hexdigest()
+
+    return result

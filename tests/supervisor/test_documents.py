@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rpki_supervisor import DataUnavailableError
+from rpki_supervisor import DataUnavailableError, JsonSource
 from tests.support.running import (
     A,
     B,
@@ -19,6 +19,7 @@ from tests.support.running import (
     verdict,
     write_export,
 )
+from tests.support.web import WebServer
 
 DAY = 86400
 
@@ -155,3 +156,19 @@ def test_a_malformed_record_is_counted_and_named_in_status_and_log(run, path, ca
     sup.close()
     assert (status.counts["vrps"], status.skipped) == (199, 1)
     assert "10.0.7/24" in status.notes[0] and "10.0.7/24" in caplog.text
+
+
+def test_the_same_bytes_under_a_new_etag_are_downloaded_once(start, stack, clock, tmp_path):
+    body, etags, sent = write_export(tmp_path / "vrps.json", [A]).read_bytes(), ["1", "1", "2", "2", "2"], []
+
+    def script(request):
+        etag = etags[len(sent)]
+        sent.append(304 if request.headers["If-None-Match"] == etag else 200)
+        request.answer(body if sent[-1] == 200 else b"", sent[-1], ETag=etag)
+
+    sup = start(single(JsonSource(id="a", location=stack.enter_context(WebServer(script)).url)))
+    for _ in etags[1:]:
+        until(sup, "a", updates=1, next_try=clock.wall() + 60)
+        clock.advance(60)
+    until(sup, "a", updates=1, next_try=clock.wall() + 60)
+    assert sent == [200, 304, 200, 304, 304]
