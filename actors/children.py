@@ -43,7 +43,11 @@ class Children:
             context.report(SourceCrashed(source_id, incarnation, reason))
 
         spawn = partial(context.workers.spawn, "actor", source_id=source_id, incarnation=incarnation)
-        actor.launch(spawn, crashed)
+        try:
+            actor.launch(spawn, crashed)
+        except RuntimeError as error:
+            # The process is out of threads. That passes, and held data must go on answering meanwhile.
+            context.scheduler.set(actor, context.clock.now() + max(delay, 1.0), partial(crashed, error))
 
     def restart(self, world: World, source_id: str) -> None:
         """After a crash. The delay grows with each crash that follows soon on the last."""

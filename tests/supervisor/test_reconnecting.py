@@ -1,5 +1,7 @@
 """When a source comes back to its cache, and in which version."""
 
+import threading
+
 import pytest
 
 from rpki_supervisor import Aspa
@@ -49,3 +51,27 @@ def test_a_cache_that_announces_its_leave_is_left_alone_for_a_retry_interval(cac
     clock.advance(wait)
     until(sup, "a", state="healthy")
     assert (server.connections, verdict(sup, A)) == (2, "valid")
+
+
+def test_running_out_of_threads_for_a_while_costs_neither_supervisor_nor_data(
+    cache, start, clock, monkeypatch
+):
+    def refuse(thread):
+        refused.release()
+        raise RuntimeError("can't start new thread")
+
+    server, refused = cache([A]), threading.Semaphore(0)
+    sup = start(single(server.source("a")))
+    until(sup, "a", state="healthy", activity="idle")
+    server.drop_connections()
+    until(sup, "a", activity="waiting")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        sup.refresh()
+        assert refused.acquire(timeout=10) and refused.acquire(timeout=10)
+        assert "can't start new thread" in until(sup, "a", errors=2).last_error
+        assert verdict(sup, A) == "valid"
+    clock.advance(1)
+    until(sup, "a", errors=3)
+    sup.refresh()
+    until(sup, "a", state="healthy")
