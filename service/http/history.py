@@ -11,7 +11,7 @@ from typing import Any
 from rpki_supervisor._face import Face
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.errors import ClosedError, ResyncRequired, RpkiError
+from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.plain import to_plain
 from rpki_supervisor.model.records import RecordClass
@@ -123,7 +123,7 @@ class History:
 
 def _point_at(series: deque[Point], time: float, step: int) -> Point:
     start = int(time // step) * step
-    while series and series[-1].time > start + step:  # the clock was set back
+    while series and series[-1].time > start:  # the clock was set back
         series.pop()
     if not series or series[-1].time < start:
         series.append(Point(start))
@@ -150,13 +150,13 @@ class Recorder:
 
     def follow(self) -> None:
         """Start, unless it is running or there is nothing to subscribe to yet. Does not block."""
-        if self._subscription is None:
-            with self._lock:
-                if self._subscription is None and (subscription := self._subscribe()) is not None:
-                    self._thread = threading.Thread(
-                        target=self._run, args=(subscription,), name="rpki-history", daemon=True
-                    )
-                    self._thread.start()
+        with self._lock:
+            running = self._thread is not None and self._thread.is_alive()
+            if not running and (subscription := self._subscribe()) is not None:
+                self._thread = threading.Thread(
+                    target=self._run, args=(subscription,), name="rpki-history", daemon=True
+                )
+                self._thread.start()
 
     def abandon(self) -> None:
         """Have the thread end within a second. It takes no lock, so a finalizer may call it."""
@@ -174,7 +174,8 @@ class Recorder:
     def _subscribe(self) -> Subscription | None:
         subscription = None
         if self._wanted:
-            with suppress(RpkiError):  # not open yet, closed, or at the limit of subscriptions
+            # Closed, at the limit of subscriptions, or not there yet, which a host may say in any way.
+            with suppress(Exception):
                 face = self._face()
                 now = face._runtime.context.clock.wall()
                 subscription = face.subscribe()

@@ -6,7 +6,7 @@ import { NOUNS, clock, counted, duration, listed, number, record } from "./page-
 
 const LEAST_PAUSE_MS = 10_000;
 const PAUSE_PER_WORK = 30;
-const KINDS_SHOWN = 20, RECORDS_SHOWN = 10;
+const KINDS_SHOWN = 20, RECORDS_SHOWN = 12;
 
 let compared = null; // which updates of which sources
 let notBefore = 0;
@@ -48,7 +48,7 @@ function disagreement({ class: name, count, holders, missing, records }, sources
     h("summary", h("b", counted(count, NOUNS[name])), ` in ${listed(holders)}`, h("span.soft", `, but not in ${listed(missing)}`)),
     h(
       "div",
-      records.map((item) => h("code", { key: record(item) }, record(item))),
+      h("div.records", records.map((item) => h("code", { key: record(item) }, record(item)))),
       count > records.length && h("p.soft", `and ${number(count - records.length)} more`),
       h("p.soft", `Held by ${aged(holders)}. Missing from ${aged(missing)}.`),
     ),

@@ -25,14 +25,14 @@ async function checkRoute({ prefix, origin, ...roa }) {
 }
 
 function covering(vrps) {
-  const fits = (holds, text, why) => (holds ? text : toned("bad", h("s", text), h("div", why)));
+  const fits = (holds, text, why) => (holds ? text : [text, h("div", toned("bad", why))]);
   const rows = vrps.toSorted((a, b) => b.matches - a.matches).map((vrp) =>
     h(
       "tr",
       { key: record(vrp) },
       h("td", h("code", vrp.prefix), vrp.matches && h("div", toned("good", "matches"))),
       h("td.tight", fits(vrp.length_fits, h("code", `/${vrp.max_length}`), "exceeded")),
-      h("td.tight", fits(vrp.asn_matches, h("code", `AS${vrp.asn}`), vrp.asn ? "other AS" : "nobody")),
+      h("td.tight", fits(vrp.asn_matches, h("code", `AS${vrp.asn}`), vrp.asn ? "another AS" : "nobody")),
       h("td", listed([...(vrp.local ? ["local assertion"] : []), ...vrp.sources]), vrp.ta && h("div.soft", vrp.ta)),
     ),
   );

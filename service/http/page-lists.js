@@ -26,7 +26,9 @@ const noticeEvent = ({ time, level, text }) => ({ key: `${time} ${text}`, time, 
 function changeEvent({ snapshot_id: key, time, reason, added, removed, sample }) {
   const classes = Object.keys(NOUNS).filter((name) => added[name] || removed[name]);
   const sizes = classes.map((name) => `${change(added[name], removed[name])} ${NOUNS[name]}s`);
-  return { key, time, text: [sizes.join(", "), CAUSES[reason], sample.map((record) => h("code", record))] };
+  const rest = classes.reduce((total, name) => total + (added[name] ?? 0) + (removed[name] ?? 0), -sample.length);
+  const lines = rest ? [...sample, `and ${number(rest)} more`] : sample;
+  return { key, time, text: [sizes.join(", "), CAUSES[reason], lines.map((line) => h("code", line))] };
 }
 
 export function showRouters({ routers, time }) {

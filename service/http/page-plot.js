@@ -98,12 +98,8 @@ function counts(slots, x, width) {
   const runs = [[]];
   for (const slot of slots) slot.count == null ? runs.push([]) : runs.at(-1).push(slot);
   const steps = ({ time, count, low }) => `V${y(low)}V${y(count)}H${x(time + history.step)}`;
-  const lines = runs.filter((run) => run.length).map((run) => {
-    const left = x(run[0].time);
-    const line = `M${left} ${y(run[0].count)}${run.map(steps).join("")}`;
-    return [h("path.area", { d: `${line}V${COUNT_BOTTOM}H${left}z` }), h("path.line", { d: line })];
-  });
-  return [marks.map((count) => rule(y(count), width, number(count))), lines];
+  const lines = runs.filter((run) => run.length).map((run) => `M${x(run[0].time)} ${y(run[0].count)}${run.map(steps).join("")}`);
+  return [marks.map((count) => rule(y(count), width, number(count))), h("path.line", { d: lines.join("") })];
 }
 
 function bars(slots, x, width) {

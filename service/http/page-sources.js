@@ -24,7 +24,7 @@ export function showSources(latest = status) {
   const all = Object.values(status.sources);
   const filtering = all.length >= FILTER_FROM;
   $("source-filter").hidden = !filtering;
-  show($("sources-note"), all.length && `${all.filter((s) => s.state === "healthy").length} of ${all.length} healthy` || "");
+  show($("sources-note"), all.length > 0 && `${all.filter((s) => s.state === "healthy").length} of ${all.length} healthy`);
   const wanted = filtering ? filter() : () => true;
   const bodies = groupsOf(status).map((group) => {
     const sources = group.sources.map((id) => status.sources[id]).filter(wanted);
@@ -84,7 +84,7 @@ function remarks(source) {
   const well = source.state === "healthy";
   const retry = source.activity === "waiting" && source.next_try != null;
   const notes = [
-    !well && (retry ? `next try in ${duration(source.next_try - status.time)}` : source.activity !== "idle" && source.activity),
+    !well && (retry ? `next try in ${duration(Math.ceil(source.next_try - status.time))}` : source.activity !== "idle" && source.activity),
     source.counts.vrps != null && !source.in_view && "left out of its group's view",
     source.handover && "still its predecessor's data",
     source.skipped > 0 && `skipped ${counted(source.skipped, "malformed record")}`,

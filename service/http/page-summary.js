@@ -39,7 +39,11 @@ function verdict(status, concerns) {
   }
   if (!status.healthy) return ["warn", "Degraded", `No group is healthy. ${answering}, with the data that it has.`];
   const preferred = groups.slice(0, groups.findIndex((group) => group.id === status.active_group)).filter((group) => group.sources.length);
-  if (preferred.length) return ["warn", "Failed over", `${answering}, in place of ${listed(preferred.map((group) => group.id))}.`];
+  if (preferred.length) {
+    const names = listed(preferred.map((group) => group.id));
+    const loading = preferred.flatMap((group) => group.sources).every((id) => status.sources[id].state === "not-loaded");
+    return loading ? ["warn", "Answering, still loading", `${answering} until ${names} has data.`] : ["warn", "Failed over", `${answering}, in place of ${names}.`];
+  }
   if (concerns.length) return ["warn", "Healthy, with warnings", `${answering}.`];
   const spares = groups.filter((group) => group.healthy).length - 1;
   return ["good", "Healthy", spares ? `${answering}, with ${counted(spares, "more group")} standing by.` : `${answering}.`];

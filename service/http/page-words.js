@@ -21,8 +21,8 @@ export function duration(seconds) {
   if (seconds == null) return "–";
   const [s, min, hours, days] = [1, 60, 3600, 86400].map((unit) => Math.floor(Math.max(seconds, 0) / unit));
   if (s < 120) return `${s} s`;
-  if (min < 120) return `${min} min`;
-  return hours < 48 ? `${hours} h ${String(min % 60).padStart(2, "0")}` : `${days} d ${hours % 24} h`;
+  if (min < 60) return `${min} min`;
+  return hours < 48 ? `${hours} h ${min % 60} min` : `${days} d ${hours % 24} h`;
 }
 
 export function bytes(count) {
