@@ -77,12 +77,12 @@ def _overall(status: Status) -> Rows:
     yield from _life(up=True, ready=status.ready, healthy=status.healthy)
     left = None if status.deadline is None else status.deadline - status.time
     current, persisted = status.config_revision, status.persisted_revision
-    # A revision of an earlier start has no order with ours: none of ours is stored yet.
-    stored = None if persisted is None else persisted.revision * (persisted.epoch == current.epoch)
+    stored = persisted and persisted.revision
     yield "records", "Records that answer.", [({"class": name}, n) for name, n in status.counts.items()]
     yield "time_left_seconds", "Until the snapshot expires.", [({}, _time_left(left, status.ready))]
     yield "config_revision", "The revision in effect.", [({}, current.revision)]
     yield "persisted_revision", "The newest revision of this start that is stored.", [({}, stored)]
+    yield "store_healthy", "0 while the store cannot be opened or written.", [({}, not status.store_error)]
     yield "failovers_total", "Changes of the active group, failbacks included.", [({}, status.failovers)]
     yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
     yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]

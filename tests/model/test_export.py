@@ -2,6 +2,7 @@ import bz2
 import csv
 import io
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -74,7 +75,9 @@ def test_an_unknown_format_is_refused():
 def test_stayrtr_serves_an_export_with_its_age_check_on(tmp_path):
     vrps = [Vrp("192.0.2.0/24", 24, 64496, "test", 4_000_000_000), Vrp("2001:db8::/32", 48, 4_200_000_000)]
     records = [*vrps, RouterKey(bytes(range(20)), 64496, b"0" * 91)]
-    (tmp_path / "export.json").write_text(snapshot_of([*records, Aspa(1, [2])]).export())
+    (tmp_path / "export.json").write_text(
+        snapshot_of([*records, Aspa(1, [2])], generated_at=time.time()).export()
+    )
     with StayRtr(tmp_path / "export.json", "-checktime=true") as cache:
         dump = rtrdump(cache.port)
     assert list(read_back(json.dumps(dump).encode()).records) == records

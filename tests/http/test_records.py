@@ -1,0 +1,168 @@
+import json
+from email.utils import parsedate_to_datetime
+
+import pytest
+
+from rpki_supervisor import JsonSource, Limits, Supervisor, Vrp
+from rpki_supervisor.model.freshness import utc_text
+from rpki_supervisor.testing import ManualClock
+from tests.support.http import refusal
+from tests.support.peers import Process, rtrdump, triples
+from tests.support.programs import free_port, need
+from tests.support.running import (
+    A,
+    B,
+    C,
+    all_healthy,
+    apply,
+    caught_up,
+    group,
+    json_source,
+    many,
+    poll,
+    single,
+    until,
+    write_export,
+)
+
+EXPORT = "/api/v1/export.json"
+
+
+def vrps_of(page):
+    return [Vrp(**record) for record in page["records"]]
+
+
+@pytest.mark.parametrize("query", [{}, {"source": "a"}])
+def test_pages_read_across_a_config_change_all_come_from_one_snapshot(api, sup, upstream, cache, query):
+    upstream.set(vrps=[*many(25), A])
+    caught_up(sup, "a", upstream)
+    pages = [api.json("/api/v1/vrps", limit=10, asn="AS65000", **query)]
+    apply(sup, groups=(group("main", 1, cache([B]).source("b")),))
+    sup.wait_ready(10)
+    while pages[-1]["next"]:
+        pages.append(api.json("/api/v1/vrps" + pages[-1]["next"]))
+    assert [vrp for page in pages for vrp in vrps_of(page)] == many(25)
+    assert {(page["snapshot_id"], page["total"]) for page in pages} == {(pages[0]["snapshot_id"], 25)}
+    assert vrps_of(api.json("/api/v1/vrps")) == [B]
+
+
+def test_records_are_filtered_by_asn_and_prefix(api):
+    assert vrps_of(api.json("/api/v1/vrps", prefix="2001::/16")) == [C]
+    assert vrps_of(api.json("/api/v1/vrps", prefix="0.0.0.0/0", asn=B.asn)) == [B]
+    aspas = api.json("/api/v1/aspas", asn=64496)["records"]
+    assert aspas == [{"customer": 64496, "providers": [64497], "expires": None}]
+    assert [key["ski"] for key in api.json("/api/v1/router-keys", asn=64496)["records"]] == ["00" * 20]
+    assert api.json("/api/v1/router-keys", asn=1)["total"] == 0
+
+
+def test_a_token_answers_while_it_is_retained_and_is_then_gone(api, sup, upstream):
+    apply(sup, limits=Limits(max_retained_snapshots=1))
+    ref = api.json("/api/v1/snapshot")
+    assert (ref["config_revision"]["revision"], ref["counts"]["vrps"]) == (2, 3)
+    upstream.update(remove=[A])
+    caught_up(sup, "a", upstream)
+    asked = {"prefix": A.prefix, "origin": A.asn, "snapshot": ref["snapshot_id"]}
+    assert api.json("/api/v1/validate", **asked) == {"verdict": "valid", "snapshot_id": ref["snapshot_id"]}
+    metadata = api.json(EXPORT, snapshot=ref["snapshot_id"])["metadata"]
+    assert (metadata["vrps"], metadata["buildtime"]) == (3, utc_text(ref["generated_at"]))
+    api.json("/api/v1/snapshot")
+    assert refusal(api.get("/api/v1/validate", **asked)) == (410, "snapshot_gone")
+
+
+@pytest.mark.parametrize("path", [EXPORT, "/api/v1/export.csv", "/api/v1/vrps"])
+def test_the_etag_holds_until_an_update_a_renewal_a_config_change_or_expiry(api, sup, upstream, clock, path):
+    def again():
+        return api.get(path, {"if-none-match": f'"other", W/{held.headers["etag"]}'})
+
+    def renew():
+        updates = sup.get_status().sources["a"].updates
+        clock.advance(3600)
+        until(sup, "a", updates=updates + 1)
+
+    held = api.get(path)
+    for change in (
+        lambda: (upstream.update(remove=[A]), caught_up(sup, "a", upstream)),
+        renew,
+        lambda: apply(sup, startup_timeout=5),
+    ):
+        clock.advance(1)
+        assert (again().status, api.get(path).data) == (304, held.data)
+        change()
+        held = again()
+        assert held.status == 200
+    token = api.json("/api/v1/snapshot")["snapshot_id"]
+    upstream.stop()
+    until(sup, "a", state="degraded")
+    clock.advance(7200)
+    assert again().status == api.get(path, {"if-none-match": "*"}, snapshot=token).status == 503
+
+
+def test_an_export_has_the_date_of_its_oldest_source_that_ages(start, cache, serve, clock, tmp_path):
+    made = clock.wall() - 5000
+    dated = json_source("dated", write_export(tmp_path / "dated.json", [B], generated=made))
+    by_hand = json_source("hand", write_export(tmp_path / "h.json", [C], 9), max_age=None, stale_after=None)
+    sup = start(single(cache([A]).source("a"), dated, by_hand))
+    all_healthy(sup)
+    api = serve(sup)
+    metadata = api.json(EXPORT)["metadata"]
+    assert (metadata["buildtime"], metadata["vrps"]) == (utc_text(made), 3)
+    assert metadata["config_revision"] == str(sup.get_config().revision)
+    assert api.json(EXPORT, source="a")["metadata"]["buildtime"] == utc_text(clock.wall())
+    assert api.json(EXPORT, source="hand")["metadata"]["buildtime"] == utc_text(9)
+    assert parsedate_to_datetime(api.get("/api/v1/export.csv").headers["last-modified"]).timestamp() == made
+
+
+def test_a_newer_document_with_the_same_vrps_gives_a_new_export(start, serve, clock, tmp_path):
+    def write(age):
+        vrp = Vrp(A.prefix, 24, A.asn, expires=int(clock.wall()) + 1000 - age)
+        return write_export(tmp_path / "vrps.json", [vrp], generated=clock.wall() - age)
+
+    sup = start(single(json_source("file", write(500), max_age=None)))
+    sup.wait_ready(10)
+    api = serve(sup)
+    etag = api.get(EXPORT).headers["etag"]
+    write(0)
+    poll(sup, "file")
+    export = api.get(EXPORT, {"if-none-match": etag}).json()
+    assert export["metadata"]["buildtime"] == utc_text(clock.wall())
+    assert export["roas"][0]["expires"] == clock.wall() + 1000
+
+
+@pytest.mark.parametrize("format", ["json", "csv"])
+def test_a_supervisor_downstream_sees_the_true_age(api, start, clock, format):
+    clock.advance(1000)
+    downstream = start(single(JsonSource(id="up", location=f"{api.url}/api/v1/export.{format}")))
+    assert downstream.wait_ready(10).sources["up"].age == 1000
+    assert list(downstream.snapshot().vrps) == [A, B, C]
+
+
+def test_an_export_is_compressed_only_for_those_who_ask(api):
+    plain, packed = (api.get(EXPORT, {"accept-encoding": offer}) for offer in ("gzip;q=0", "br, gzip;q=0.5"))
+    assert (plain.headers.get("content-encoding"), packed.headers["content-encoding"]) == (None, "gzip")
+    assert plain.data == packed.data and plain.headers["etag"] != packed.headers["etag"]
+    assert len(json.loads(plain.data)["roas"]) == 3
+
+
+def stayrtr(url, port):
+    options = ["-cache", url, "-bind", f"127.0.0.1:{port}", "-metrics.addr", "", "-refresh", 1]
+    return Process(need("stayrtr"), *options, "-checktime=true")
+
+
+def test_stayrtr_takes_the_export_as_its_source_and_follows_it(api, sup, upstream):
+    port = free_port()
+    with stayrtr(api.url + EXPORT, port) as peer:
+        peer.wait_for("Server started")
+        peer.wait_for_port(port)
+        assert set(triples(rtrdump(port))) == {(v.prefix, v.max_length, v.asn) for v in (A, B, C)}
+        since = peer.mark()
+        upstream.update(remove=[A, C])
+        peer.wait_for("new serial", since=since, timeout=20)
+        assert set(triples(rtrdump(port))) == {(B.prefix, 24, B.asn)}
+
+
+def test_stayrtr_can_tell_that_old_data_is_old(serve, stack, tmp_path):
+    path = write_export(tmp_path / "old.json", [A], generated=ManualClock().wall() - 2 * 86400)
+    sup = stack.enter_context(Supervisor.start(single(json_source("old", path, ignore_expiry=True))))
+    sup.wait_ready(10)
+    with stayrtr(serve(sup).url + EXPORT, free_port()) as peer:
+        peer.wait_for("older than 24 hours", timeout=10)
