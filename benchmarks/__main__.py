@@ -26,9 +26,11 @@ SUBJECTS = (
     "cli",
     "memory",
     "changes",
+    "store",
     "threads",
     "aspa",
     "watch",
+    "http",
     "growth",
 )
 

@@ -26,8 +26,11 @@ from rpki_supervisor.store.sqlite import SqliteReader, Stamp
 
 log = logging.getLogger(__name__)
 
-_AFTER_A_WRITE = 0.05
+_AFTER_A_WRITE = 0.02
 """How soon to look again after meeting a write."""
+_MOST_LOOKS = 100
+_AFTER_A_FAILURE = 1.0
+"""Finding the same damage again can take reading the whole store."""
 _CLOSE_TIMEOUT = 5.0
 _clients: WeakSet["SharedSnapshotClient"] = WeakSet()
 
@@ -160,15 +163,18 @@ class SharedSnapshotClient(Queries):
 
     def _poll(self) -> float:
         """Returns how long to wait until the next."""
+        pause = self._interval
         with self._polling:
             try:
-                settled = self._look()
+                for _ in range(_MOST_LOOKS):
+                    if self._look() or self._stop.wait(_AFTER_A_WRITE):
+                        break
             except Exception as error:
-                settled = True
+                pause = max(pause, _AFTER_A_FAILURE)
                 cause = error.strerror if isinstance(error, OSError) else describe_failure(error)
                 self._report(f"cannot be read: {cause}")
             self._judge()
-        return self._interval if settled else min(self._interval, _AFTER_A_WRITE)
+        return pause
 
     def _look(self) -> bool:
         """False if a write was in the way."""
@@ -179,6 +185,7 @@ class SharedSnapshotClient(Queries):
         if stamp.file is None:
             self._report("does not exist")
             return True
+        # A journal that stays as it is was left by a writer that was killed, or is stuck.
         if stamp.journal is not None and not stood_still:
             return False
         try:
