@@ -50,7 +50,7 @@ def generation_of(digest: str, stated: float | None, modified: float | None, fet
 def with_record_expiry(arrival: Arrival, utc: float) -> Arrival:
     """Drop the records that have expired, and note when the others do. Its work grows with the table."""
     times = arrival.records.expiry_times()
-    tolerated = max(arrival.records.size // 10, LARGE_SET)
+    tolerated = _tolerated(arrival.records)
     expired = int(times.searchsorted(_whole(utc), side="right"))
     return replace(
         arrival,
@@ -58,6 +58,21 @@ def with_record_expiry(arrival: Arrival, utc: float) -> Arrival:
         collapses_at=float(times[tolerated]) if len(times) > tolerated else math.inf,
         first_expiry=float(times[expired]) if expired < len(times) else math.inf,
     )
+
+
+def outlived(whole: Dataset, left: Dataset) -> str | None:
+    """A warning, if so little of an archive is `left` at the time asked for that verdicts would mislead."""
+    lost = whole.size - left.size
+    if lost <= _tolerated(whole) and (left.vrps or not whole.vrps):
+        return None
+    return (
+        f"{lost:,} of its {whole.size:,} records had expired by that time, and their routes lose their cover:"
+        " use an export from nearer the time"
+    )
+
+
+def _tolerated(records: Dataset) -> int:
+    return max(records.size // 10, LARGE_SET)
 
 
 def pruned(data: SourceData, now: float) -> SourceData:

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from rpki_supervisor.config.schema import Limits
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text import printable
@@ -37,6 +38,8 @@ def load_snapshot(
     records = document.records
     if moment is not None:
         records = records.without_expired(moment)
+        if warning := outlived(document.records, records):
+            logger.warning("%s: %s", printable(os.fspath(path)), warning)
     revision = ConfigRevision("archive", hashlib.sha256(records.to_bytes()).hexdigest()[:16], 1)
     source = os.path.basename(path)
     return Snapshot(

@@ -81,3 +81,11 @@ def test_skipped_records_are_logged(archive, caplog):
     archive.write_text(json.dumps([LASTING] * 99 + [LASTING | {"asn": "AS"}]))
     assert len(load_snapshot(archive).vrps) == 1
     assert "skipped 1 malformed records: [99]: 'AS'" in caplog.text
+
+
+@pytest.mark.parametrize(("expiring", "warned"), [(1000, False), (1001, True)])
+def test_a_time_at_which_much_of_the_archive_had_expired_is_logged(tmp_path, caplog, expiring, warned):
+    path = tmp_path / "old.json"
+    path.write_text(json.dumps({"roas": [LASTING, *(EXPIRING | {"asn": n} for n in range(expiring))]}))
+    assert len(load_snapshot(path, as_of=END).vrps) == 1
+    assert ("records had expired" in caplog.text) == warned
