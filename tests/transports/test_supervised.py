@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from rpki_supervisor import ConfigurationError, ConnectedTransport, Ssh, Supervisor, Tls, Validity
+from rpki_supervisor import ConfigurationError, ConnectedTransport, JsonSource, Ssh, Supervisor, Tls, Validity
 from rpki_supervisor.testing import ManualClock, wait_for_status
 from tests.support.connecting import config_of, source_at
 from tests.support.secure import (
@@ -27,6 +27,7 @@ from tests.support.secure import (
     serving,
     unanswered_port,
 )
+from tests.support.web import WebServer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -129,6 +130,26 @@ def test_closes_while_connecting():
 
     with unanswered_port() as port:
         assert_closes_at_once(source_at(port), connecting)
+
+
+def test_closes_while_waiting_to_retry(tmp_path):
+    def waiting(supervisor):
+        return wait_for_status(supervisor, lambda status: status.sources["a"].activity == "waiting")
+
+    with serving(lambda peer: None) as port:
+        assert_closes_at_once(source_at(port), waiting)
+    assert_closes_at_once(JsonSource("a", tmp_path / "missing.json"), waiting)
+
+
+def test_closes_mid_fetch():
+    def unfinished(request):
+        request.answer(b'{"roas": [', Content_Length=1000)
+        sent.set()
+        request.server.closing.wait(10)
+
+    sent = threading.Event()
+    with WebServer(unfinished) as server:
+        assert_closes_at_once(JsonSource("a", server.url), lambda _: sent.wait(10))
 
 
 @pytest.fixture
