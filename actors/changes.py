@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor.config.diff import Change
 from rpki_supervisor.config.schema import ClientConfig
@@ -36,13 +36,37 @@ class ApplyConfig:
 
     def __post_init__(self) -> None:
         require_config(self.config)
-        if not isinstance(self.expected_revision, ConfigRevision):
-            raise ConfigurationError("expected_revision must be a ConfigRevision, as get_config() gives it")
-        seconds = 0 if self.handover is None else self.handover
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-            raise ConfigurationError("handover must be a number of seconds, 0 or more")
+        _check_terms(self.expected_revision, self.handover)
         for name in ("transports", "readers"):
             object.__setattr__(self, name, frozen_copy(name, getattr(self, name)))
+
+
+@dataclass(frozen=True, eq=False)
+class PatchConfig:
+    """Save `changes` to the attached files and commit what they then give, or do neither.
+
+    `changes` holds values by dotted path; `None` removes, and a table replaces a table. What only a
+    reload can apply is saved, and named in the receipt's `queued`.
+    """
+
+    changes: Mapping[Any, Any] = field(repr=False)
+    expected_revision: ConfigRevision
+    _: KW_ONLY
+    handover: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.changes, Mapping):
+            raise ConfigurationError("changes must be a mapping from dotted path to value")
+        _check_terms(self.expected_revision, self.handover)
+        object.__setattr__(self, "changes", MappingProxyType(dict(self.changes)))
+
+
+def _check_terms(expected_revision: object, handover: object) -> None:
+    if not isinstance(expected_revision, ConfigRevision):
+        raise ConfigurationError("expected_revision must be a ConfigRevision, as get_config() gives it")
+    seconds = 0 if handover is None else handover
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise ConfigurationError("handover must be a number of seconds, 0 or more")
 
 
 def require_config(config: object) -> None:
@@ -76,6 +100,15 @@ class ConfigReceipt:
     """Each changed path, with what it does and why."""
     leaves_no_data: bool = False
     """Queries raise `DataUnavailableError` after the commit, until some source has synced."""
+    queued: tuple[Change, ...] = ()
+    """What a patch has saved that takes effect only when the daemon reloads."""
+
+
+class CurrentConfig(NamedTuple):
+    """A frozen config and its revision, read together."""
+
+    config: ClientConfig
+    revision: ConfigRevision
 
 
 class Ticket:

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import threading
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from rpki_supervisor.actors.runtime import Runtime
@@ -25,14 +26,33 @@ class RtrServer:
     """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
 
     def __init__(self, runtime: Runtime, service: RtrService) -> None:
-        self._runtime, self.service = runtime, service
-        self._served = runtime.current().snapshot
+        runtime.board.read()
+        self.service = service
         self._closing = threading.Lock()
         self._listener = RtrListener(_endpoints(service), _options(service), clock=runtime.context.clock)
-        self._publish(self._served)
-        self._thread = runtime.context.workers.spawn("rtr server", self._follow)
+        try:
+            self.join(runtime)
+        except BaseException:
+            self._listener.close()
+            raise
+
+    def join(self, runtime: Runtime) -> None:
+        """Follow `runtime`: at the start, or after `leave`. Routers get the difference as a delta."""
+        self._publish(runtime.current().snapshot)
+        self._runtime, self._left = runtime, threading.Event()
+        self._thread = runtime.context.workers.spawn("rtr server", partial(self._follow, runtime, self._left))
         runtime.annotations.append(self._annotate)
         runtime.own(self.close)
+
+    def leave(self) -> None:
+        """Outlive the supervisor, to `join` its successor. The last set is served until its deadline."""
+        if not self._left.is_set():
+            self._left.set()
+            self._runtime.annotations.remove(self._annotate)
+            self._runtime.disown(self.close)
+            self._runtime.board.notify()
+            patience = self._runtime.board.last.world.config.cleanup_timeout / 2
+            self._thread.join(patience if self._closing.locked() else None)
 
     @property
     def addresses(self) -> tuple[tuple[str, int], ...]:
@@ -56,11 +76,8 @@ class RtrServer:
     def close(self) -> None:
         """Stop listening and hang up; routers keep what they have. Blocks briefly; may be called again."""
         if self._closing.acquire(blocking=False):
-            self._runtime.annotations.remove(self._annotate)
-            self._runtime.disown(self.close)
             self._listener.close()
-            self._runtime.board.notify()
-            self._thread.join(self._runtime.board.last.world.config.cleanup_timeout / 2)
+            self.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -75,12 +92,12 @@ class RtrServer:
         self._served = snapshot
         self._listener.publish(snapshot.view.records, snapshot.deadline)
 
-    def _follow(self) -> None:
+    def _follow(self, runtime: Runtime, left: threading.Event) -> None:
         """Only the newest snapshot matters, so there is no queue to overflow."""
-        board = self._runtime.board
+        board = runtime.board
 
         def over() -> bool:
-            return board.closed is not None or self._closing.locked()
+            return board.closed is not None or left.is_set() or self._closing.locked()
 
         def news() -> bool | None:
             return over() or board.last.snapshot is not self._served or None
@@ -90,8 +107,9 @@ class RtrServer:
                 self._publish(board.last.snapshot)
         except Exception:
             log.exception("the RTR server can no longer follow the data")
-        # Routers should turn to another cache, not be renewed from data that nobody keeps up.
-        self._listener.close()
+        if not left.is_set():
+            # Routers should turn to another cache, not be renewed from data that nobody keeps up.
+            self._listener.close()
 
 
 def _options(service: RtrService) -> ListenerOptions:

@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
-from rpki_supervisor.actors.announcer import Announcer, log_safely
+from rpki_supervisor.actors.announcer import Announce, Announcer, Logbook, log_safely
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.board import Board, Published
 from rpki_supervisor.actors.builder import ViewBuilder
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, Ticket, require_config
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig, Ticket, require_config
 from rpki_supervisor.actors.config_actor import ConfigActor, Prepare
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.messages import News, RefreshSources, Settle, Wake
@@ -32,14 +32,15 @@ from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.actors.world import World, before_start, reconfigured
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.errors import ClosedError, ResourceLimitError
+from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.status import Status, Worker
+from rpki_supervisor.model.status import Notice, Status, Worker
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.view import NO_VIEW
 
 if TYPE_CHECKING:
+    from rpki_supervisor.actors.attachment import Attachment
     from rpki_supervisor.actors.store_actor import StoreActor
 
 log = logging.getLogger(__name__)
@@ -87,9 +88,12 @@ class Runtime:
             world = self._store.open(world)
         self.board.post(self._unloaded(world, clock))
         self._slot = threading.Lock()
-        self._ticket: Ticket | None = None
+        self._ticket: Callable[[], Ticket | None] = lambda: None
+        """The latest, held weakly: a refusal's traceback holds the tables of its time."""
+        self.context.hub.reshape(config.limits)
         self._owned: list[Callable[[], object]] = []
-        self.annotations: list[Callable[[Status], Status]] = []
+        self.files: Attachment | None = None
+        self.annotations: list[Callable[[Status], Status]] = [self.context.ledger.annotate]
         """How listeners and attached files add their part to the status. Each is quick, on any thread."""
         self._launch()
         if world.active is not None:
@@ -102,12 +106,21 @@ class Runtime:
     def _launch(self) -> None:
         context = self.context
         builder, announcer = ViewBuilder(lambda news: context.report(news)), Announcer(context)
+        logbook = Logbook()
+
+        def announce(news: Announce | Notice) -> None:
+            if isinstance(news, Notice):
+                logbook.write(news)
+            else:
+                announcer.send(news)
+
         self._config_actor = ConfigActor(context)
-        self._supervisor = SupervisorActor(context, builder.send, announcer.send)
+        self._supervisor = SupervisorActor(context, builder.send, announce)
         self._actors: dict[str, Actor[Any]] = {
             "config actor": self._config_actor,
             "view builder": builder,
             "announcer": announcer,
+            "logbook": logbook,
             "supervisor actor": self._supervisor,
         }
         if self._store is not None:
@@ -154,22 +167,42 @@ class Runtime:
             status = annotate(status)
         return status
 
-    def submit(self, change: ApplyConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
+    def submit(self, change: ApplyConfig | PatchConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
         """Take the slot for `change`, or raise `ResourceLimitError`. Does not block.
 
         `has_callbacks` says that the future goes to the user, whose callbacks must not run on an actor.
         """
+        if isinstance(change, PatchConfig):
+            return self.attached().submit(change)
         if not isinstance(change, ApplyConfig):
-            raise TypeError(f"the message must be an ApplyConfig, not a {type(change).__name__}")
+            raise TypeError(
+                f"the message must be an ApplyConfig or a PatchConfig, not a {type(change).__name__}"
+            )
         self._take_slot()
         return self._propose(change, self._slot.release, has_callbacks)
+
+    def attached(self) -> "Attachment":
+        self.board.read()
+        if self.files is None:
+            raise ConfigurationError("this supervisor has no config files attached", code="no_files")
+        return self.files
 
     @contextmanager
     def reserve(self) -> Iterator[Callable[[ApplyConfig], ConfigReceipt]]:
         """Hold the slot, so that the revision stands still. Yields the blocking function that commits."""
+
+        def commit(change: ApplyConfig) -> ConfigReceipt:
+            future = self._propose(change, lambda: None, has_callbacks=False)
+            try:
+                return future.result()
+            finally:
+                # After a KeyboardInterrupt too, the outcome is fixed before the caller undoes anything.
+                if not future.cancel():
+                    future.exception()
+
         self._take_slot()
         try:
-            yield lambda change: self._propose(change, lambda: None, has_callbacks=False).result()
+            yield commit
         finally:
             self._slot.release()
 
@@ -182,7 +215,8 @@ class Runtime:
         self, change: ApplyConfig, release: Callable[[], None], has_callbacks: bool
     ) -> Future[ConfigReceipt]:
         run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else lambda work: work()
-        ticket = self._ticket = Ticket(release, run)
+        ticket = Ticket(release, run)
+        self._ticket = ref(ticket)
         ticket.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)
         if self.board.closed is not None:
             ticket.decide(ClosedError(self.board.closed))
@@ -206,7 +240,8 @@ class Runtime:
 
     def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
         """A feed, and the snapshot that its first event follows."""
-        feed = self.context.hub.open(self.board.read().world.config.limits, with_snapshots=with_snapshots)
+        self.board.read()  # after a fork, the hub's lock may be held for ever
+        feed = self.context.hub.open(with_snapshots=with_snapshots)
         snapshot = self.current().snapshot
         feed.after = snapshot.snapshot_id.sequence
         return feed, snapshot
@@ -247,14 +282,14 @@ class Runtime:
     def _died(self, name: str, error: BaseException) -> None:
         why = f"the supervisor has stopped, because its {name} failed: {printable(repr(error))}"
         self._stop(why, error)
-        if self._ticket is not None and name == "supervisor actor":
-            self._ticket.answer(ClosedError(why))
+        if (ticket := self._ticket()) is not None and name == "supervisor actor":
+            ticket.answer(ClosedError(why))
         log_safely(log, logging.ERROR, why)
 
     def _stop(self, why: str, cause: BaseException | None) -> None:
         if self.board.close(why, cause):
-            if self._ticket is not None:
-                self._ticket.decide(ClosedError(why))
+            if (ticket := self._ticket()) is not None:
+                ticket.decide(ClosedError(why))
             self._stop_listening()
             self.context.scheduler.stop()
             for actor in self._actors.values():

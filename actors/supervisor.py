@@ -61,7 +61,7 @@ class SupervisorActor(Actor[News]):
         self._commit: Commit | None = None
         self._settling: list[Settle] = []
         self._dropped = 0
-        self._building = self._has_built = self._reconcile_queued = False
+        self._building = self._has_built = self._pruned_last = self._reconcile_queued = False
 
     def begin(self) -> None:
         for id in self._world.sources:
@@ -91,8 +91,9 @@ class SupervisorActor(Actor[News]):
                 self._restart(message)
             case Stamped():
                 self._intake.take(message, self._world.config, self._context.clock.now())
-            case Built(recipe, view):
-                self._views.add(recipe, view)
+            case Built(views):
+                for recipe, view in views:
+                    self._views.add(recipe, view)
             case Commit():
                 self._commit = message
             case RefreshSources(wanted):
@@ -109,7 +110,8 @@ class SupervisorActor(Actor[News]):
         if isinstance(message, Built):
             # A candidate's handover has incarnations that are not current yet.
             current = {state.incarnation for state in self._intake.live.values()}
-            return all(n in current or n > self._last_incarnation for n in message.recipe.incarnations)
+            used = {n for recipe, _ in message.views for n in recipe.incarnations}
+            return all(n in current or n > self._last_incarnation for n in used)
         state = self._intake.live.get(message.source_id)
         return state is not None and state.incarnation == message.incarnation
 
@@ -189,7 +191,7 @@ class SupervisorActor(Actor[News]):
             self._last_incarnation += len(candidate.starting)
             self._dropped += self._intake.discard(candidate.removed + candidate.replaced)
             self._intake.live = dict(after.sources)
-            self._context.hub.reshape(before.config.limits, after.config.limits)
+            self._context.hub.reshape(after.config.limits)
             self._context.retention.trim(after.config.limits)
             self._context.ledger.committed(candidate.changes, after.revision.revision, after.sources)
             self._publish(after)
@@ -205,20 +207,25 @@ class SupervisorActor(Actor[News]):
             publish(world, view, self._views.of(world), self._dropped, self._context, self._announce)
 
     def _next_job(self, worlds: list[World], now: float) -> float:
-        """Give an idle builder its most urgent job. Returns when records next have to be pruned."""
-        recipe = self._views.plan(worlds)
-        if recipe is not None and not self._building:
-            self._building = True
-            self._build(Build(recipe, self._views.related(recipe)))
-        soonest = math.inf
+        """Give an idle builder its most urgent job. Returns when records next have to be pruned.
+
+        The first of `worlds` is the live one.
+        """
+        recipes, prune, soonest = self._views.plan(worlds), None, math.inf
         for id, state in self._intake.live.items():
             if (data := self._intake.newest(id).usable_data(now)) is None:
                 continue
             if data.prune_at > now:
                 soonest = min(soonest, data.prune_at)
-            elif not self._building:
-                self._building = True
-                self._build(Prune(id, state.incarnation, data, now))
+            elif prune is None or data.prune_at < prune.data.prune_at:
+                prune = Prune(id, state.incarnation, data, now)
+        if not self._building:
+            # The two take turns, or a stream of updates would keep expired records in the view.
+            builds_turn = self._pruned_last or self._views.active(worlds[0]) is None
+            job = Build(recipes, self._views.known()) if recipes and (builds_turn or not prune) else prune
+            if job is not None:
+                self._building, self._pruned_last = True, job is prune
+                self._build(job)
         if self._has_built and not self._building:
             self._has_built = False
             self._build(Rest())

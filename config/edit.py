@@ -9,7 +9,7 @@ from typing import Any
 
 from rpki_supervisor.config.disk import Content, Files, locked, write_private
 from rpki_supervisor.config.layers import FileLayer, parse_toml
-from rpki_supervisor.config.plain import is_placeholder, revealed, simple
+from rpki_supervisor.config.plain import is_placeholder, misdirected, revealed, simple
 from rpki_supervisor.config.reading import Inputs, Reading, holds_credential, map_paths
 from rpki_supervisor.config.secret import MASK
 from rpki_supervisor.config.section import Form, KeyPath, unknown_name
@@ -44,6 +44,7 @@ class Edit:
         self._files = Files({path: self._disk.read(path) for path in inputs.paths} | dict(base))
         self._inputs = inputs
         self._written: list[Path] = []
+        self._kept: dict[KeyPath, str] = {}
         self._old = {p: FileLayer.of(p, parse_toml(self._files[p], str(p))) for p in inputs.paths}
         self._trees = {path: deepcopy(layer.tree) for path, layer in self._old.items()}
         self.paths = tuple(map(parse_path, changes))
@@ -54,6 +55,8 @@ class Edit:
         self._files.update({path: Content(data) for path, data in self._pending.items()})
         self.result = Reading(inputs, self._files)
         self.warnings += self._overridden()
+        if self._kept and self.result.client and (old := Reading(inputs, Files(self._disk)).client):
+            self.result.problems += misdirected(self._kept, old, self.result.client)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -137,6 +140,7 @@ class Edit:
         """`value` as it is written in `file`."""
         form = form_at(path)
         if form in (Form.SECRET, Form.LOCATION) and is_placeholder(value):
+            self._kept[path] = value
             held = (get(layer.tree, path) for layer in reversed(self._old.values()))
             return next((each for each in held if each is not None), None)
         if form is Form.SECRET and value in ("", MASK):

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -29,14 +30,35 @@ class RunningConfig(Protocol):
     def revision(self) -> ConfigRevision: ...
 
 
+Stage = Callable[[ConfigDocument, float | None], Callable[[], Any]]
+"""Checks a version and a handover, or raises. Returns the function that commits it."""
+
+
+class Target(Protocol):
+    """Where a `LiveConfig` commits its versions, and whom it tells how the files stand."""
+
+    def running(self) -> RunningConfig: ...
+
+    def commit(self, document: ConfigDocument, revision: ConfigRevision, handover: float | None) -> Any:
+        """Make `document` take effect, or raise."""
+
+    def reserve(self) -> AbstractContextManager[Stage]:
+        """Keep every other writer out, so that the revision stands still."""
+
+    def fell_behind(self) -> None:
+        """The files have changed, and are not loaded."""
+
+    def refused(self, document: ConfigDocument | None, error: Exception) -> None:
+        """The files could not be committed, or not even loaded."""
+
+    def caught_up(self, *, loaded: bool) -> None:
+        """The files are what `current` says, because they were `loaded` or because they have not changed."""
+
+
 class Configurable(Protocol):
-    """What `LiveConfig` needs of a supervisor."""
+    """A `Supervisor`, a `Client` or the daemon."""
 
-    def get_config(self) -> RunningConfig: ...
-
-    def apply_config(
-        self, config: ClientConfig, *, expected_revision: ConfigRevision, handover: float | None = ...
-    ) -> Any: ...
+    def _attach_files(self, live: "LiveConfig") -> Target: ...
 
 
 @dataclass(frozen=True)
@@ -77,8 +99,9 @@ class LiveConfig:
         self._env = os.environ if env is None else env
         self._check = check
         self._rules = tuple(rules)
-        self._lock = threading.RLock()
-        self._supervisor: Configurable | None = None
+        self.lock = threading.RLock()
+        """Held through each reload and patch. Hold it too, to read the `receipt` of your own call."""
+        self._target: Target | None = None
         self._unapplied = False
         self._suspect: Files | None = None
         self.receipt: Any = None
@@ -100,9 +123,11 @@ class LiveConfig:
 
     def attach(self, supervisor: Configurable) -> Self:
         """From now on, commit each version to `supervisor`. If it runs another config, that is a change."""
-        with self._lock:
-            self._unapplied = supervisor.get_config().config != self._current.client
-            self._supervisor = supervisor
+        with self.lock:
+            target = supervisor._attach_files(self)
+            if target is not self._target:
+                self._unapplied = target.running().config != self._current.client
+                self._target = target
         return self
 
     def watch(self, supervisor: Configurable, **options: Any) -> "Watcher":
@@ -114,15 +139,35 @@ class LiveConfig:
     def changed(self) -> bool:
         """Whether the bytes of any file that `current` rests on differ now. Blocks on the disk."""
         files = self._reading.files
-        return self._unapplied or files.again() != files
+        changed = self._unapplied or files.again() != files
+        # A reload under way has the last word, and is not waited for.
+        if self.lock.acquire(blocking=False):
+            try:
+                if files is self._reading.files:
+                    self._tell(changed)
+            finally:
+                self.lock.release()
+        return changed
 
-    def reload(self, *, rules: Iterable[Rule] = (), handover: float | None = None) -> ConfigDocument:
+    def preview(self) -> ConfigDocument:
+        """What `reload` would commit. Blocks on the disk, changes nothing; raises `ConfigurationError`."""
+        with self.lock:
+            return self._accepted(self._read(replace(self._inputs(), env=dict(self._env)), Files()), ())
+
+    def reload(
+        self,
+        *,
+        rules: Iterable[Rule] = (),
+        handover: float | None = None,
+        check: Callable[[ConfigDocument], None] | None = None,
+    ) -> ConfigDocument:
         """Read all layers again, validate, commit to the supervisor, and only then move `current`.
 
-        Blocks. Raises `ConfigurationError` or what the supervisor raises; then nothing has changed.
+        `check` may refuse the valid document by raising. Blocks. Raises `ConfigurationError` or what the
+        supervisor raises; then nothing has changed.
         """
-        with self._lock:
-            self._load(replace(self._inputs(), env=dict(self._env)), Files(), rules, handover)
+        with self.lock:
+            self._load(replace(self._inputs(), env=dict(self._env)), Files(), rules, handover, check)
             return self._current
 
     def reload_if_changed(self, *, settle: float = 0.0, handover: float | None = None) -> bool:
@@ -131,9 +176,10 @@ class LiveConfig:
         That is: they stay the same for `settle` seconds, and one that was cut short in place was so at the
         previous call too.
         """
-        with self._lock:
+        with self.lock:
             known, seen = self._reading.files, self._reading.files.again()
             suspect, self._suspect = self._suspect, None
+            self._tell(seen != known or self._unapplied)
             if seen == known and not self._unapplied:
                 return False
             if seen != suspect and any(_is_cut_short(known[path], seen[path]) for path in known):
@@ -154,13 +200,15 @@ class LiveConfig:
         *,
         expected_revision: ConfigRevision | None = None,
         handover: float | None = None,
+        on_save: Callable[[], None] = lambda: None,
     ) -> ConfigDocument:
-        """Validate `changes`, save them, and commit what the files then give. Blocks.
+        """Reserve the supervisor's revision, check `changes`, save them, and commit what the files then give.
 
-        If the commit fails the files are restored, unless the supervisor has published the change after all.
-        Raises `ConfigurationConflictError` if `expected_revision` is not the supervisor's.
+        Blocks. If it raises, the files are as they were, unless it was interrupted after the commit. Raises
+        `ConfigurationConflictError` if `expected_revision` is not the supervisor's. `on_save` is the last
+        chance to raise before anything is written.
         """
-        with self._lock:
+        with self.lock, self._target.reserve() if self._target else nullcontext(None) as stage:
             revision = self._revision()
             if expected_revision is not None and expected_revision != revision:
                 raise ConfigurationConflictError(
@@ -168,31 +216,26 @@ class LiveConfig:
                 )
             with editing(self._inputs(), changes) as edit:
                 document = self._accepted(edit.result, ())
+                publish = stage(document, handover) if stage else lambda: None
+                on_save()
                 edit.save()
                 try:
-                    self.receipt = self.commit(document, revision, handover)
-                except BaseException:
-                    if self._is_published(document, revision):
+                    self.receipt = publish()
+                except KeyboardInterrupt:
+                    if self._revision() != revision:
                         edit.keep()
                         self._adopt(edit.result, document)
                     raise
+                edit.keep()
                 self._adopt(edit.result, document)
             return document
 
-    def commit(
-        self, document: ConfigDocument, revision: ConfigRevision | None, handover: float | None
-    ) -> Any:
-        """Make `document` take effect, or raise. A subclass may do more, such as rebuilding listeners."""
-        if self._supervisor is None or revision is None:
-            return None
-        return self._supervisor.apply_config(document.client, expected_revision=revision, handover=handover)
-
     def _revision(self) -> ConfigRevision | None:
-        return None if self._supervisor is None else self._supervisor.get_config().revision
+        return None if self._target is None else self._target.running().revision
 
-    def _is_published(self, document: ConfigDocument, before: ConfigRevision | None) -> bool:
-        running = None if self._supervisor is None else self._supervisor.get_config()
-        return running is not None and running.revision != before and running.config == document.client
+    def _tell(self, changed: bool) -> None:
+        if self._target is not None:
+            self._target.fell_behind() if changed else self._target.caught_up(loaded=False)
 
     def _inputs(self) -> Inputs:
         """Only what is off already may stay off: a broken edit never takes down a part that runs."""
@@ -204,12 +247,31 @@ class LiveConfig:
 
         return replace(self._reading.inputs, may_disable=off.__contains__, check=check)
 
-    def _load(self, inputs: Inputs, files: Files, rules: Iterable[Rule], handover: float | None) -> None:
-        revision = self._revision()
+    def _read(self, inputs: Inputs, files: Files) -> Reading:
         reading = Reading(inputs, files)
         reading.problems += _lost_sources(self._reading, reading)
-        document = self._accepted(reading, rules)
-        self.receipt = self.commit(document, revision, handover)
+        return reading
+
+    def _load(
+        self,
+        inputs: Inputs,
+        files: Files,
+        rules: Iterable[Rule],
+        handover: float | None,
+        check: Callable[[ConfigDocument], None] | None = None,
+    ) -> None:
+        target, revision, document = self._target, self._revision(), None
+        try:
+            reading = self._read(inputs, files)
+            document = self._accepted(reading, rules)
+            if check is not None:
+                check(document)
+            if target is not None and revision is not None:
+                self.receipt = target.commit(document, revision, handover)
+        except Exception as error:
+            if target is not None:
+                target.refused(document, error)
+            raise
         self._adopt(reading, document)
 
     def _accepted(self, reading: Reading, rules: Iterable[Rule]) -> ConfigDocument:
@@ -220,6 +282,8 @@ class LiveConfig:
 
     def _adopt(self, reading: Reading, document: ConfigDocument) -> None:
         self._reading, self._current, self._unapplied = reading, document, False
+        if self._target is not None:
+            self._target.caught_up(loaded=True)
 
 
 def _is_cut_short(before: Content, now: Content) -> bool:

@@ -4,19 +4,22 @@ The owner sends `to_tree(config)`, with placeholders. The other side edits `from
 `to_tree(edited, reveal=True)`, which the owner reads with `from_tree(tree, current=config)`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from rpki_supervisor.config.build import AGES, NEVER, Builder
 from rpki_supervisor.config.schema import ClientConfig, Source
 from rpki_supervisor.config.secret import Secret, redact_url
 from rpki_supervisor.config.section import Form, KeyPath, Section, settings_of, stated
 from rpki_supervisor.config.tree import Tree, is_source, refusal
-from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.slurm import Slurm
 
 UNCHANGED = "<unchanged>"
 """Stands for a secret or an injected object. As the query of a URL, it stands for the URL's credentials."""
+
+_NEVER_SENT = ("key_password", "context_provider")
 
 Writer = Callable[[KeyPath, Form, Any], Any]
 
@@ -90,13 +93,34 @@ def from_tree(tree: Tree, *, current: ClientConfig | None = None) -> ClientConfi
     config = builder.client(tree)
     if config is None or builder.problems:
         raise ConfigurationError.of(builder.problems)
+    if current is not None and (problems := list(misdirected(builder.kept, current, config))):
+        raise ConfigurationError.of(problems)
     return config
+
+
+def misdirected(kept: Mapping[KeyPath, str], old: ClientConfig, new: ClientConfig) -> Iterator[Problem]:
+    """The placeholders that would send a credential to another origin than the one it was given for."""
+    for path, placeholder in kept.items():
+        if not is_source(path[:4]) or (path[4] != "headers" and path[-1] in _NEVER_SENT):
+            continue
+        before, after = old.sources.get(path[3]), new.sources.get(path[3])
+        if before is None or after is None:
+            continue
+        named = placeholder in (UNCHANGED, f"{before.endpoint}?{UNCHANGED}")
+        if not named or _origin(before) != _origin(after):
+            yield Problem(path, "is marked as unchanged, but would go to another server; give it whole")
+
+
+def _origin(source: Source) -> tuple[str, str]:
+    url = urlsplit(source.endpoint.lower())
+    return url.scheme, url.netloc
 
 
 class _PlainBuilder(Builder):
     def __init__(self, current: ClientConfig | None) -> None:
         super().__init__()
         self._current = current
+        self.kept: dict[KeyPath, str] = {}
 
     def resolve(self, path: KeyPath, form: Form, value: Any) -> Any:
         if form is Form.FILE or not is_placeholder(value):
@@ -112,6 +136,7 @@ class _PlainBuilder(Builder):
             raise ValueError(
                 "is marked as unchanged, but the running config has no such value; give it whole"
             )
+        self.kept[path] = value
         return held
 
     def slurm(self, path: KeyPath, table: Any) -> Slurm | None:

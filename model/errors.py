@@ -74,6 +74,18 @@ class TransportError(RpkiError):
     code = "transport_failed"
 
 
+class NotRunningError(TransportError):
+    """Nothing listens on the admin channel. The request was not sent."""
+
+    code = "not_running"
+
+
+class NotPairedError(TransportError):
+    """The admin channel does not admit this key, or this user."""
+
+    code = "not_paired"
+
+
 class PersistenceError(RpkiError):
     """The store could not be opened or written. What is in memory is not affected."""
 

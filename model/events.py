@@ -54,6 +54,15 @@ class SnapshotEvent:
         return self.snapshot_id.config_revision
 
     @property
+    def epoch(self) -> str:
+        return self.config_revision.epoch
+
+    @property
+    def sequence(self) -> int:
+        """It may skip numbers. No event is missing if `previous_snapshot_id` is that of the last one."""
+        return self.snapshot_id.sequence
+
+    @property
     def previous_revision(self) -> ConfigRevision:
         return self.previous_snapshot_id.config_revision
 

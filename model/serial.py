@@ -19,12 +19,12 @@ def pack(kind: str, body: object) -> bytes:
     return packed
 
 
-def unpack(kind: str, data: bytes) -> Any:
+def unpack(kind: str, data: bytes, **options: Any) -> Any:
     """The body that `pack` was given. Its shape is not checked: read it under `checking`."""
     import msgpack
 
     with checking(kind):
-        label, version, body = expect(msgpack.unpackb(data), list)
+        label, version, body = expect(msgpack.unpackb(data, **options), list)
         if label != f"rpki-supervisor {kind}":
             raise ValueError("it is labelled as something else")
     if expect(version, int) != FORMAT_VERSION:

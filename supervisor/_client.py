@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from rpki_supervisor._face import Face
-from rpki_supervisor._supervisor import Supervisor
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor._supervisor import Supervisor, withdrawn
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.model.clock import Clock
@@ -19,6 +19,8 @@ from rpki_supervisor.model.status import Status, Worker
 if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Readers, Transports
     from rpki_supervisor.actors.rtr_server import RtrServer
+    from rpki_supervisor.config.live import LiveConfig
+    from rpki_supervisor.remote.admin_server import AdminServer
 
 T = TypeVar("T")
 
@@ -83,7 +85,7 @@ class Client(Face):
         look, timeout = self._readiness(timeout, required, source)
         return self._ready(await await_for(look, self._board.listening, timeout), timeout, source)
 
-    async def ask(self, message: ApplyConfig) -> ConfigReceipt:
+    async def ask(self, message: ApplyConfig | PatchConfig, *, timeout: float | None = None) -> ConfigReceipt:
         """As `Supervisor.ask`.
 
         If the task is cancelled before the commit, nothing is published. After it, the change stands:
@@ -91,6 +93,11 @@ class Client(Face):
         """
         future = self._on_our_loop().ask(message, block=False)
         try:
+            async with asyncio.timeout(timeout):
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            if future.cancel():
+                raise withdrawn(timeout) from None
             return await asyncio.wrap_future(future)
         finally:
             future.cancel()  # wrap_future would only get to it a turn of the loop later
@@ -141,6 +148,13 @@ class Client(Face):
         return await _acquire(
             partial(self._on_our_loop().serve_rtr, *listen, **fields), lambda server: server.close()
         )
+
+    async def serve_admin(
+        self, *listen: str, live: "LiveConfig | None" = None, **fields: Any
+    ) -> "AdminServer":
+        """As `Supervisor.serve_admin`."""
+        serve = partial(self._on_our_loop().serve_admin, *listen, live=live, **fields)
+        return await _acquire(serve, lambda server: server.close())
 
     async def aclose(self) -> tuple[Worker, ...]:
         """As `Supervisor.close`. If the task is cancelled, the closing still runs to its end."""

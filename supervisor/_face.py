@@ -1,31 +1,26 @@
 """What `Supervisor` and `Client` have in common: the calls that wait for nothing."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.actors.board import Board, Published
+from rpki_supervisor.actors.changes import CurrentConfig
 from rpki_supervisor.actors.readiness import is_ready, record_classes, source_snapshot
 from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.model.asns import OriginLike
 from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.queries import Queries
-from rpki_supervisor.model.revision import ConfigRevision
-from rpki_supervisor.model.routes import Routes
+from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.verdicts import Validity
+from rpki_supervisor.model.verdicts import Validity, Verdicts
 
-
-class CurrentConfig(NamedTuple):
-    """A frozen config and its revision, read together."""
-
-    config: ClientConfig
-    revision: ConfigRevision
+if TYPE_CHECKING:
+    from rpki_supervisor.config.live import LiveConfig, Target
 
 
 class Face(Queries):
@@ -37,6 +32,12 @@ class Face(Queries):
     def _attach(self, runtime: Runtime) -> None:
         self._runtime, self._board = runtime, runtime.board
 
+    def _attach_files(self, live: "LiveConfig") -> "Target":
+        from rpki_supervisor.actors.attachment import Attachment
+
+        held = self._runtime.files
+        return held if held is not None and held.live is live else Attachment(self._runtime, live)
+
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
         """The origin validation state of one route.
 
@@ -47,6 +48,16 @@ class Face(Queries):
         except DataUnavailableError:
             pass  # the general path knows of closing, and of a deadline that passed this instant
         return super().validate(prefix, origin)
+
+    def validate_many(
+        self, prefixes: Routes | Column, origins: Column | None = None, *, errors: OnError = "raise"
+    ) -> Verdicts[Validity]:
+        """The verdicts of many routes, all from one snapshot. See `Snapshot.validate_many`."""
+        try:
+            return self._board.snapshot.validate_many(prefixes, origins, errors=errors)
+        except DataUnavailableError:
+            pass  # as in `validate`; no column has been read yet
+        return super().validate_many(prefixes, origins, errors=errors)
 
     def snapshot(self, source: str | None = None) -> Snapshot:
         """The current snapshot; with `source`, that source's own records, without SLURM.

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from rpki_supervisor._face import Face
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.schema import ClientConfig
@@ -15,11 +15,17 @@ from rpki_supervisor.model.status import Status, Worker
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.rtr_server import RtrServer
+    from rpki_supervisor.config.live import LiveConfig
     from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.remote.admin_server import AdminServer
     from rpki_supervisor.transports.custom import TransportFactory
 
     Transports = Mapping[str, TransportFactory] | None
     Readers = Mapping[str, JsonReader] | None
+
+
+def withdrawn(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the change was not committed within {timeout:g} s, and is withdrawn")
 
 
 class Supervisor(Face):
@@ -64,14 +70,14 @@ class Supervisor(Face):
 
     @overload
     def ask(
-        self, message: ApplyConfig, block: Literal[True] = True, timeout: float | None = None
+        self, message: ApplyConfig | PatchConfig, block: Literal[True] = True, timeout: float | None = None
     ) -> ConfigReceipt: ...
     @overload
     def ask(
-        self, message: ApplyConfig, block: Literal[False], timeout: float | None = None
+        self, message: ApplyConfig | PatchConfig, block: Literal[False], timeout: float | None = None
     ) -> Future[ConfigReceipt]: ...
     def ask(
-        self, message: ApplyConfig, block: bool = True, timeout: float | None = None
+        self, message: ApplyConfig | PatchConfig, block: bool = True, timeout: float | None = None
     ) -> ConfigReceipt | Future[ConfigReceipt]:
         """Commit a change, whole or not at all, and give its receipt.
 
@@ -79,6 +85,7 @@ class Supervisor(Face):
         change is refused, `ResourceLimitError` if it breaks a limit or another change is being prepared,
         and `TimeoutError` after `timeout`. After each of these, nothing has changed.
 
+        A `PatchConfig` needs files that a `LiveConfig` has attached, and cannot be withdrawn once it saves.
         With `block=False` it returns a future at once. If its `cancel()` succeeds, nothing is published.
         """
         future = self._runtime.submit(message, has_callbacks=not block)
@@ -88,9 +95,7 @@ class Supervisor(Face):
             return future.result(timeout)
         except TimeoutError:
             if future.cancel():
-                raise TimeoutError(
-                    f"the change was not committed within {timeout:g} s, and is withdrawn"
-                ) from None
+                raise withdrawn(timeout) from None
             return future.result()
         except KeyboardInterrupt:
             future.cancel()
@@ -150,6 +155,22 @@ class Supervisor(Face):
         from rpki_supervisor.config.service import RtrService
 
         return RtrServer(self._runtime, RtrService(**{"listen": listen, **fields}))
+
+    def serve_admin(self, *listen: str, live: "LiveConfig | None" = None, **fields: Any) -> "AdminServer":
+        """Take requests from `AdminClient`s, on addresses such as `"ipc://admin.sock"`, until closed.
+
+        `fields` are those of `[service.admin]`. `live` is attached, for `PatchConfig` and `reload`; with no
+        address, its own `[service.admin]` is used. Blocks on the disk. Raises `ConfigurationError`, or
+        `TransportError` if it cannot listen.
+        """
+        from rpki_supervisor.config.service import AdminService
+        from rpki_supervisor.remote.admin_server import AdminServer
+
+        named = live.current.service.admin if live is not None and not (listen or fields) else None
+        service = named or AdminService(**{"listen": listen, **fields})
+        if live is not None:
+            live.attach(self)
+        return AdminServer.embedded(self._runtime, service)
 
     def close(self) -> tuple[Worker, ...]:
         """Stop the sources and the actors, and cancel a change that is being prepared.

@@ -10,7 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from rpki_supervisor.model.errors import RpkiError
-from rpki_supervisor.service.cli import check_command, config_commands, data_commands, nagios, output
+from rpki_supervisor.service.cli import (
+    check_command,
+    config_commands,
+    daemon_commands,
+    data_commands,
+    nagios,
+    output,
+)
 
 FAILED, MISUSED = 1, 2
 
@@ -69,6 +76,11 @@ app.command()(check_command.check)
 app.command()(data_commands.export)
 app.command()(data_commands.compare)
 app.command()(data_commands.status)
+app.command()(daemon_commands.serve)
+app.command()(daemon_commands.plan)
+app.command()(daemon_commands.reload)
+app.command()(daemon_commands.pair)
+app.command()(daemon_commands.unpair)
 app.add_typer(
     config_commands.app,
     name="config",

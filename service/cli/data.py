@@ -1,25 +1,33 @@
 """Where a command's data comes from. Every command gets it from `load_data`."""
 
-import os
 import sys
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor.config.schema import ClientConfig, JsonSource, Source
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError, NotRunningError
+from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
+from rpki_supervisor.service.cli.finding import find_daemon, has_config
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 from rpki_supervisor.testing import wait_for_status
 
+if TYPE_CHECKING:
+    from rpki_supervisor.remote.admin_client import AdminClient
+
+T = TypeVar("T")
+
+_STARTUP_TIMEOUT = 30.0
 _NEEDED = {RecordClass.VRPS: "VRPs", RecordClass.ROUTER_KEYS: "router keys", RecordClass.ASPAS: "ASPAs"}
 
 
@@ -50,12 +58,64 @@ class Data:
 def load_data(
     options: DataOptions, *, need: Collection[RecordClass] = (), every_source: bool = False
 ) -> Data:
-    """Sync once, and return the data of the most preferred group that works.
+    """Ask the running daemon; or sync once, and return the data of the most preferred group that works.
 
     Blocks until that group is known, or with `every_source` until each source has loaded or failed; at
     most for the timeout. Without usable data it raises `DataUnavailableError` with each source's cause,
     unless `every_source`. `need` names the classes of record without which a group is of no use.
     """
+    asked = _from_daemon(options, lambda daemon: _daemon_data(daemon, options, need, every_source))
+    return asked or _sync_once(options, need, every_source)
+
+
+def load_status(options: DataOptions) -> Status:
+    """The running daemon's status, or else that after one try of each source."""
+    return _from_daemon(options, lambda daemon: daemon.get_status()) or _sync_once(options, (), True).status
+
+
+def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]") -> T | None:
+    """`None` if the command is to work on its own."""
+    own_rules = options.slurm or options.ignore_expiry or options.as_of
+    if options.admin and (options.sources or own_rules):
+        raise UsageError("--admin does not go with --source, --slurm, --ignore-expiry or --as-of")
+    if options.sources or not (options.admin or has_config(options.configs)):
+        return None
+    if (daemon := find_daemon(options.configs, options.admin, options.key)) is None:
+        return None
+    with daemon:
+        why = "a daemon cannot apply --slurm, --ignore-expiry or --as-of"
+        try:
+            if not own_rules:
+                return ask(daemon)
+        except NotRunningError as error:
+            if options.admin:
+                raise
+            why = str(error)
+    output.warn(f"{why}; reading the config's sources directly", label="note")
+    return None
+
+
+def _daemon_data(
+    daemon: "AdminClient", options: DataOptions, need: Collection[RecordClass], every_source: bool
+) -> Data:
+    deadline = time.monotonic() + (_STARTUP_TIMEOUT if options.timeout is None else options.timeout)
+    while True:
+        status = daemon.get_status()
+        if (
+            (status.ready and not every_source)
+            or _decided(status, every_source)
+            or time.monotonic() > deadline
+        ):
+            break
+        time.sleep(0.05)
+    loaded = [id for id, source in status.sources.items() if every_source and source.usable]
+    by_source = {id: part for id in loaded for part in daemon.snapshot(id).view.inputs}
+    if not every_source:
+        _account_for_sources(status, need)
+    return Data(daemon.snapshot(), status, by_source)
+
+
+def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source: bool) -> Data:
     as_of = _as_of(options)
     config = _config(options, frozenset(need))
     with ExitStack() as stack:
@@ -75,7 +135,7 @@ def load_data(
             status = replace(status, active_group=best, counts=supervisor.get_status().counts)
         data = Data(supervisor.snapshot(), status, by_source)
     if not every_source:
-        _account_for_sources(status, config)
+        _account_for_sources(status, config.required)
     return data if as_of is None else _at_time(data, as_of)
 
 
@@ -95,7 +155,7 @@ def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
         raise UsageError("give --source or --config, not both")
     if options.sources:
         config = ClientConfig.of(*options.sources, required=need or {RecordClass.VRPS})
-    elif options.configs or os.environ.get("RPKI_SUPERVISOR_CONFIG"):
+    elif has_config(options.configs):
         from rpki_supervisor.config.document import load_config
 
         config = load_config(*options.configs or ()).client
@@ -150,14 +210,12 @@ def _best_group(status: Status) -> str | None:
     return min(usable, key=lambda group: (not group.healthy, group.priority)).id if usable else None
 
 
-def _account_for_sources(status: Status, config: ClientConfig) -> None:
+def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
     """Say what is wrong with the sources that answer and those preferred to them. Raise if none answers."""
     causes, notes = [], []
     for group in status.groups.values():
         members = [status.sources[id] for id in group.sources]
-        causes += [
-            cause(source, config.required) for source in members if not (source.healthy and group.usable)
-        ]
+        causes += [cause(source, need) for source in members if not (source.healthy and group.usable)]
         if group.id == status.active_group:
             notes = [
                 f"{s.endpoint}: skipped {output.counted(s.skipped, 'malformed record')} ('status' names them)"
@@ -174,6 +232,9 @@ def _account_for_sources(status: Status, config: ClientConfig) -> None:
 def _at_time(data: Data, utc: float) -> Data:
     old = data.snapshot
     view = build_view([part.without_expired(utc) for part in old.view.inputs], old.view.slurm, [old.view])
+    for id, whole, left in zip(old.source_ids, old.view.inputs, view.inputs, strict=True):
+        if warning := outlived(whole, left):
+            output.warn(f"{id}: {warning}")
     return Data(
         Snapshot(
             view, old.snapshot_id, source_ids=old.source_ids, group=old.group, generated_at=old.generated_at

@@ -128,9 +128,9 @@ def compare(
 def status(options: DataOptions, as_json: AsJson = False) -> None:
     """Show the state of each source, and which would answer."""
     from rpki_supervisor.service.cli import views
-    from rpki_supervisor.service.cli.data import load_data
+    from rpki_supervisor.service.cli.data import load_status
 
-    state = load_data(options, every_source=True).status
+    state = load_status(options)
     if as_json:
         output.write_json(state.to_dict())
     else:

@@ -14,6 +14,15 @@ from rpki_supervisor.service.cli import output
 ROLE_HELP = "What the neighbor is to us: customer, peer, provider, route-server or rs-client."
 
 AsJson = Annotated[bool, typer.Option("--json", help="Answer in JSON.")]
+AdminAddress = Annotated[
+    str | None,
+    typer.Option(
+        "--admin", metavar="ADDRESS", help="A daemon's ipc://PATH or tcp://HOST:PORT, in place of -c."
+    ),
+]
+AdminKey = Annotated[
+    Path | None, typer.Option("--key", metavar="FILE", help="The key file that 'pair' has made, for tcp://.")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +41,15 @@ class DataOptions:
     ] = None
     configs: Annotated[
         list[Path] | None,
-        typer.Option("--config", "-c", metavar="FILE", help="Use the sources of a config file instead."),
+        typer.Option(
+            "--config",
+            "-c",
+            metavar="FILE",
+            help="Ask the daemon that runs this config file, or else use its sources.",
+        ),
     ] = None
+    admin: AdminAddress = None
+    key: AdminKey = None
     slurm: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Apply local filters and assertions (RFC 8416). Repeatable."),

@@ -3,6 +3,7 @@
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from rpki_supervisor.config.tree import format_path
 from rpki_supervisor.model.aspa import PathExplanation
 from rpki_supervisor.model.compare import Comparison
 from rpki_supervisor.model.explain import CoveringVrp, Explanation
@@ -54,8 +55,26 @@ def show_status(status: Status) -> None:
         show("", table(rows[1:], rows[0]))
     remarks = [cause(source) for source in _in_order(status) if not source.healthy]
     remarks += [f"{source.endpoint}: {note}" for source in _in_order(status) for note in source.notes]
+    remarks += _config_remarks(status)
     if remarks:
         show("", *map(text, remarks))
+
+
+def _config_remarks(status: Status) -> list[str]:
+    """What only a running daemon has to say."""
+    remarks = [
+        f"{format_path(part.path)} is left off: {'; '.join(part.problems)}" for part in status.left_off
+    ]
+    if status.differs_from_files is not None:
+        differs = ", which differs from the files" if status.differs_from_files else ""
+        remarks.append(f"Config revision {status.config_revision}{differs}")
+    if status.pending_reload:
+        remarks.append("The files have changes that are not in effect; 'plan' shows them")
+    return remarks + [
+        f"  {format_path(record.path)}: {record.state} ({record.reason})"
+        for record in status.ledger.records
+        if record.reason and record.path
+    ]
 
 
 def _in_order(status: Status) -> list[SourceStatus]:

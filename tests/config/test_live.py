@@ -227,21 +227,18 @@ def test_an_edit_that_meets_a_conflict_or_a_busy_commit_is_applied_at_the_next_p
     running, errors, monkeypatch
 ):
     file, live, supervisor = running
-    apply = supervisor.apply_config
-
-    def overtaken(config, expected_revision, handover):
-        apply(ClientConfig(), expected_revision=expected_revision)
-        return apply(config, expected_revision=expected_revision)
-
-    def busy(*arguments, **options):
-        raise ResourceLimitError("another change is being prepared")
-
     watcher = Watcher(live, settle=0, on_error=errors.append)
     edit(file, "timeout = 30", "timeout = 31")
-    for commit in (overtaken, busy):
-        with monkeypatch.context() as patched:
-            patched.setattr(supervisor, "apply_config", commit)
-            assert not watcher.poll() and live.current.client.startup_timeout == 30
+
+    def overtaken(layers, merged=reading.Merged):
+        supervisor.apply_config(ClientConfig(), expected_revision=supervisor.get_config().revision)
+        return merged(layers)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(reading, "Merged", overtaken)
+        assert not watcher.poll()
+    with supervisor._runtime.reserve():
+        assert not watcher.poll() and live.current.client.startup_timeout == 30
     assert list(map(type, errors)) == [ConfigurationConflictError, ResourceLimitError]
     assert watcher.poll() and supervisor.get_config().config.startup_timeout == 31
 
@@ -258,14 +255,3 @@ def test_a_patch_is_saved_and_applied_or_neither(running):
         live.patch({"clock_tolerance": 1})
     assert caught.value.code == "restart_required"
     assert file.read_text() == text and os.listdir(file.parent) == [file.name]
-
-
-def test_a_failure_after_publishing_leaves_the_patch_saved(running, monkeypatch):
-    file, live, supervisor = running
-    apply = supervisor.apply_config
-    monkeypatch.setattr(
-        supervisor, "apply_config", lambda *args, **options: apply(*args, **options) and 1 / 0
-    )
-    with pytest.raises(ZeroDivisionError):
-        live.patch({"startup_timeout": 31})
-    assert "= 31" in file.read_text() and live.current.client.startup_timeout == 31

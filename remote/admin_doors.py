@@ -1,0 +1,164 @@
+"""The listening sockets of the admin channel, and who gets through them."""
+
+import errno
+import logging
+import os
+import socket
+import stat
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from rpki_supervisor.config.disk import locked
+from rpki_supervisor.config.service import AdminService, split_address
+from rpki_supervisor.model.errors import ConfigurationError, TransportError
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.remote.admin_keys import paired_keys
+from rpki_supervisor.remote.admin_wire import MAX_REQUEST_BYTES
+from rpki_supervisor.transports.failures import describe
+
+log = logging.getLogger(__name__)
+
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+_LOCAL, _REMOTE = b"local", b"remote"
+
+
+class Door:
+    """One address. We make its listening socket, since libzmq's own bind replaces any file in its way and
+    leaves the mode to the umask."""
+
+    def __init__(self, endpoint: str, secret: bytes | None, others: Iterable["Door"]) -> None:
+        """It may share its port with `others` that it replaces. Raises `TransportError`."""
+        self.endpoint, self.secret = endpoint, secret
+        self.pending = 0
+        """Requests that are not answered yet."""
+        self._file: tuple[Path, int] | None = None
+        try:
+            if secret is None:
+                self._listener, self.address = self._listen_locally(Path(endpoint[6:]).absolute())
+            else:
+                self._listener, self.address = _listen(
+                    endpoint[6:], [o._listener for o in others if o.secret]
+                )
+        except OSError as error:
+            why = describe(error) if error.errno else str(error)
+            raise TransportError(f"cannot listen on {printable(endpoint)}: {why}") from None
+        self._listener.setblocking(False)
+
+    def _listen_locally(self, path: Path) -> tuple[socket.socket, str]:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with locked([path]), ExitStack() as undo:
+            _clear(path)
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path))
+            # Nobody can connect before listen().
+            path.chmod(0o600)
+            listener.listen()
+            self._file = path, path.stat().st_ino
+            undo.pop_all()
+        return listener, f"ipc://{path}"
+
+    def open(self, context: "zmq.Context[zmq.Socket[bytes]]") -> "zmq.Socket[bytes]":
+        """The socket that takes the requests. It belongs to the calling thread."""
+        router = context.socket(zmq.ROUTER)
+        router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 300, MAX_REQUEST_BYTES, 8, 8
+        # Without these two, libzmq admits every key while no authenticator answers.
+        router.zap_domain = _LOCAL if self.secret is None else _REMOTE
+        router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        if self.secret is not None:
+            router.curve_secretkey, router.curve_server = self.secret, True
+            router.ipv6, router.tcp_keepalive = "[" in self.address, 1
+        router.setsockopt(zmq.USE_FD, self._listener.dup().detach())
+        router.bind(self.address)
+        return router
+
+    def close(self) -> None:
+        if self._file is not None:
+            path, inode = self._file
+            with suppress(OSError):
+                if path.stat().st_ino == inode:
+                    path.unlink()
+        self._file = None
+        self._listener.close()
+
+
+def _clear(path: Path) -> None:
+    """Remove a socket that a killed process has left, and nothing else."""
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise OSError("it is a file that is no socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+            raise OSError("another process is listening there")
+    path.unlink()
+
+
+def _listen(address: str, others: list[socket.socket]) -> tuple[socket.socket, str]:
+    """The reply to a reload that replaces a listener goes through the old one, so both exist a while."""
+    host, port = split_address(address)
+    sharing = [other for other in others if other.getsockname()[1] == port]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with ExitStack() as afterwards:
+        for other in sharing:
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            afterwards.callback(other.setsockopt, socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
+        listener = socket.create_server((host, port), family=family, reuse_port=bool(sharing))
+    if sharing:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
+    return listener, f"tcp://{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+
+
+class Gate:
+    """Decides who is admitted. It reads the paired keys each time, so that unpairing takes effect at once."""
+
+    def __init__(self, service: AdminService | None) -> None:
+        self.service = service
+        self._logged: str | None = None
+
+    def authenticate(self, request: list[bytes]) -> list[bytes]:
+        """The reply to a request of the ZeroMQ Authentication Protocol (ZeroMQ RFC 27)."""
+        version, number, domain, address, _, mechanism, *credentials = request
+        peer, user = address.decode(errors="replace"), None
+        if (domain, mechanism) == (_LOCAL, b"NULL"):
+            user = _local_user(peer)
+        elif (domain, mechanism) == (_REMOTE, b"CURVE"):
+            key = z85.encode(credentials[0]).decode()
+            user = f"{key} {peer}" if self._name_of(key) else None
+        if user is None:
+            self._warn(f"refused an admin connection from {printable(peer)}")
+            return [version, number, b"400", b"not paired", b"", b""]
+        return [version, number, b"200", b"OK", user.encode(), b""]
+
+    def who(self, door: Door, user: str) -> str | None:
+        """The name, for the log, of a `user` that `authenticate` has admitted. `None` if it no longer is."""
+        if door.secret is None:
+            return user
+        key, _, peer = user.partition(" ")
+        name = self._name_of(key)
+        return None if name is None else f"{printable(name)} at {peer}"
+
+    def _name_of(self, key: str) -> str | None:
+        try:
+            paired = paired_keys(self.service) if self.service else {}
+        except ConfigurationError as error:
+            self._warn(f"no admin client is admitted over TCP: {error}")
+            return None
+        return next((name for name, public in paired.items() if public.decode() == key), None)
+
+    def _warn(self, text: str) -> None:
+        if text != self._logged:
+            self._logged = text
+            log.warning("%s", text)
+
+
+def _local_user(peer: str) -> str | None:
+    """Where the system tells, libzmq's address ends in `:uid:gid:pid`. Elsewhere the mode alone guards."""
+    match peer.split(":"):
+        case [_, uid, _, pid]:
+            return f"uid {uid} (pid {pid or 'unknown'})" if int(uid) in (0, os.geteuid()) else None
+    return "the socket's owner"

@@ -1,0 +1,178 @@
+"""What the admin channel can be asked, and the log of who changed what."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
+from rpki_supervisor.actors.preparation import check_revision
+from rpki_supervisor.actors.readiness import source_snapshot
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.source import describe_failure
+from rpki_supervisor.actors.subscriptions import Feed
+from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.config.plain import from_tree, to_tree
+from rpki_supervisor.config.tree import format_path, parse_path
+from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
+from rpki_supervisor.model.plain import from_plain, to_plain
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.remote.admin_wire import pack_error, pack_result, plain_event, unpack_request
+
+log = logging.getLogger(__name__)
+
+LONGEST_WAIT = 5.0
+"""For an event. Then the client asks again, which is how each side knows that the other is there."""
+FEED_IDLE_SECONDS = 120.0
+_PATHS_LOGGED = 20
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Those of all operations. Each takes what it needs."""
+
+    config: dict[str, Any] | None = None
+    changes: tuple[tuple[list[str], Any], ...] = ()
+    revision: str | None = None
+    handover: float | None = None
+    source: str | None = None
+    feed: str = ""
+    wait: float = 0.0
+
+
+@dataclass
+class _Subscriber:
+    feed: Feed
+    seen_at: float
+
+
+class Requests:
+    """Answers from whichever supervisor is current. Any thread may call it."""
+
+    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+        self._runtime = runtime
+        self._lock = threading.Lock()
+        self._subscribers: dict[str, _Subscriber] = {}
+        self._changes: dict[str, Callable[[Arguments], ConfigReceipt]] = {
+            "apply": lambda given: self._commit(self._apply_config(given, _revision(given))),
+            "patch": lambda given: self._commit(_patch_config(given)),
+            "reload": lambda given: runtime().attached().reload(given.handover),
+        }
+        self._questions: dict[str, Callable[[Arguments], object]] = {
+            "get_config": self._get_config,
+            "get_status": self._get_status,
+            "snapshot": self._snapshot,
+            "plan": self._plan,
+            "plan_reload": lambda given: to_plain(runtime().attached().plan_reload(given.handover)),
+            "subscribe": self._subscribe,
+            "next_event": self._next_event,
+            "unsubscribe": lambda given: self.drop_subscribers(lambda name, _: name == given.feed),
+        }
+
+    def answer(self, request: bytes, who: str) -> tuple[bytes, bool]:
+        """The reply to any bytes, and whether it is the receipt of a change. Blocks."""
+        try:
+            operation, arguments = unpack_request(request)
+            given = from_plain(arguments, Arguments)
+            if operation in self._changes:
+                return pack_result(to_plain(self._audited(operation, given, who))), True
+            if operation not in self._questions:
+                raise InvalidInputError(f"this release has no operation {printable(operation, 40)}")
+            return pack_result(self._questions[operation](given)), False
+        except RpkiError as error:
+            return pack_error(error), False
+        except Exception as error:
+            # Its text could quote a secret of the request.
+            place = describe_failure(error).partition(":")[0].partition("(")[0]
+            log.error("an admin request of %s failed with %s", who, place)
+            return pack_error(RpkiError(f"the request failed with {place}")), False
+
+    def drop_subscribers(self, which: Callable[[str, float], bool] = lambda name, idle: True) -> None:
+        """`which` gets each one's name, and the seconds since it last asked."""
+        now = time.monotonic()
+        with self._lock:
+            for name in [name for name, each in self._subscribers.items() if which(name, now - each.seen_at)]:
+                self._subscribers.pop(name).feed.end(ResyncRequired("the subscription has ended"))
+
+    def _audited(self, operation: str, given: Arguments, who: str) -> ConfigReceipt:
+        try:
+            receipt = self._changes[operation](given)
+        except RpkiError as error:
+            log.warning("%s by %s: refused (%s)", operation, who, error.code)
+            raise
+        log.info("%s by %s: %s", operation, who, summary(receipt))
+        return receipt
+
+    def _commit(self, change: ApplyConfig | PatchConfig) -> ConfigReceipt:
+        return self._runtime().submit(change, has_callbacks=False).result()
+
+    def _apply_config(self, given: Arguments, revision: ConfigRevision | None) -> ApplyConfig:
+        world = self._runtime().board.read().world
+        # Placeholders must not be filled from another config than the one that the sender has seen.
+        check_revision(revision or world.revision, world.revision)
+        config = from_tree(given.config or {}, current=world.config)
+        return ApplyConfig(config, world.revision, handover=given.handover)
+
+    def _plan(self, given: Arguments) -> object:
+        revision = None if given.revision is None else _revision(given)
+        return to_plain(self._runtime().plan(self._apply_config(given, revision)))
+
+    def _get_config(self, _: Arguments) -> object:
+        world = self._runtime().board.read().world
+        return [to_tree(world.config), str(world.revision)]
+
+    def _get_status(self, _: Arguments) -> object:
+        runtime = self._runtime()
+        if runtime.files is not None:
+            runtime.files.live.changed()  # so that an edit that nothing watches shows as pending
+        return runtime.status().to_dict()
+
+    def _snapshot(self, given: Arguments) -> bytes:
+        runtime = self._runtime()
+        state = runtime.current()
+        if given.source is None:
+            return state.snapshot.to_bytes()
+        return source_snapshot(state, given.source, runtime.context).to_bytes()
+
+    def _subscribe(self, _: Arguments) -> object:
+        feed, snapshot = self._runtime().open_feed(with_snapshots=False)
+        name = secrets.token_hex(16)
+        with self._lock:
+            self._subscribers[name] = _Subscriber(feed, time.monotonic())
+        return [name, snapshot.to_bytes()]
+
+    def _next_event(self, given: Arguments) -> object:
+        subscriber = self._subscribers.get(given.feed)
+        if subscriber is None:
+            raise ResyncRequired("the subscription is unknown: it was idle too long, or the daemon restarted")
+        subscriber.seen_at = time.monotonic()
+        wait = given.wait if 0 <= given.wait < LONGEST_WAIT else LONGEST_WAIT
+        try:
+            step = wait_for(subscriber.feed.poll, subscriber.feed.listening, wait)
+        except ClosedError:
+            raise ResyncRequired("the supervisor was closed or rebuilt, so its epoch is over") from None
+        return None if step is None else plain_event(step.event)
+
+
+def _revision(given: Arguments) -> ConfigRevision:
+    return ConfigRevision.parse(given.revision or "")
+
+
+def _patch_config(given: Arguments) -> PatchConfig:
+    changes = {parse_path(tuple(path)): value for path, value in given.changes}
+    return PatchConfig(changes, _revision(given), handover=given.handover)
+
+
+def summary(receipt: ConfigReceipt) -> str:
+    """One line for the log: the revision and the paths, never a value."""
+    parts = [f"revision {receipt.config_revision}"]
+    for label, changes in ("changed", receipt.changes), ("queued for reload", receipt.queued):
+        if changes:
+            paths = ", ".join(format_path(change.path) for change in changes[:_PATHS_LOGGED])
+            more = f" and {len(changes) - _PATHS_LOGGED} more" if len(changes) > _PATHS_LOGGED else ""
+            parts.append(f"{label}: {printable(paths, 4000)}{more}")
+    return "; ".join(parts if len(parts) > 1 else [*parts, "nothing changed"])

@@ -1,0 +1,196 @@
+"""The server end of the admin channel.
+
+ZeroMQ's sockets are not thread-safe, so one thread owns them all. Each request is answered on a thread of
+its own, which hands the reply back through `_later`.
+"""
+
+import logging
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Self
+
+import zmq
+
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.workers import Workers
+from rpki_supervisor.config.service import AdminService
+from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
+from rpki_supervisor.remote.admin_doors import ZAP_ENDPOINT, Door, Gate
+from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
+from rpki_supervisor.remote.admin_requests import FEED_IDLE_SECONDS, Requests
+from rpki_supervisor.remote.admin_wire import pack_error
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS_AT_ONCE = 128
+_GRACE = 0.3
+"""Seconds that closing waits for replies that are being worked out."""
+_UNPAIRED = pack_error(NotPairedError("this key is no longer paired"))
+
+
+class AdminServer:
+    """Answers `AdminClient`s until it, or its supervisor, is closed."""
+
+    def __init__(self, runtime: Callable[[], Runtime], service: AdminService | None) -> None:
+        """`runtime` gives the current supervisor's. Raises `ConfigurationError` or `TransportError`."""
+        self._requests, self._gate = Requests(runtime), Gate(None)
+        self._workers = Workers(lambda: None)
+        self._doors: list[Door] = []
+        self._routers: dict[Door, zmq.Socket[bytes]] = {}
+        self._serving: list[Door] = []
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._stop_at: float | None = None
+        self._on_close: Callable[[], None] = lambda: None
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._thread = self._workers.spawn("admin", self._run)
+        try:
+            with self.changing_to(service):
+                pass
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def embedded(cls, runtime: Runtime, service: AdminService) -> Self:
+        server = cls(lambda: runtime, service)
+        runtime.context.ledger.set_limit(service.record_limit)
+        server._on_close = partial(runtime.disown, server.close)
+        runtime.own(server.close)
+        return server
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """As bound, in the form that `AdminClient` takes."""
+        return tuple(door.address for door in self._doors)
+
+    @contextmanager
+    def changing_to(self, service: AdminService | None) -> Iterator[None]:
+        """Bind the new addresses now, and serve by `service` after the block, unless that raises.
+
+        Connections to an address that stays are kept. One that goes still delivers the replies it owes.
+        """
+        doors: list[Door] = []
+        try:
+            for endpoint, secret in _wanted(service):
+                same = (
+                    d for d in self._doors if (d.endpoint, d.secret) == (endpoint, secret) and d not in doors
+                )
+                doors.append(next(same, None) or Door(endpoint, secret, self._doors))
+            yield
+        except BaseException:
+            for door in set(doors) - set(self._doors):
+                door.close()
+            raise
+        self._doors, self._gate.service = doors, service
+        self._later(partial(self._serve, doors))
+
+    def close(self) -> None:
+        """Stop listening. A change under way runs to its end. Blocks briefly; may be called again."""
+        if self._stop_at is None:
+            self._stop_at = time.monotonic() + _GRACE
+            self._on_close()
+            self._requests.drop_subscribers()
+            self._later(partial(self._serve, []))
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _later(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        with suppress(OSError):  # it is closed, or has been woken many times over
+            self._waker.send(b".")
+
+    def _run(self) -> None:
+        try:
+            with self._context.socket(zmq.REP) as authenticator:
+                authenticator.linger = 0
+                authenticator.bind(ZAP_ENDPOINT)
+                while self._stop_at is None or (self._routers and time.monotonic() < self._stop_at):
+                    self._turn(authenticator)
+        except Exception:
+            log.exception("the admin channel has failed")
+        finally:
+            for door in {*self._routers, *self._doors}:
+                self._retire(door)
+            self._woken.close()
+            self._waker.close()
+            self._context.term()
+
+    def _turn(self, authenticator: "zmq.Socket[bytes]") -> None:
+        poller = zmq.Poller()
+        for readable in authenticator, self._woken.fileno(), *(self._routers[door] for door in self._serving):
+            poller.register(readable, zmq.POLLIN)
+        ready = dict(poller.poll(10_000 if self._stop_at is None else 20))
+        if authenticator in ready:
+            authenticator.send_multipart(self._gate.authenticate(authenticator.recv_multipart()))
+        for door in self._serving:
+            if self._routers[door] in ready:
+                self._receive(door)
+        if self._woken.fileno() in ready:
+            self._woken.recv(4096)
+        while self._jobs:
+            self._jobs.popleft()()
+        for door in [door for door in self._routers if door not in self._serving and not door.pending]:
+            self._retire(door)
+        self._requests.drop_subscribers(lambda _, idle: idle > FEED_IDLE_SECONDS)
+
+    def _serve(self, doors: list[Door]) -> None:
+        self._routers |= {door: door.open(self._context) for door in doors if door not in self._routers}
+        self._serving = doors
+
+    def _retire(self, door: Door) -> None:
+        door.close()
+        if door in self._routers:
+            self._routers.pop(door).close()
+
+    def _receive(self, door: Door) -> None:
+        try:
+            peer, number, *rest = self._routers[door].recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return
+        user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
+        if (who := self._gate.who(door, user)) is None:
+            refusal = _UNPAIRED
+        elif len(rest) != 1:
+            refusal = pack_error(InvalidInputError("an admin request is two frames"))
+        elif sum(each.pending for each in self._routers) >= MAX_REQUESTS_AT_ONCE:
+            refusal = pack_error(ResourceLimitError(f"{MAX_REQUESTS_AT_ONCE} admin requests are under way"))
+        else:
+            door.pending += 1
+            self._workers.spawn(
+                "admin request", partial(self._answer, door, envelope, rest[0].bytes, who, user)
+            )
+            return
+        self._routers[door].send_multipart([*envelope, refusal])
+
+    def _answer(self, door: Door, envelope: list[bytes], request: bytes, who: str, user: str) -> None:
+        reply, changed = self._requests.answer(request, who)
+
+        def send() -> None:
+            door.pending -= 1
+            # An event may have been waited for since before the key was unpaired. A receipt is still owed.
+            admitted = changed or self._gate.who(door, user) is not None
+            self._routers[door].send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
+
+        self._later(send)
+
+
+def _wanted(service: AdminService | None) -> list[tuple[str, bytes | None]]:
+    """Each endpoint with its key, once the key files are found to be in order."""
+    if service is None:
+        return []
+    secret = None
+    if service.allow_remote_admin or any(endpoint.startswith("tcp://") for endpoint in service.listen):
+        secret = server_secret(service)
+        paired_keys(service)
+    return [(endpoint, secret if endpoint.startswith("tcp://") else None) for endpoint in service.listen]

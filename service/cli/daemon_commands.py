@@ -1,0 +1,189 @@
+"""`serve`, and the commands that administer a running daemon."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.model.text import printable
+from rpki_supervisor.service.cli import output
+from rpki_supervisor.service.cli.config_commands import Configs, Overrides
+from rpki_supervisor.service.cli.options import AdminAddress, AdminKey, AsJson, UsageError
+
+if TYPE_CHECKING:
+    from rpki_supervisor.actors.changes import ConfigReceipt
+    from rpki_supervisor.config.document import ConfigDocument
+    from rpki_supervisor.config.service import AdminService
+
+Handover = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        min=0,
+        help="Let a replaced source's data answer until its successor has synced, for at most this long.",
+    ),
+]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The client's name, for the log.")]
+
+
+def serve(
+    config: Configs = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option("--source", "-s", metavar="LOCATION", help="Run without a config file. Repeatable."),
+    ] = None,
+    http: Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Serve HTTP here.")] = None,
+    rtr: Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Serve routers here.")] = None,
+    admin: Annotated[list[str] | None, typer.Option(metavar="ipc://PATH", help="Take commands here.")] = None,
+    overrides: Overrides = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Reload whenever the files change.")] = False,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="How often --watch looks.")] = 2.0,
+    handover: Handover = None,
+    allow_degraded: Annotated[
+        bool,
+        typer.Option("--allow-degraded", help="Start with a misconfigured source or listener left off."),
+    ] = False,
+) -> None:
+    """Run the daemon, until SIGTERM or Ctrl-C. It logs to standard error."""
+    import json
+
+    from rpki_supervisor.config.live import LiveConfig
+    from rpki_supervisor.service.cli.finding import has_config
+    from rpki_supervisor.service.daemon import process
+    from rpki_supervisor.service.daemon.daemon import Daemon
+    from rpki_supervisor.transports.check import check_source
+
+    listen = {name: given for name, given in {"http": http, "rtr": rtr, "admin": admin}.items() if given}
+    settings: LiveConfig | ConfigDocument
+    if source:
+        if config or overrides or watch or allow_degraded:
+            raise UsageError("--config, --set, --watch and --allow-degraded do not go with --source")
+        settings = _without_files(source, listen)
+    elif has_config(config):
+        named = [f"service.{name}.listen={json.dumps(given)}" for name, given in listen.items()]
+        assignments = [*(overrides or ()), *named]
+        settings = LiveConfig(
+            *config or (), assignments=assignments, allow_degraded=allow_degraded, check=check_source
+        )
+    else:
+        raise UsageError("nothing to serve from: give --config, or --source (such as rtr://localhost:3323)")
+    output.set_up_logging(verbose=True)
+    start = partial(Daemon, settings, allow_degraded=allow_degraded)
+    process.serve(start, watch_interval=interval if watch else None, handover=handover)
+
+
+def _without_files(sources: list[str], listen: dict[str, list[str]]) -> "ConfigDocument":
+    from rpki_supervisor import ClientConfig, ConfigDocument, ServiceConfig
+    from rpki_supervisor.config.service import AdminService, HttpService, RtrService
+
+    if not listen:
+        raise UsageError("nobody could ask this daemon: give --http, --rtr or --admin")
+    parts: dict[str, Any] = {}
+    for name, kind in ("http", HttpService), ("rtr", RtrService), ("admin", AdminService):
+        try:
+            parts[name] = kind(listen=tuple(listen[name])) if name in listen else None
+        except ConfigurationError as error:
+            raise UsageError(f"--{name}: {error}") from None
+    return ConfigDocument(ClientConfig.of(*sources), ServiceConfig(**parts))
+
+
+def plan(
+    file: Annotated[
+        Path | None, typer.Argument(help="Plan the sources of this file, in place of the daemon's own files.")
+    ] = None,
+    config: Configs = None,
+    handover: Handover = None,
+    admin: AdminAddress = None,
+    key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what 'reload' would change, and change nothing."""
+    from rpki_supervisor.config.document import load_config
+    from rpki_supervisor.service.cli.finding import require_daemon
+
+    with require_daemon(config, admin, key) as daemon:
+        if file is None:
+            receipt = daemon.plan_reload(handover=handover)
+        else:
+            receipt = daemon.plan_config(load_config(file).client, handover=handover)
+    _show(receipt, as_json)
+
+
+def reload(
+    config: Configs = None,
+    handover: Handover = None,
+    admin: AdminAddress = None,
+    key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have the daemon read its files again and apply them, whole or not at all."""
+    from rpki_supervisor.service.cli.finding import require_daemon
+
+    with require_daemon(config, admin, key) as daemon:
+        _show(daemon.reload(handover=handover), as_json)
+
+
+def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
+    from rpki_supervisor.config.tree import format_path
+    from rpki_supervisor.model.plain import to_plain
+
+    if as_json:
+        output.write_json(to_plain(receipt))
+        return
+    count, done = output.counted(len(receipt.changes), "change"), receipt.snapshot_id is not None
+    head = f"Applied {count}; now at revision {receipt.config_revision}" if done else f"Would apply {count}"
+    lines = [
+        f"  {format_path(change.path)}: {_reason(change.effect, change.reason)}" for change in receipt.changes
+    ]
+    output.write(
+        "".join(printable(line, 2000) + "\n" for line in [head if lines else "Nothing to change.", *lines])
+    )
+    if receipt.changed and receipt.leaves_no_data:
+        advice = "; --handover avoids that" if receipt.restarted_source_ids and not done else ""
+        output.warn(f"there {'is' if done else 'would be'} no usable data until a source has synced{advice}")
+
+
+def _reason(effect: str, reason: str) -> str:
+    return {"restart": "the supervisor is rebuilt", "service": "the listener is changed"}.get(effect, reason)
+
+
+def pair(
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="The new client. Without it, list those paired.")
+    ] = None,
+    config: Configs = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The client's key file. Default: NAME.key."),
+    ] = None,
+) -> None:
+    """Admit a client to the admin channel over TCP. A running daemon notices at once."""
+    from rpki_supervisor.remote import admin_keys
+
+    service = _pairing(config)
+    if name is None:
+        for paired, public in admin_keys.paired_keys(service).items():
+            output.write(f"{printable(paired)} {public.decode()}\n")
+        return
+    file = file or Path(f"{name}.key")
+    admin_keys.pair(service, name, file)
+    output.write(f"Paired {name}. Move {file} to the client, which names it with --key.\n")
+
+
+def unpair(name: Name, config: Configs = None) -> None:
+    """End a paired client's access, on its open connections too."""
+    from rpki_supervisor.remote import admin_keys
+
+    admin_keys.unpair(_pairing(config), name)
+    output.write(f"Unpaired {printable(name)}.\n")
+
+
+def _pairing(configs: list[Path] | None) -> "AdminService":
+    from rpki_supervisor.service.cli.finding import admin_service
+
+    service = admin_service(configs)
+    if service is None:
+        raise ConfigurationError("the config has no [service.admin], with key_file and paired_keys_file")
+    return service

@@ -1,0 +1,119 @@
+"""A supervisor with its listeners, following its config files."""
+
+import logging
+import threading
+from dataclasses import replace
+from typing import Self
+
+from rpki_supervisor import Supervisor
+from rpki_supervisor.actors.attachment import Attachment
+from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.config.diff import diff_config
+from rpki_supervisor.config.document import ConfigDocument
+from rpki_supervisor.config.live import LiveConfig, Target
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.model.ledger import LedgerRecord
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.service.daemon.parts import Parts
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    """Runs from when it is made until `close`. It has files to reload only if made from a `LiveConfig`."""
+
+    def __init__(self, config: LiveConfig | ConfigDocument, *, allow_degraded: bool = False) -> None:
+        """Raises `ConfigurationError`, `TransportError` or `PersistenceError`; then nothing is running."""
+        self.live = config if isinstance(config, LiveConfig) else None
+        document = config.current if isinstance(config, LiveConfig) else config
+        self._lock = threading.RLock() if self.live is None else self.live.lock
+        # An admin's patch or reload, which can arrive as soon as its listener is up, waits for this lock.
+        with self._lock:
+            self.parts = Parts(document.client)
+            try:
+                if self.live is not None:
+                    self.live.attach(self)
+                with self.parts.listening_by(document.service, allow_degraded=allow_degraded):
+                    pass
+            except BaseException:
+                self.parts.close()
+                raise
+
+    def _attach_files(self, live: LiveConfig) -> Target:
+        return self.parts.runtime.files or _Rebuilding(self.parts, live)
+
+    @property
+    def supervisor(self) -> Supervisor:
+        """The current one. A reload may replace it."""
+        return self.parts.supervisor
+
+    def reload(self, handover: float | None = None) -> ConfigReceipt:
+        """Read the files again and apply all of them. Blocks. If it raises, the old config runs."""
+        return self.parts.runtime.attached().reload(handover)
+
+    def check(self) -> None:
+        """Raises `ClosedError`, with the cause, if the supervisor has died."""
+        with self._lock:
+            self.parts.runtime.board.read()
+
+    def close(self) -> None:
+        """Stop, after a reload or a save that is under way. Blocks until the store is written."""
+        with self._lock:
+            self.parts.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Rebuilding(Attachment):
+    """A reload rebuilds what no live commit can change. A patch leaves that queued for the next reload."""
+
+    def __init__(self, parts: Parts, live: LiveConfig) -> None:
+        super().__init__(parts.runtime, live)
+        self._parts, parts.on_new_runtime = parts, self.join
+
+    def live_part(self, config: ClientConfig) -> ClientConfig:
+        running = self.running().config
+        fixed = {change.path[0] for change in diff_config(running, config).restart_required}
+        return replace(config, **{name: getattr(running, name) for name in fixed}) if fixed else config
+
+    def require_rebuildable(self, document: ConfigDocument) -> None:
+        """Everything is."""
+
+    def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:
+        receipt = super().plan(document, handover)
+        rebuilt, running = self.needing_reload(document), self.running().config
+        if diff_config(running, document.client).restart_required:
+            staying = tuple(sorted(running.sources.keys() & document.client.sources.keys()))
+            receipt = replace(receipt, restarted_source_ids=staying)
+        return replace(receipt, changed=receipt.changed or bool(rebuilt), changes=receipt.changes + rebuilt)
+
+    def commit(
+        self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
+    ) -> ConfigReceipt:
+        with self.runtime.reserve() as commit:
+            change = ApplyConfig(document.client, self.running().revision, handover=handover)
+            rebuilt = self.needing_reload(document)
+            restarts = any(item.path[0] != "service" for item in rebuilt)
+            # No listener is touched for a config that would then be refused.
+            planned = self.plan(document, handover) if rebuilt else None
+            with self._parts.listening_by(document.service):
+                if planned is not None and restarts:
+                    self._parts.rebuild(document.client)
+                else:
+                    receipt = commit(change)
+            self.service = document.service
+            if planned is None:
+                return receipt
+            if not restarts:
+                self.write([LedgerRecord(item.path, self.revision, "applied_live") for item in rebuilt])
+            state = self.runtime.current()
+            return replace(
+                planned,
+                config_revision=state.world.revision,
+                snapshot_id=state.snapshot.snapshot_id,
+                leaves_no_data=state.world.active is None,
+            )

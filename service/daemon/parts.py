@@ -1,0 +1,224 @@
+"""The daemon's supervisor and listeners, and replacing them so that a failure leaves the old ones."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rpki_supervisor import Supervisor
+from rpki_supervisor.actors.rtr_server import RtrServer
+from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig, split_address
+from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, RpkiError, TransportError
+from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
+from rpki_supervisor.model.status import Status
+from rpki_supervisor.transports.listener import listen_on
+
+if TYPE_CHECKING:
+    from rpki_supervisor.remote.admin_server import AdminServer
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_SECONDS = 10.0
+"""The longest that an old supervisor goes on answering while its successor loads."""
+
+
+class _Listener(NamedTuple):
+    service: HttpService | RtrService
+    server: Any
+
+
+class Parts:
+    """For one thread at a time, except `supervisor` and `runtime`."""
+
+    def __init__(self, config: ClientConfig) -> None:
+        """Start the supervisor, with no listeners yet."""
+        self._listeners: dict[str, _Listener] = {}
+        self._admin: AdminServer | None = None
+        self._off: dict[str, LeftOff] = {}
+        self._record_limit = DEFAULT_RECORD_LIMIT
+        self.on_new_runtime: Callable[[Runtime], None] = lambda runtime: None
+        self._adopt(Supervisor.start(config))
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.supervisor._runtime
+
+    @property
+    def addresses(self) -> dict[str, tuple[str, ...]]:
+        """What each listener is bound to."""
+        bound = {
+            name: tuple(
+                f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in server.addresses
+            )
+            for name, (_, server) in self._listeners.items()
+        }
+        return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})
+
+    @contextmanager
+    def listening_by(self, service: ServiceConfig, *, allow_degraded: bool = False) -> Iterator[None]:
+        """Change the listeners, and change them back if one cannot start or the block raises."""
+        off: dict[str, LeftOff] = {}
+
+        @contextmanager
+        def degradable(name: str) -> Iterator[None]:
+            try:
+                yield
+            except ConfigurationError as error:
+                if not (allow_degraded or name in self._off):
+                    raise
+                off[name] = LeftOff(("service", name), tuple(str(error).splitlines()))
+
+        with ExitStack() as undo:
+            with degradable("admin"):
+                undo.enter_context(self._admin_by(service.admin))
+            # Routers come last, so that no other listener's failure costs them their sessions.
+            for name, wanted in ("http", service.http), ("rtr", service.rtr):
+                with degradable(name):
+                    undo.enter_context(self._listener_by(name, wanted))
+            yield
+        self._off = off
+        self._record_limit = service.admin.record_limit if service.admin else DEFAULT_RECORD_LIMIT
+        self.runtime.context.ledger.set_limit(self._record_limit)
+
+    @contextmanager
+    def _admin_by(self, service: AdminService | None) -> Iterator[None]:
+        if self._admin is not None:
+            with self._admin.changing_to(service):
+                yield
+        elif service is None:
+            yield
+        else:
+            from rpki_supervisor.remote.admin_server import AdminServer
+
+            with ExitStack() as undo:
+                server = undo.enter_context(AdminServer(lambda: self.runtime, None))
+                with server.changing_to(service):
+                    yield
+                self._admin = server
+                undo.pop_all()
+
+    @contextmanager
+    def _listener_by(self, name: str, service: HttpService | RtrService | None) -> Iterator[None]:
+        before = self._listeners[name].service if name in self._listeners else None
+        try:
+            self._set(name, service)
+            yield
+        except BaseException:
+            self._restore(name, before)
+            raise
+
+    def _set(self, name: str, service: HttpService | RtrService | None) -> None:
+        old = self._listeners.get(name)
+        if service is None:
+            self._stop(name)
+        elif old is None:
+            self._listeners[name] = self._start(service)
+        elif old.service == service or (isinstance(service, RtrService) and old.server.retune(service)):
+            self._listeners[name] = _Listener(service, old.server)
+        else:
+            held = {port for _, port in old.server.addresses}
+            try:
+                new = self._start(service)
+            except TransportError:
+                # The old one has to make way, which it does only if nothing else is in the way.
+                for host, port in _addresses(service):
+                    if port not in held:
+                        listen_on(host, port).close()
+                self._stop(name)
+                new = self._start(service)
+            self._stop(name)
+            self._listeners[name] = new
+
+    def _restore(self, name: str, service: HttpService | RtrService | None) -> None:
+        try:
+            self._set(name, service)
+        except RpkiError as error:
+            log.error("the %s listener is off, because it cannot start again: %s", name, error)
+            self._stop(name)
+            self._off = {**self._off, name: LeftOff(("service", name), (str(error),))}
+
+    def _start(self, service: HttpService | RtrService) -> _Listener:
+        if isinstance(service, RtrService):
+            return _Listener(service, RtrServer(self.runtime, service))
+        from rpki_supervisor.service.http.server import HttpServer
+
+        return _Listener(service, HttpServer(lambda: self.supervisor, service))
+
+    def _stop(self, name: str) -> None:
+        if name in self._listeners:
+            self._listeners.pop(name).server.close()
+
+    def rebuild(self, config: ClientConfig) -> None:
+        """Go on with a new supervisor, under the same listeners. If it raises, the old config runs."""
+        old, running = self.supervisor, self.supervisor.get_config().config
+        if not _share_store(running, config):
+            new = Supervisor.start(config)
+            if old.get_status().ready:
+                with suppress(TimeoutError):
+                    new.wait_ready(min(config.startup_timeout, _WARM_UP_SECONDS))
+            with self._routers_kept():
+                self._adopt(new)
+            _close(old)
+            return
+        # A store has one writer. The successor starts from what the old one leaves in it.
+        with self._routers_kept():
+            _close(old)
+            try:
+                self._adopt(Supervisor.start(config))
+            except RpkiError:
+                self._adopt(Supervisor.start(running))
+                raise
+
+    @contextmanager
+    def _routers_kept(self) -> Iterator[None]:
+        rtr = self._listeners.get("rtr")
+        if rtr is not None:
+            rtr.server.leave()
+        try:
+            yield
+        finally:
+            if rtr is not None:
+                rtr.server.join(self.runtime)
+
+    def _adopt(self, supervisor: Supervisor) -> None:
+        runtime = supervisor._runtime
+        runtime.context.ledger.set_limit(self._record_limit)
+        runtime.annotations.append(self._annotate)
+        self.on_new_runtime(runtime)
+        self.supervisor = supervisor
+
+    def _annotate(self, status: Status) -> Status:
+        return replace(status, left_off=(*status.left_off, *self._off.values()))
+
+    def close(self) -> None:
+        if self._admin is not None:
+            self._admin.close()
+        for name in list(self._listeners):
+            self._stop(name)
+        _close(self.supervisor)
+
+
+def _close(supervisor: Supervisor) -> None:
+    """Closing alone waits only `cleanup_timeout`, which a large write on a slow disk outlasts."""
+    try:
+        if supervisor._board.closed is None:
+            supervisor.flush()
+    except PersistenceError as error:
+        log.warning("%s", error)
+    finally:
+        supervisor.close()
+
+
+def _addresses(service: HttpService | RtrService) -> list[tuple[str, int]]:
+    secure = service.tls_listen if isinstance(service, RtrService) else ()
+    return [split_address(address) for address in (*service.listen, *secure)]
+
+
+def _share_store(one: ClientConfig, other: ClientConfig) -> bool:
+    if one.persistence is None or other.persistence is None:
+        return False
+    return Path(one.persistence.path).resolve() == Path(other.persistence.path).resolve()

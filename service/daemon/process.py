@@ -1,0 +1,76 @@
+"""The daemon as a process: its signals, its log of reloads, and what it tells systemd."""
+
+import logging
+import os
+import queue
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from rpki_supervisor.config.watcher import Watcher
+from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.remote.admin_requests import summary
+from rpki_supervisor.service.daemon.daemon import Daemon
+
+log = logging.getLogger(__name__)
+
+
+def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover: float | None) -> None:
+    """Run until SIGTERM or SIGINT, on the main thread. Raises what `start` does, or `ClosedError`."""
+    # Only this kind of queue may be used from a signal handler.
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    hang_up = getattr(signal, "SIGHUP", None)
+    with ExitStack() as stack:
+        for number in filter(None, (signal.SIGTERM, signal.SIGINT, hang_up)):
+            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.put(got)))
+        daemon = stack.enter_context(start())
+        if daemon.live is not None and watch_interval is not None:
+            loaded = partial(_log_reload, daemon, "the watcher")
+            watcher = Watcher(daemon.live, interval=watch_interval, handover=handover, on_change=loaded)
+            stack.enter_context(watcher.start())
+        _announce(daemon)
+        notify("READY=1")
+        while (received := _next_signal(daemon, signals)) == hang_up:
+            try:
+                daemon.reload(handover)
+                _log_reload(daemon, "SIGHUP")
+            except RpkiError as error:
+                log.error("reload by SIGHUP: refused: %s", "; ".join(str(error).splitlines()))
+        log.info("stopping on %s", signal.Signals(received).name)
+        notify("STOPPING=1")
+
+
+def _next_signal(daemon: Daemon, signals: "queue.SimpleQueue[int]") -> int:
+    while True:
+        with suppress(queue.Empty):
+            return signals.get(timeout=1)
+        daemon.check()
+
+
+def _announce(daemon: Daemon) -> None:
+    for warning in daemon.live.current.warnings if daemon.live else ():
+        log.warning("%s", warning)
+    status = daemon.supervisor.get_status()
+    for part in status.left_off:
+        log.warning("%s is left off: %s", ".".join(part.path), "; ".join(part.problems))
+    for name, addresses in daemon.parts.addresses.items():
+        log.info("%s listens on %s", name, " ".join(addresses))
+    log.info("started at revision %s", status.config_revision)
+
+
+def _log_reload(daemon: Daemon, who: str, *_: object) -> None:
+    assert daemon.live is not None
+    log.info("reload by %s: %s", who, summary(daemon.live.receipt))
+
+
+def notify(state: str) -> None:
+    """Tell the service manager, if there is one, as sd_notify(3) does."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.settimeout(5)
+                sender.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+        except OSError as error:
+            log.warning("the service manager cannot be notified: %s", error.strerror or error)

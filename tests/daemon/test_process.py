@@ -1,0 +1,153 @@
+import os
+import signal
+import subprocess
+
+import pytest
+
+from rpki_supervisor import ClientConfig, Supervisor
+from rpki_supervisor.testing import RtrCache
+from tests.support.cli import COMMAND, run
+from tests.support.daemons import ADMIN, Served, config_text, edit, free_port, records, status_when
+from tests.support.running import A, B, verdict
+
+
+def test_the_watcher_follows_every_way_of_saving_and_no_broken_file(tmp_path, cache):
+    def text(seconds):
+        return config_text(cache, ADMIN).replace("= 30", f"= {seconds}")
+
+    def mount(name, seconds):
+        """As Kubernetes updates a ConfigMap."""
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rpki.toml").write_text(text(seconds))
+        (tmp_path / "next").symlink_to(name)
+        (tmp_path / "next").replace(tmp_path / "data")
+
+    def applied(revision, seconds):
+        status_when(admin, lambda s: s.config_revision.revision == revision and not s.pending_reload)
+        assert admin.get_config().config.startup_timeout == seconds
+
+    def rejected():
+        status = status_when(admin, lambda s: records(s).get("", ("",))[0] == "rejected")
+        assert status.ready and status.pending_reload
+
+    file = tmp_path / "rpki.toml"
+    mount("one", 30)
+    file.symlink_to("data/rpki.toml")
+    with Served(tmp_path, "-c", file, "--watch", "--interval", "0.02") as served:
+        admin = served.admin
+        status_when(admin, lambda status: status.ready)
+        file.write_text(text(30))
+        mount("two", 31)
+        applied(2, 31)
+
+        (tmp_path / "draft").write_text(text(32))
+        (tmp_path / "draft").replace(file)
+        applied(3, 32)
+
+        times = file.stat()
+        with open(file, "r+") as same_size:
+            same_size.write(text(33))
+        os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+        applied(4, 33)
+
+        with open(file, "w") as truncated:
+            rejected()
+            truncated.write(text(34))
+        applied(5, 34)
+
+        edit(file, "port =", "prot =")
+        rejected()
+        file.write_text("\ufeff" + text(35).replace("\n", "\r\n"))
+        applied(6, 35)
+        assert cache.connections == 1
+
+        served.process.send_signal(signal.SIGTERM)
+        assert served.manager.recv(100) == b"STOPPING=1" and served.process.wait(20) == 0
+    assert "reload by the watcher" in served.log and "did you mean" in served.log.lower()
+    assert "Traceback" not in served.log and not (tmp_path / "admin.sock").exists()
+
+
+def test_commands_find_the_daemon_through_its_config(tmp_path, file, cache):
+    question = "validate", A.prefix, A.asn, "-c", file
+    alone = run(*question)
+    assert "valid" in alone.out and "not running" in alone.err and "directly" in alone.err
+    refused = run("reload", "-c", file)
+    assert refused.status == 1 and "not running" in refused.err
+
+    with RtrCache([A, B]) as other, Served(tmp_path, "-c", file, "--set", "cleanup_timeout=2") as served:
+        assert run(*question) == (0, alone.out, "")
+        assert served.admin.get_config().config.cleanup_timeout == 2
+        assert run("check", "-", "-c", file, "--nagios", stdin=f"{A.prefix} {A.asn}").status == 0
+        assert A.prefix in run("export", "-c", file).out and cache.connections == 2
+        assert run("verify-path", "1 2", "--role", "peer", "-c", file, "--json").json["verdict"] == "unknown"
+        assert run("plan", "-c", file).out == "Nothing to change.\n"
+
+        edit(file, cache.port, other.port)
+        assert "not in effect" in run("status", "-c", file).out
+        plan = run("plan", "-c", file)
+        assert "Would apply 1 change\n  groups.main.sources.a.port: " in plan.out and "--handover" in plan.err
+        assert run("plan", file, "--admin", served.admin.address).out.startswith("Would apply 2 changes")
+        assert other.connections == 0
+        receipt = run("reload", "-c", file, "--handover", 30, "--json").json
+        assert receipt["restarted_source_ids"] == ["a"] and not receipt["leaves_no_data"]
+
+        edit(file, "priority = 1", "priority = 'first'")
+        broken = run("reload", "-c", file)
+        assert broken.status == 1 and "groups.main.priority" in broken.err
+        assert run("status", "-c", file, "--json").json["config_revision"]["revision"] == 2
+
+        spare = f'priority = 1\nsources.b = {{ kind = "rtr", host = "127.0.0.1", port = {cache.port} }}'
+        edit(file, "priority = 'first'", spare)
+        served.process.send_signal(signal.SIGHUP)
+        status_when(served.admin, lambda s: "b" in s.sources and not s.sources["a"].handover)
+        assert run("compare", "-c", file, "--json").json["disputed"]["vrps"] == 1
+    assert "not running" in run(*question).err
+
+
+def test_pairing_from_the_command_line(tmp_path, file):
+    address, key = f"tcp://127.0.0.1:{free_port()}", tmp_path / "ops.key"
+    edit(file, '.sock"]\n', f'.sock", "{address}"]\nkey_file = "d.key"\npaired_keys_file = "paired.toml"\n')
+    assert run("pair", "ops", "-c", file, "-o", key).status == 0
+    assert run("pair", "-c", file).out.startswith("ops ")
+    with Served(tmp_path, "-c", file) as served:
+        assert run("reload", "--admin", address, "--key", key).out == "Nothing to change.\n"
+        assert "needs the key file" in run("status", "--admin", address).err
+        assert run("unpair", "ops", "-c", file).status == 0
+        assert "not paired" in run("status", "-c", file, "--key", key).err
+    assert "reload by ops at 127.0.0.1" in served.log
+    assert "not running" in run("status", "--admin", address, "--key", key).err
+
+
+def test_serving_without_a_config_file(tmp_path, cache):
+    rtr = f"127.0.0.1:{free_port()}"
+    with Served(tmp_path, "-s", cache.url, "--rtr", rtr, "--admin", "ipc://admin.sock") as served:
+        with Supervisor.start(ClientConfig.of(f"rtr://{rtr}")) as router:
+            router.wait_ready()
+            assert verdict(router, A) == "valid"
+        assert "no config files" in run("reload", "--admin", served.admin.address).err
+        served.process.send_signal(signal.SIGINT)
+        assert served.process.wait(20) == 0
+
+
+def test_a_bad_security_setting_stops_the_start_unless_degraded_is_allowed(tmp_path, file):
+    edit(file, "port =", 'tls = { ca_file = "missing.pem" }\nport =')
+    refused = subprocess.run([*COMMAND, "serve", "-c", file], capture_output=True, text=True, timeout=60)
+    assert refused.returncode == 1 and "tls.ca_file" in refused.stderr
+    with Served(tmp_path, "-c", file, "--allow-degraded") as served:
+        assert "groups.main.sources.a is left off" in run("status", "-c", file).out
+        assert served.admin.get_status().sources == {} and "left off" in served.log
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        ("serve", "give --config"),
+        ("serve -s x.json", "give --http"),
+        ("serve -s x.json --rtr 8323", "--rtr: "),
+        ("serve -s x.json --rtr 127.0.0.1:0 --watch", "do not go with"),
+        ("reload", "name the daemon"),
+    ],
+)
+def test_a_wrong_command_line_says_what_is_missing(words, text):
+    result = run(*words.split())
+    assert result.status == 2 and text in result.err

@@ -1,0 +1,245 @@
+import json
+import socket
+from contextlib import ExitStack
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from rpki_supervisor import (
+    AdminClient,
+    AdminService,
+    ClientConfig,
+    ConfigurationError,
+    LiveConfig,
+    NotPairedError,
+    NotRunningError,
+    PatchConfig,
+    PersistenceError,
+    ResyncRequired,
+    Supervisor,
+    TransportError,
+    pair,
+)
+from rpki_supervisor.service.daemon.daemon import Daemon
+from rpki_supervisor.testing import wait_for_status
+from tests.support.daemons import ADMIN, config_text, edit, free_port, records
+from tests.support.running import A, B, apply, verdict
+
+QUEUED = ("queued_for_reload", "daemon_reload_required")
+KEYS = 'key_file = "daemon.key"\npaired_keys_file = "paired.toml"\n'
+
+
+def table(name, *ports):
+    return f"[service.{name}]\nlisten = {json.dumps([f'127.0.0.1:{port}' for port in ports])}\n"
+
+
+def http_status(port):
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/api/v1/status", timeout=20) as reply:
+        return json.load(reply)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(stack, file, cache):
+    def start(*tables, top="", **options):
+        file.write_text(config_text(cache, ADMIN, *tables, top=top))
+        daemon = stack.enter_context(Daemon(LiveConfig(file, env={}, **options), **options))
+        daemon.supervisor.wait_ready()
+        return daemon, stack.enter_context(AdminClient(f"ipc://{file.parent}/admin.sock", timeout=30))
+
+    return start
+
+
+@pytest.fixture
+def router(stack):
+    def router(port):
+        router = stack.enter_context(Supervisor.start(ClientConfig.of(f"rtr://127.0.0.1:{port}")))
+        router.wait_ready()
+        return router
+
+    return router
+
+
+def test_a_patch_queues_what_a_reload_then_applies(start, cache):
+    daemon, admin = start()
+    port, revision = free_port(), admin.get_config().revision
+    changes = {"service.http.listen": [f"127.0.0.1:{port}"], "groups.main.sources.a.query_timeout": 5}
+    receipt = admin.ask(PatchConfig(changes, revision))
+    assert [change.path for change in receipt.queued] == [("service", "http")] and receipt.changed
+    status = admin.get_status()
+    assert status.pending_reload and records(status)["service.http"] == QUEUED
+    assert admin.plan_reload().changes == receipt.queued and "http" not in daemon.parts.addresses
+
+    assert admin.reload().config_revision == revision.next()
+    status = admin.get_status()
+    assert not status.pending_reload and records(status)["service.http"] == ("applied_live", None)
+    assert len(status.ledger.records) == 2 and cache.connections == 1
+    assert [record["path"] for record in http_status(port)["ledger"]["records"]] == [["service", "http"]]
+    assert not admin.reload().changed
+
+
+def test_applying_a_config_leaves_the_listeners_alone(start):
+    port = free_port()
+    daemon, admin = start(table("http", port))
+    addresses = daemon.parts.addresses
+    admin.apply_config(ClientConfig(), expected_revision=admin.get_config().revision)
+    assert daemon.parts.addresses == addresses and http_status(port)["sources"] == {}
+
+
+def test_routers_stay_through_a_new_allow_list_and_through_reloads_that_fail(start, router, file, stack):
+    port = free_port()
+    _, admin = start(table("rtr", port))
+    router(port)
+    busy = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    (before,) = admin.get_status().routers
+    text = file.read_text() + 'allow = ["127.0.0.0/8"]\n'
+    file.write_text(text)
+    assert admin.reload().changed
+    changed = text.replace("= 30", "= 31")
+    for broken, error in (
+        (changed.replace(f':{port}"', f':{port}", "127.0.0.1:{busy}"'), TransportError),
+        (changed + 'tls_listen = ["127.0.0.1:0"]\ncert_file = "missing.pem"', ConfigurationError),
+        (changed + table("http", busy), TransportError),
+    ):
+        file.write_text(broken)
+        with pytest.raises(error):
+            admin.reload()
+        status = admin.get_status()
+        assert status.config_revision.revision == 1 and status.pending_reload
+        assert records(status)["startup_timeout"] == ("rejected", error.code)
+        assert [(each.port, each.connected_at) for each in status.routers] == [
+            (before.port, before.connected_at)
+        ]
+
+
+def test_listeners_move_grow_and_go(start, router, file, cache):
+    first, second, web = free_port(), free_port(), free_port()
+    daemon, admin = start(table("rtr", first), table("http", web))
+    for ports in (first, second), (second,):
+        file.write_text(config_text(cache, ADMIN, table("rtr", *ports)))
+        admin.reload()
+        assert verdict(router(second), A) == "valid"
+    assert set(daemon.parts.addresses) == {"rtr", "admin"}
+    for port in first, web:
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_a_listener_that_had_moved_goes_back_when_a_later_one_fails(start, file, cache, stack):
+    web = free_port()
+    daemon, admin = start(table("http", web))
+    addresses = daemon.parts.addresses
+    busy = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    moved = ADMIN.replace("admin.sock", "other.sock")
+    file.write_text(config_text(cache, moved, table("http", free_port()), table("rtr", busy)))
+    with pytest.raises(TransportError, match="address already in use"):
+        admin.reload()
+    assert daemon.parts.addresses == addresses and http_status(web)["ready"]
+    assert not (file.parent / "other.sock").exists()
+
+
+def test_the_admin_channel_answers_the_reload_that_moves_it(start, file):
+    _, admin = start()
+    edit(file, "admin.sock", "other.sock")
+    assert admin.reload().changed
+    with AdminClient(admin.address.replace("admin.sock", "other.sock")) as moved:
+        assert moved.get_status().ready
+    with AdminClient(admin.address) as old, pytest.raises(NotRunningError):
+        old.get_status()
+
+
+def test_a_new_daemon_key_takes_over_the_same_port(start, file, tmp_path):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    for name in "daemon", "next":
+        files = {"key_file": tmp_path / f"{name}.key", "paired_keys_file": tmp_path / "paired.toml"}
+        pair(AdminService(listen=(address,), **files), name, tmp_path / f"for-{name}.key")
+    _, local = start()
+    edit(file, '.sock"]\n', f'.sock", "{address}"]\n{KEYS}')
+    local.reload()
+    edit(file, "daemon.key", "next.key")
+    with AdminClient(address, key_file=tmp_path / "for-daemon.key") as old:
+        assert old.reload().changed
+        assert old._link._sockets[1].poll(10_000), "the old listener should hang up"
+        with pytest.raises(NotPairedError):
+            old.get_status()
+    with AdminClient(address, key_file=tmp_path / "for-next.key") as new:
+        assert new.get_status().ready
+
+
+def test_a_restart_only_field_rebuilds_the_supervisor_under_its_listeners(start, router, cache):
+    port, web = free_port(), free_port()
+    _, admin = start(table("rtr", port), table("http", web))
+    downstream, before = router(port), admin.get_config().revision
+    receipt = admin.ask(PatchConfig({"clock_tolerance": 1, "startup_timeout": 31}, before))
+    config = admin.get_config().config
+    assert (config.clock_tolerance, config.startup_timeout, len(receipt.queued)) == (300, 31, 1)
+    assert records(admin.get_status())["clock_tolerance"] == QUEUED
+    with admin.events() as events:
+        receipt = admin.reload()
+        with pytest.raises(ResyncRequired):
+            events.get(10)
+    status = admin.get_status()
+    assert status.config_revision == receipt.config_revision and status.config_revision.epoch != before.epoch
+    assert status.ready and not (status.ledger.records or status.pending_reload or status.differs_from_files)
+    assert admin.get_config().config.clock_tolerance == 1
+    assert http_status(web)["config_revision"]["epoch"] == status.config_revision.epoch
+    cache.update(add=[B])
+    assert wait_for_status(downstream, lambda s: s.counts.get("vrps") == 2).sources["127.0.0.1"].errors == 0
+    assert len(admin.get_status().routers) == 1
+
+
+def test_a_rebuilt_supervisor_takes_over_the_store_and_the_routers(start, file, cache, router):
+    port = free_port()
+    daemon, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\nmode = "required"\n')
+    router(port)
+    (connected,) = admin.get_status().routers
+    before = admin.get_config().revision
+    cache.stop()
+    edit(file, "= 30", "= 30\nclock_tolerance = 1")
+    after = admin.reload().config_revision
+    assert after.store_id == before.store_id and after.epoch != before.epoch
+    assert verdict(admin.snapshot(), A) == "valid" and daemon.supervisor.flush() == after
+    assert [(each.port, each.serial) for each in admin.get_status().routers] == [
+        (connected.port, connected.serial)
+    ]
+
+
+def test_the_old_supervisor_stays_if_the_new_cannot_start(start, file, cache):
+    daemon, admin = start()
+    old = daemon.supervisor
+    edit(file, "= 30", '= 30\npersistence = { path = "rpki.toml/state.db", mode = "required" }')
+    with pytest.raises(PersistenceError):
+        admin.reload()
+    assert daemon.supervisor is old and verdict(old, A) == "valid" and cache.connections == 1
+    assert apply(old, startup_timeout=1).changed
+
+
+def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(start, file, router):
+    port = free_port()
+    (file.parent / "state.db").mkdir()
+    _, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\n')
+    file.write_text(file.read_text() + 'mode = "required"\n')
+    with pytest.raises(PersistenceError):
+        admin.reload()
+    assert admin.get_config().config.persistence.mode == "best_effort" and admin.get_status().pending_reload
+    assert verdict(router(port), A) == "valid"
+
+
+def test_a_listener_with_a_bad_security_setting_stops_the_start_or_is_left_off(start, file, router):
+    port = free_port()
+    bad = table("rtr", port) + 'tls_listen = ["127.0.0.1:0"]\ncert_file = "missing.pem"\n'
+    with pytest.raises(ConfigurationError, match="cert_file"):
+        start(bad)
+    assert not (file.parent / "admin.sock").exists()
+    daemon, admin = start(bad, allow_degraded=True)
+    edit(file, "= 30", "= 31")
+    assert admin.reload().changed and "rtr" not in daemon.parts.addresses
+    (off,) = admin.get_status().left_off
+    assert off.path == ("service", "rtr") and "cert_file" in off.problems[0]
+    edit(file, bad, table("rtr", port))
+    admin.reload()
+    assert admin.get_status().left_off == () and verdict(router(port), A) == "valid"
