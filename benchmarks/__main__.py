@@ -6,6 +6,7 @@ The exit status is 1 if an answer was wrong or a subject failed. A target that i
 import argparse
 import importlib
 import json
+import os
 import sys
 import tempfile
 import traceback
@@ -26,6 +27,7 @@ SUBJECTS = (
     "cli",
     "memory",
     "changes",
+    "admin",
     "store",
     "threads",
     "aspa",
@@ -77,6 +79,8 @@ def write_files(
 
 def main(arguments: list[str]) -> int:
     options = parse_arguments(arguments)
+    # An installed package has its bytecode. Without it, every child process would be timed compiling.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     rows: list[Row] = []
     failed = []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

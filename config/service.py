@@ -68,6 +68,9 @@ class HttpService(Section):
 
     listen: tuple[Address, ...] = setting(Effect.SERVICE, "Addresses, such as `127.0.0.1:8323`.")
     max_body_bytes: v.Count = setting(Effect.SERVICE, "The largest request body.", default=64 * 2**20)
+    normal_lag: v.Seconds = setting(
+        Effect.SERVICE, "How long sources may differ on a record before the metrics count it.", default=3600.0
+    )
 
     def _problems(self) -> Iterator[Problem]:
         return _listening(*self.listen)

@@ -206,7 +206,11 @@ class RemoteClient(Queries):
                 self._rows_a_request = (stop - start) // 2
                 continue
             except DataUnavailableError as error:
-                if token is not None and self.get_status().snapshot_id != token:
+                if (
+                    token
+                    and not isinstance(error, ServerUnavailable)
+                    and self.get_status().snapshot_id != token
+                ):
                     raise SnapshotGone(str(error)) from None  # it expired part-way, and has a successor
                 raise
             name, codes[start:stop] = wire.codes_from_bytes(answer.data, stop - start)

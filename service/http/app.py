@@ -18,6 +18,7 @@ from rpki_supervisor.service.http import (
 )
 from rpki_supervisor.service.http.backend import Backend
 from rpki_supervisor.service.http.openapi import DescribedApp
+from rpki_supervisor.service.http.page import mount_page
 from rpki_supervisor.service.http.replies import error_reply, json_reply
 
 
@@ -39,6 +40,7 @@ def build_app(backend: Backend) -> FastAPI:
     app.state.backend = backend
     for module in (query_routes, routinator_routes, record_routes, watch_routes, state_routes):
         app.include_router(module.router)
+    mount_page(app)
     return app
 
 

@@ -15,7 +15,7 @@ from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.remote.http_errors import BodyTooLarge
-from rpki_supervisor.service.http.lanes import Lane, Threads
+from rpki_supervisor.service.http.lanes import Lane, Quota, Threads
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ SMALL_BODY_BYTES = 16 * 1024
 """A batch of this size takes about a millisecond, and is answered at once."""
 UPLOAD_SECONDS = 120.0
 LARGE_AT_ONCE, LARGE_WAITING = 8, 64
-WATCHES = 32
+WATCHES, WATCHED_ROUTES = 32, 5_000_000
 
 
 class Backend:
@@ -34,7 +34,8 @@ class Backend:
         self.registry.register(ProcessCollector(registry=None))
         self.max_body_bytes = max_body_bytes
         self.large = Lane("large requests", LARGE_AT_ONCE, LARGE_WAITING)
-        self.watches = Lane("route watches", WATCHES)
+        self.watches = Quota("route watches", WATCHES)
+        self.watched_routes = Quota("watched routes", WATCHED_ROUTES)
         self.threads = Threads(2)
         self.side_threads = Threads(2)
         """For short work that must not wait behind large requests, such as a scrape or a page."""

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from rpki_supervisor.model.errors import ResourceLimitError
@@ -12,24 +12,34 @@ from rpki_supervisor.model.errors import ResourceLimitError
 T = TypeVar("T")
 
 
+class Quota:
+    """An amount that the requests on one loop share."""
+
+    def __init__(self, what: str, most: int) -> None:
+        self._what, self._most, self._taken = what, most, 0
+
+    @contextmanager
+    def share(self, amount: int = 1) -> Iterator[None]:
+        if self._taken + amount > self._most:
+            raise ResourceLimitError(f"there would be over {self._most:,} {self._what} at once")
+        self._taken += amount
+        try:
+            yield
+        finally:
+            self._taken -= amount
+
+
 class Lane:
     """Admits `width` requests at once, lets `queue` more wait their turn, and refuses the rest."""
 
-    def __init__(self, what: str, width: int, queue: int = 0) -> None:
-        self._what, self._most = what, width + queue
-        self._places = asyncio.Semaphore(width)
-        self.present = 0
+    def __init__(self, what: str, width: int, queue: int) -> None:
+        self._present, self._places = Quota(what, width + queue), asyncio.Semaphore(width)
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
-        if self.present >= self._most:
-            raise ResourceLimitError(f"{self._most} {self._what} are under way, the most; try again later")
-        self.present += 1
-        try:
+        with self._present.share():
             async with self._places:
                 yield
-        finally:
-            self.present -= 1
 
 
 class Threads:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
+from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Query
 from fastapi.routing import APIRoute
@@ -26,18 +27,36 @@ class _StrictRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        known = set(inspect.signature(self.endpoint).parameters) - {"request", *self.param_convertors}
+        parameters = dict(inspect.signature(self.endpoint).parameters)
+        del parameters["request"]
+        known = parameters.keys() - self.param_convertors.keys()
+        required = {name for name in known if parameters[name].default is inspect.Parameter.empty}
+        hints = get_type_hints(self.endpoint)
+        all_text = all(hints[name] in (str, str | None) for name in parameters)
 
         async def checked(request: Request) -> Response:
-            query = request.query_params
-            for name in query.keys() - known:
-                takes = ", ".join(sorted(known)) or "none"
-                raise InvalidInputError(f"there is no parameter {shown(name)}; this request takes: {takes}")
-            if len(query.multi_items()) > len(query):
-                raise InvalidInputError("a parameter is given more than once")
+            query = _query(request, known)
+            # Text needs no conversion, and FastAPI takes longer to find that out than we take to answer.
+            if all_text and required <= query.keys():
+                # A host's mount point may have parameters of its own.
+                in_path = {name: request.path_params[name] for name in parameters.keys() - known}
+                response: Response = await self.endpoint(request, **in_path, **query)
+                return response
             return await handle(request)
 
         return checked
+
+
+def _query(request: Request, known: set[str]) -> dict[str, str]:
+    query = {}
+    for name, value in parse_qsl(request.scope["query_string"].decode("latin-1"), keep_blank_values=True):
+        if name not in known:
+            takes = ", ".join(sorted(known)) or "none"
+            raise InvalidInputError(f"there is no parameter {shown(name)}; this request takes: {takes}")
+        if name in query:
+            raise InvalidInputError(f"parameter {name} is given more than once")
+        query[name] = value
+    return query
 
 
 def new_router(tag: str) -> APIRouter:

@@ -25,8 +25,11 @@ class HttpServer:
         require_extra("fastapi", "prometheus_client", "uvicorn")
         from rpki_supervisor.service.http.serving import Serving
 
-        self.app = create_app(supervisor, max_body_bytes=service.max_body_bytes)
+        self.app = create_app(
+            supervisor, max_body_bytes=service.max_body_bytes, normal_lag=service.normal_lag
+        )
         with ExitStack() as undo:
+            undo.callback(self.app.state.recorder.close)
             sockets = [undo.enter_context(listen_on(*split_address(text))) for text in service.listen]
             self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in sockets)
             """The host and port of each listener, with the port that the system chose for port 0."""
@@ -45,6 +48,7 @@ class HttpServer:
         """Stop listening and drop every connection. Blocks until the ports are free; may be called again."""
         self._serving.stop()
         self._thread.join(_CLOSE_SECONDS)
+        self.app.state.recorder.close()
 
     def __enter__(self) -> Self:
         return self

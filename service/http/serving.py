@@ -16,6 +16,8 @@ IDLE_SECONDS = 75
 
 
 class _Connection(H11Protocol):
+    """httptools would be faster, but puts no bound on the size of a request's head."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # uvicorn's own switch would silence the access log of a host's uvicorn too.
@@ -24,8 +26,16 @@ class _Connection(H11Protocol):
             peer = transport.get_extra_info("socket")
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(peer)
-        # uvicorn starts this timer after a reply, so a connection that never asks would stay for ever.
-        self.timeout_keep_alive_task = self.loop.call_later(IDLE_SECONDS, self.timeout_keep_alive_handler)
+        self._end_if_idle()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        """uvicorn only starts this timer after a reply, so a request that never comes would be awaited."""
+        if self.timeout_keep_alive_task is None and (self.cycle is None or self.cycle.response_complete):
+            self.timeout_keep_alive_task = self.loop.call_later(IDLE_SECONDS, self.timeout_keep_alive_handler)
 
 
 class _Server(uvicorn.Server):

@@ -1,6 +1,7 @@
 """Status, liveness, readiness and metrics."""
 
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated
 
 from fastapi import Query
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -18,15 +19,11 @@ from rpki_supervisor.service.http.routing import new_router
 router = new_router("state")
 
 
-def public_status(status: Status) -> dict[str, Any]:
-    """The status as HTTP shows it."""
-    return status.to_dict()
-
-
 @router.get("/api/v1/status", **documented(Status))
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
-    return json_reply(public_status(backend_of(request).face().get_status()))
+    found = backend_of(request).face().get_status()
+    return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
 
 
 @router.head("/healthz", include_in_schema=False)

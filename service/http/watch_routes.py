@@ -8,6 +8,7 @@ import msgpack
 from starlette.requests import Request
 from starlette.responses import Response
 
+from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.watch import RouteEvent
@@ -22,6 +23,8 @@ from rpki_supervisor.service.http.routing import is_binary, new_router
 router = new_router("queries")
 
 _LINES = "application/x-ndjson"
+_Message = RouteEvent | ClosedError | ResyncRequired | None
+"""An event, the reason for the end, or a sign of life."""
 
 
 @router.post("/api/v1/watch", **documented(shapes.WatchEvent, body=shapes.RouteList, media=[_LINES]))
@@ -46,26 +49,29 @@ def _routes(body: bytes) -> Routes:
 
 async def _follow(backend: Backend, routes: Routes, binary: bool) -> AsyncGenerator[bytes, None]:
     threads = backend.side_threads
-    async with (
-        backend.watches.place(),
+    with (
+        backend.watches.share(),
+        backend.watched_routes.share(len(routes)),
         await threads.run(lambda: backend.face().watch_routes(routes)) as events,
     ):
-        while True:
-            message: RouteEvent | ClosedError | ResyncRequired | None
-            try:
-                async with asyncio.timeout(wire.HEARTBEAT_SECONDS):
-                    message = await anext(events, None) or ClosedError("the supervisor is closed")
-            except TimeoutError:
-                message = None
-            except (ClosedError, ResyncRequired) as error:
-                message = error
+        message: _Message = None
+        while not isinstance(message, Exception):
+            message = await _next_message(events)
             async for chunk in threads.iterate(_encoded(message, binary)):
                 yield chunk
-            if isinstance(message, Exception):
-                return
 
 
-def _encoded(message: RouteEvent | ClosedError | ResyncRequired | None, binary: bool) -> Iterator[bytes]:
+async def _next_message(events: RouteWatch) -> _Message:
+    try:
+        async with asyncio.timeout(wire.HEARTBEAT_SECONDS):
+            return await anext(events, None) or ClosedError("the supervisor is closed")
+    except TimeoutError:
+        return None
+    except (ClosedError, ResyncRequired) as error:
+        return error
+
+
+def _encoded(message: _Message, binary: bool) -> Iterator[bytes]:
     if not isinstance(message, RouteEvent):
         plain = message and error_to_dict(message)
         yield msgpack.packb(plain) if binary else (encode_json(plain) if plain else b"") + b"\n"

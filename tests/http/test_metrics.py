@@ -119,7 +119,8 @@ def test_sources_that_always_lag_but_catch_up_are_not_in_dispute(pair, clock):
     behind = []
     for vrp in many(6):
         update("a", add=[vrp])
-        update("b", add=behind) if behind else None
+        if behind:
+            update("b", add=behind)
         behind = [vrp]
         scrape()
         clock.advance(90)
@@ -148,6 +149,15 @@ def test_each_record_is_disputed_from_when_it_outlasts_the_lag_until_it_is_agree
     assert disputed() == (1, 1, 0)
     update("b", remove=[B])
     assert disputed() == (1, 1, 0)
+
+
+def test_the_servers_metrics_take_the_lag_from_its_config(start, cache, serve, clock):
+    sup = start(single(cache([A]).source("a"), cache([B]).source("b")))
+    all_healthy(sup)
+    api = serve(sup, normal_lag=5)
+    api.get("/metrics")
+    clock.advance(6)
+    assert samples(api.get("/metrics").data)["disputed_records", "vrps"] == 2
 
 
 def test_a_scrape_compares_no_tables_unless_a_source_was_updated(pair, clock, monkeypatch):

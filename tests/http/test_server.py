@@ -1,11 +1,13 @@
 import asyncio
 import logging
+import queue
 import signal
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import pytest
 import urllib3
@@ -21,6 +23,7 @@ from rpki_supervisor import (
     TransportError,
     Validity,
 )
+from rpki_supervisor.model.ledger import Ledger, LedgerRecord
 from rpki_supervisor.service.http import backend, create_app, replies, shapes
 from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.service.http.serving import Serving
@@ -53,8 +56,7 @@ def test_closing_ends_every_kind_of_open_request_quietly(sup, api, connect, capl
     threads = {thread.name for thread in threading.enumerate()}
     watch = connect(api.url).watch_routes([A.prefix], [A.asn])
     watch.get(10)
-    waiting = b"GET /readyz?wait=60&required=vrps&source=a HTTP/1.1\r\n"
-    with api.raw(b"") as idle, api.raw(waiting) as half, api.raw(UPLOAD) as upload:
+    with api.raw(b"") as idle, api.raw(DOWNLOAD[:-2]) as half, api.raw(UPLOAD) as upload:
         assert b"100 Continue" in upload.recv(100)
         api.server.close()
         assert "rpki-http" in threads - {thread.name for thread in threading.enumerate()}
@@ -65,9 +67,34 @@ def test_closing_ends_every_kind_of_open_request_quietly(sup, api, connect, capl
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 
+def test_closing_does_not_wait_for_work_that_is_under_way(api, monkeypatch, caplog):
+    workers, proceed = queue.SimpleQueue(), threading.Event()
+
+    def held_up():
+        workers.put(threading.current_thread())
+        proceed.wait(30)
+        yield b"{}"
+
+    monkeypatch.setattr(Snapshot, "export_chunks", lambda *_: held_up())
+    with api.raw(DOWNLOAD):
+        worker = workers.get(timeout=10)
+        api.server.close()
+        assert worker.is_alive()
+        proceed.set()
+        worker.join()
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_a_request_that_never_ends_loses_its_connection(sup, serve, monkeypatch):
+    monkeypatch.setattr("rpki_supervisor.service.http.serving.IDLE_SECONDS", 0.1)
+    api = serve(sup)
+    with api.raw(b"") as silent, api.raw(DOWNLOAD[:-2]) as half:
+        assert silent.recv(100) == half.recv(100) == b""
+
+
 def test_it_mounts_in_a_host_over_a_client_that_is_opened_later(upstream):
     client, host = Client(single(upstream.source())), FastAPI()
-    host.mount("/rpki", create_app(client))
+    host.mount("/{site}", create_app(client))
     listener = socket.create_server(("127.0.0.1", 0))
     url, serving = f"http://127.0.0.1:{listener.getsockname()[1]}/rpki/", Serving(host, [listener])
     with (
@@ -152,19 +179,27 @@ def test_a_client_that_stalls_or_leaves_gives_up_its_place(sup, serve, monkeypat
         assert api.get("/api/v1/snapshot.bin").status == 200
 
 
-def test_watches_are_bounded_and_one_that_is_left_is_freed(sup, serve, connect, monkeypatch):
-    monkeypatch.setattr(backend, "WATCHES", 1)
+@pytest.mark.parametrize("bound", ["WATCHES", "WATCHED_ROUTES"])
+def test_watches_are_bounded_and_one_that_is_left_is_freed(sup, serve, connect, monkeypatch, bound):
+    monkeypatch.setattr(backend, bound, 1)
     remote = connect(serve(sup).url)
     others = set(sup._runtime.context.hub.feeds())
     with remote.watch_routes([A.prefix], [A.asn]):
         [feed] = set(sup._runtime.context.hub.feeds()) - others
-        with pytest.raises(ResourceLimitError, match="route watches"):
+        with pytest.raises(ResourceLimitError, match=r"over 1 .*watch"):
             remote.watch_routes([A.prefix], [A.asn])
         ended = threading.Event()
         listening = feed.listening(ended.set)
         listening.__enter__()
     assert ended.wait(10) and feed.ended
     assert remote.watch_routes([A.prefix], [A.asn]).get(10).has_data
+
+
+def test_the_status_is_whole_but_for_the_ledger_records_of_sources(api, sup, connect):
+    own = LedgerRecord(("service",), 1, "queued_for_reload", "daemon_reload_required")
+    of_source = LedgerRecord(("groups",), 1, "pending", source_id="a", incarnation=1)
+    sup._runtime.annotations.append(lambda status: replace(status, ledger=Ledger((own, of_source))))
+    assert connect(api.url).get_status() == replace(sup.get_status(), ledger=Ledger((own,)))
 
 
 def test_readiness_can_be_waited_for(start, cache, serve):
