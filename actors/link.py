@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from rpki_supervisor.actors.source import Order
 from rpki_supervisor.model.errors import TransportError
+from rpki_supervisor.model.memory import LARGE, return_free_memory
+from rpki_supervisor.rtr.framing import ends_amid_prefixes
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.stream import Stream
 
@@ -41,20 +43,35 @@ class Link:
         """Pass on what arrives until the stream ends, then close it. Raises `TransportError`."""
 
         def wake() -> None:
-            self._credit.release()
+            self._credit.release(_READS_AHEAD)
             self._spawn("disconnect", stream.abort)
 
         try:
             with self._cancel.waking(wake):
                 self._stream = stream
                 tell(Connected())
-                while self._credit.acquire() and not self._cancel.cancelled and (data := stream.read()):
-                    tell(Received(data))
-                    del data
+                self._relay(stream, tell)
         finally:
             stream.close()
         if self._write_error is not None:
             raise self._write_error
+
+    def _relay(self, stream: Stream, tell: Callable[[Order], None]) -> None:
+        size = 0
+        while self._credit.acquire() and not self._cancel.cancelled and (data := stream.read()):
+            tell(Received(data))
+            size += len(data)
+            large_response_ended = size > LARGE and not ends_amid_prefixes(data)
+            del data
+            if large_response_ended:
+                size = 0
+                self._wait_until_consumed()
+                return_free_memory()
+
+    def _wait_until_consumed(self) -> None:
+        for _ in range(_READS_AHEAD):
+            self._credit.acquire()
+        self._credit.release(_READS_AHEAD)
 
     def consumed(self) -> None:
         """One `Received` has been handled, so another may be read."""

@@ -8,6 +8,7 @@ from rpki_supervisor.actors.link import Connected, Link, Received
 from rpki_supervisor.actors.messages import EndOfData
 from rpki_supervisor.actors.source import Attempt, Ended, Order, Refresh, Retune, SourceActor, Timer
 from rpki_supervisor.config.schema import RtrSource
+from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
 from rpki_supervisor.transports.cancel import Cancel
@@ -75,8 +76,11 @@ class RtrSourceActor(SourceActor[RtrSource]):
         elif attempt is not None and self._connected:
             match order:
                 case Received(data):
-                    self._perform(client.received(data, now), now)
+                    actions = client.received(data, now)
+                    self._perform(actions, now)
                     self._link.consumed()
+                    if any(isinstance(action, Synced) and action.size > LARGE for action in actions):
+                        return_free_memory()
                 case Timer():
                     self._perform(client.tick(now), now)
                 case Refresh():

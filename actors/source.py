@@ -19,6 +19,7 @@ from rpki_supervisor.actors.messages import Relay, Settle, SourceActivity, Sourc
 from rpki_supervisor.config.schema import JsonSource, Limits, RtrSource, Source
 from rpki_supervisor.config.secret import MASK, secrets_of
 from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.transports.cancel import Cancel
 
@@ -167,6 +168,8 @@ class SourceActor(Actor[Order], Generic[S]):
             except BaseException as error:
                 ended = Ended(None, describe_failure(error))
             reply(ended)
+            if self.meter.bytes > LARGE:
+                return_free_memory()
 
         self.attempt, self.due = attempt, math.inf
         attempt.thread = self.spawn(task, attempt_it)

@@ -80,7 +80,8 @@ class Block:
         order, repeats = vrp_keys.sort_order(keys)
         if len(repeats):
             order = _drop_repeats(order, repeats, expires)
-        return cls(family, keys.take(order).tobytes(), _take(ta, order), ta_names, _take(expires, order))
+        data = vrp_keys.take_bytes(keys, order)
+        return cls(family, data, _take(ta, order), ta_names, _take(expires, order))
 
     def __len__(self) -> int:
         return len(self.data) // self.width

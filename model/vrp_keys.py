@@ -10,6 +10,8 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.memory import written_bytes
+
 Keys: TypeAlias = NDArray[np.bytes_]
 Indices: TypeAlias = NDArray[np.intp]
 
@@ -32,16 +34,19 @@ def rough_order(values: NDArray[np.uint64]) -> tuple[Indices, NDArray[np.uint64]
     """
     row_mask = np.uint64((1 << len(values).bit_length()) - 1)
     packed = values & ~row_mask
-    packed |= np.arange(len(values), dtype=np.uint64)
+    rows = np.arange(len(values), dtype=np.uint64)
+    packed |= rows
     packed.sort()
-    return (packed & row_mask).view(np.int64), packed
+    return np.bitwise_and(packed, row_mask, out=rows).view(np.int64), packed
 
 
 def sort_order(keys: Keys) -> tuple[Indices, Indices]:
     """The stable order of `keys`, and the places in it whose key repeats the one before."""
     order, packed = rough_order(keys.getfield(np.dtype(">u8")))
     tied = np.zeros(len(keys) + 1, bool)
-    np.less(packed[1:] ^ packed[:-1], 1 << len(keys).bit_length(), out=tied[1:-1])
+    packed >>= len(keys).bit_length()
+    np.equal(packed[1:], packed[:-1], out=tied[1:-1])
+    del packed
     places = np.flatnonzero(tied[1:] | tied[:-1])
     rows = order.take(places)
     close = keys.take(rows)
@@ -49,6 +54,11 @@ def sort_order(keys: Keys) -> tuple[Indices, Indices]:
     order[places] = rows.take(fine)
     close = close.take(fine)
     return order, places[1:][close[1:] == close[:-1]]
+
+
+def take_bytes(keys: Keys, rows: Indices) -> bytes:
+    """The keys at `rows`, back to back."""
+    return written_bytes(len(rows), keys.dtype, lambda out: keys.take(rows, out=out, mode="clip"))
 
 
 def find(keys: Keys, wanted: Keys) -> tuple[Indices, NDArray[np.bool_]]:

@@ -14,6 +14,12 @@ _PREFIX_HEADER = re.compile(rb"[\0-\2](?:\x04..\0\0\0\x14|\x06..\0\0\0\x20)", re
 _CLOSING_HEADER = re.compile(rb"[\0-\2](?:\x07..\0\0\0[\x0c\x18]|\x08..\0\0\0\x08|\x0a\0.\0\0)", re.DOTALL)
 
 
+def ends_amid_prefixes(data: bytes) -> bool:
+    """Whether `data` stops within a run of prefix PDUs, by the look of its last bytes."""
+    tail = data[-_TAIL:]
+    return bool(_PREFIX_HEADER.search(tail)) and not _CLOSING_HEADER.search(tail)
+
+
 class Framer:
     """Takes bytes cut anywhere. The work is linear in their number, however they are cut."""
 
@@ -32,8 +38,7 @@ class Framer:
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
 
     def amid_prefixes(self) -> bool:
-        """Whether the stream stops within a run of prefix PDUs, by the look of its last bytes."""
-        return bool(_PREFIX_HEADER.search(self._tail)) and not _CLOSING_HEADER.search(self._tail)
+        return ends_amid_prefixes(self._tail)
 
     def drain(self) -> Iterator[Pdu | PrefixRun]:
         """All that is complete. Raises `ProtocolError`; after that, or if left early, the framer is spent."""

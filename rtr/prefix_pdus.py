@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.memory import written_bytes
 from rpki_supervisor.model.prefixes import format_prefix
 from rpki_supervisor.model.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr.pdu import ANNOUNCE, HEADER, ErrorCode, ProtocolError
@@ -45,6 +46,12 @@ class PrefixRun(NamedTuple):
     def size(self) -> int:
         """Bytes on the wire."""
         return len(self.v4) + len(self.v6) + HEADER.size * self.records
+
+
+def joined_bodies(runs: list[PrefixRun], family: int) -> bytes:
+    """The bodies of one family, from one or more runs."""
+    parts = [np.frombuffer(run.v4 if family == 4 else run.v6, np.uint8) for run in runs]
+    return written_bytes(sum(map(len, parts)), np.dtype(np.uint8), lambda out: np.concatenate(parts, out=out))
 
 
 def header_of(version: int, family: int) -> bytes:
@@ -132,8 +139,7 @@ def _column(raw: bytes, family: int, place: int, table: bytes | None = None) -> 
 
 
 def _first_nonzero(values: NDArray[Any]) -> int | None:
-    raw = values.tobytes()
-    return None if raw == bytes(len(raw)) else int(np.flatnonzero(values)[0])
+    return int(np.flatnonzero(values)[0]) if np.count_nonzero(values) else None
 
 
 def read_bodies(raw: bytes, family: int, version: int) -> tuple[Bodies, Rows, NDArray[np.bool_]]:

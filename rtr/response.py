@@ -9,6 +9,7 @@ from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import prefix_pdus
@@ -49,6 +50,7 @@ class Response:
         self._runs: list[PrefixRun] = []
         self._held_keys = _or_empty(None if base is None else base.router_keys, RouterKeyTable.EMPTY)
         self._held_aspas = _or_empty(None if base is None else base.aspas, AspaTable.EMPTY)
+        self._announced = ObjectCount()
         self._keys: dict[RouterKey, bool] = {}
         self._aspas: dict[int, Aspa | None] = {}
 
@@ -62,7 +64,7 @@ class Response:
             self._position = (6 if len(run.v6) else 4,)
 
     def add(self, pdu: Pdu) -> None:
-        """Take a Router Key or an ASPA PDU."""
+        """Take a Router Key or an ASPA PDU. Raises `ResourceLimitError` for too many."""
         self.size += len(pdu.raw)
         self.records += 1
         try:
@@ -80,12 +82,15 @@ class Response:
         if pdu.announces == held or (self.base is None and not pdu.announces):
             code, problem = _MISFIT[pdu.announces]
             raise pdu.fault(code, problem.format(f"the router key {key.ski.hex()} of AS{key.asn}"))
+        if pdu.announces:
+            self._announced.add(key)
         self._keys[key] = pdu.announces
         return key_order(key)
 
     def _add_aspa(self, pdu: Pdu) -> object:
         customer, record = read_aspa(pdu)
         if record is not None:  # it replaces a list from an earlier response, but not one from this
+            self._announced.add(record)
             fits = self._aspas.get(customer) is None
         else:
             fits = (
@@ -132,7 +137,7 @@ class Response:
         return _load(families, self.version) if self.base is None else _apply(families, held, self.version)
 
     def _family(self, family: int) -> "_Family":
-        raw = b"".join(run.v4 if family == 4 else run.v6 for run in self._runs)
+        raw = prefix_pdus.joined_bodies(self._runs, family)
         pdus = _Family(*prefix_pdus.read_bodies(raw, family, self.version))
         if self._check_order:
             prefix_pdus.check_order(*pdus, self.version)

@@ -1,0 +1,49 @@
+"""Memory for work on whole tables: sparing a copy, and handing back to the system what was freed."""
+
+import io
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+LARGE: Final = 1 << 20
+"""Work on fewer bytes than this leaves too little behind to matter."""
+
+_BALLAST_PIECES: Final = 96
+
+
+def written_bytes(count: int, dtype: np.dtype[Any], write: Callable[[NDArray[Any]], object]) -> bytes:
+    """The bytes of an array that `write` fills. `tobytes` would copy it, and hold the GIL meanwhile."""
+    stream = io.BytesIO(bytes(count * dtype.itemsize))
+    write(np.frombuffer(stream.getbuffer(), dtype))
+    return stream.getvalue()
+
+
+def return_free_memory() -> None:
+    """Call it on the thread that did the work. Blocks for milliseconds, and changes no setting.
+
+    glibc gives each thread a heap, and keeps up to 64 MiB of what was freed in each: for a global source,
+    twice the size of the data. With another C library this does nothing.
+    """
+    if (trim := _malloc_trim()) is None:
+        return
+    with suppress(MemoryError):
+        # malloc_trim gives back the gaps in every heap, but not the free end of a thread's own.
+        # So reach past that end with memory that is never touched, and hold only the last piece.
+        ballast = [np.empty(LARGE, np.uint8) for _ in range(_BALLAST_PIECES)]
+        del ballast[:-1]
+        trim(0)
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    trim: Callable[[int], int] | None = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    return trim
