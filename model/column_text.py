@@ -5,6 +5,7 @@ to the parser of single values, which alone decides what is an error.
 """
 
 from binascii import unhexlify
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Texts(NamedTuple):
         filled = cells.source.fill_null("")
         if cells.is_arrow:
             return cls._of_arrow(filled.cast("large_string"))
-        texts = cls._of_lines([filled.str.join("\n").item().encode()])
+        texts = cls.of_lines([filled.str.join("\n").item().encode()])
         return texts if len(texts.starts) == len(cells) else cls._of_list(list(cells))
 
     @classmethod
@@ -63,19 +64,23 @@ class Texts(NamedTuple):
     @classmethod
     def _of_list(cls, cells: list[Any]) -> "Texts":
         lines = [_lines(cells[part]) for part in slices(len(cells), _JOINED_AT_ONCE)]
-        texts = cls._of_lines(lines)
+        texts = cls.of_lines(lines)
         if len(texts.starts) > len(cells):
             for at, part in enumerate(slices(len(cells), _JOINED_AT_ONCE)):
                 if lines[at].count(b"\n") >= len(cells[part]):
                     lines[at] = _lines(list(map(_one_line, cells[part])))
-            texts = cls._of_lines(lines)
+            texts = cls.of_lines(lines)
         return texts
 
     @classmethod
-    def _of_lines(cls, lines: list[bytes]) -> "Texts":
+    def of_lines(cls, lines: list[bytes]) -> "Texts":
+        """From pieces that each hold one or more rows, a line apiece."""
         buffer = b"\n".join((_MARGIN, *lines, _MARGIN))
         breaks = np.flatnonzero(np.frombuffer(buffer, np.uint8) == ord("\n"))[len(_MARGIN) : -len(_MARGIN)]
         return cls(buffer, breaks[:-1] + 1, breaks[1:])
+
+    def row(self, row: int) -> str:
+        return self.buffer[self.starts[row] : self.ends[row]].decode(errors="replace")
 
     def windows(self, places: NDArray[np.intp], width: int) -> NDArray[Any]:
         """The `width` bytes from each of `places` on."""
@@ -88,6 +93,14 @@ class Texts(NamedTuple):
             unhexlify(text[part].tobytes().translate(_TO_SYMBOLS)) for part in slices(len(text), 1 << 16)
         ]
         return np.frombuffer(b"".join(packed), f">u{width // 2}")
+
+
+def as_lines(texts: Sequence[str]) -> bytes:
+    """A piece for `Texts.of_lines`. A line break within a text becomes a space."""
+    joined = "\n".join(texts)
+    if joined.count("\n") >= len(texts):
+        joined = "\n".join(text.replace("\n", " ") for text in texts)
+    return joined.encode(errors="replace")
 
 
 def _lines(values: list[Any]) -> bytes:

@@ -136,9 +136,11 @@ class Prefixes:
             high, low = address.T
         return cls.masked(np.full(len(address), family, np.uint8), high, low, length.astype(np.uint8))
 
-    def addresses(self, family: int) -> NDArray[np.uint64]:
-        """The inverse of `from_addresses`, for rows that are all of `family`."""
-        return self.high >> np.uint64(32) if family == 4 else np.stack((self.high, self.low), axis=1)
+    def addresses(self, family: int, rows: NDArray[Any] | slice = slice(None)) -> NDArray[Any]:
+        """The inverse of `from_addresses`, for `rows` that are all of `family`."""
+        if family == 4:
+            return self.high.getfield(np.uint32, 4 * np.little_endian)[rows]
+        return np.stack((self.high[rows], self.low[rows]), axis=1)
 
     @staticmethod
     def concat(parts: Sequence["Prefixes"]) -> "Prefixes":
@@ -174,13 +176,22 @@ def parse_prefixes(column: Column) -> Prefixes:
     return Prefixes.concat([parse_prefixes(cells[part]) for part in slices(len(cells), ROWS_AT_ONCE)])
 
 
+def parse_prefix_texts(texts: Texts) -> Prefixes:
+    """As `parse_prefixes`, for rows that are in one buffer already."""
+    return Prefixes.masked(*_scan_texts(texts, texts.row))
+
+
 def _scan(cells: Cells) -> Scanned:
     if len(cells) < VECTORISED_FROM or (isinstance(cells, np.ndarray) and cells.dtype.kind != "S"):
         return _scan_each(cells)
-    scanned = scan_prefixes(Texts.of(cells), pack_address)
+    return _scan_texts(Texts.of(cells), cells.__getitem__)
+
+
+def _scan_texts(texts: Texts, cell: Callable[[int], object]) -> Scanned:
+    scanned = scan_prefixes(texts, pack_address)
     if len(rest := np.flatnonzero(scanned.family == 0)):
         family, high, low, length = scanned
-        family[rest], high[rest], low[rest], length[rest] = _scan_each([cells[row] for row in rest.tolist()])
+        family[rest], high[rest], low[rest], length[rest] = _scan_each(list(map(cell, rest.tolist())))
     return scanned
 
 

@@ -79,9 +79,8 @@ class VrpTable:
         max_lengths, asns = np.asarray(max_length), np.asarray(asn)
 
         def block(family: int) -> Block:
-            at = np.flatnonzero(prefixes.family == family)
-            ours = prefixes.take(at)
-            rows = Rows(ours.addresses(family), ours.length, max_lengths[at], asns[at])
+            at = prefixes.family == family
+            rows = Rows(prefixes.addresses(family, at), prefixes.length[at], max_lengths[at], asns[at])
             return Block.sorted(
                 family, rows, None if codes is None else codes[at], names, None if ends is None else ends[at]
             )
@@ -222,7 +221,8 @@ def _trust_anchors(
 def _expiries(expires: ArrayLike | None) -> NDArray[np.uint32] | None:
     if expires is None or not np.any(expires):
         return None
-    stated = np.asarray(expires, np.float64)
-    ends: NDArray[np.uint32] = stated.clip(1, NEVER - 1).astype(np.uint32)
+    stated = np.asarray(expires)
+    ends = np.empty(len(stated), np.uint32)
+    stated.clip(np.int64(1), np.int64(NEVER - 1), out=ends, casting="unsafe")
     ends[stated == 0] = NEVER
     return ends

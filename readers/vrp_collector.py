@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.asns import parse_asns
+from rpki_supervisor.model.column_text import Texts, as_lines
 from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.prefixes import Prefixes, parse_prefixes
+from rpki_supervisor.model.prefixes import Prefixes, parse_prefix_texts
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.vrp_table import VrpTable
 from rpki_supervisor.readers.tally import Tally
 
-BATCH_ROWS = 64_000
+BATCH_ROWS = 250_000
 MAX_TRUST_ANCHORS: Final = 255
 """Names past these are not kept. There are five in the world; a name is only a label."""
 
@@ -55,7 +56,8 @@ class _Batch:
     """Slices joined without numpy, whose every call would wait its turn beside a busy thread."""
 
     def __init__(self) -> None:
-        self.prefixes: list[str] = []
+        self.prefixes: list[bytes] = []
+        """Joined as they come, so that the next slice's strings reuse memory that is in the cache."""
         self.asns: list[int | str] = []
         self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
         self.places: list[tuple[int, Callable[[int], str]]] = []
@@ -63,9 +65,6 @@ class _Batch:
     def place(self, row: int) -> str:
         start, place = self.places[bisect_right(self.places, row, key=itemgetter(0)) - 1]
         return place(row - start)
-
-    def fault(self, row: int) -> str | None:
-        return vrp_fault(self.prefixes[row], self.max_lengths[row], self.asns[row])
 
 
 class VrpCollector:
@@ -81,14 +80,16 @@ class VrpCollector:
 
     def add(self, rows: VrpSlice, place: Callable[[int], str]) -> None:
         """Take a slice that was counted already. `place` names one of its rows in the document."""
+        if not rows.prefixes:
+            return
         batch = self._batch
-        batch.places.append((len(batch.prefixes), place))
-        batch.prefixes += rows.prefixes
+        batch.places.append((len(batch.asns), place))
+        batch.prefixes.append(as_lines(rows.prefixes))
         batch.asns += rows.asns
         batch.max_lengths += bytearray(rows.max_lengths)
         batch.tas += bytearray(map(self._ta_codes.__getitem__, rows.tas))
         batch.expires += struct.Struct(f"{len(rows.expires)}q").pack(*rows.expires)
-        if len(batch.prefixes) >= BATCH_ROWS:
+        if len(batch.asns) >= BATCH_ROWS:
             self._check_batch()
 
     def table(self) -> VrpTable:
@@ -104,18 +105,21 @@ class VrpCollector:
 
     def _check_batch(self) -> None:
         batch, self._batch = self._batch, _Batch()
-        prefixes, asns = parse_prefixes(batch.prefixes), parse_asns(batch.asns)
+        texts = Texts.of_lines(batch.prefixes)
+        prefixes, asns = parse_prefix_texts(texts), parse_asns(batch.asns)
         max_lengths = np.frombuffer(batch.max_lengths, np.uint8)
         bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
         bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
         bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
         for row in np.flatnonzero(prefixes.length == bits).tolist():
-            if "/" not in batch.prefixes[row]:
+            if "/" not in texts.row(row):
                 bad[row] = True
         tas, expires = np.frombuffer(batch.tas, np.uint8), np.frombuffer(batch.expires, np.int64)
         rows = np.flatnonzero(bad).tolist()
         for row in rows:
-            self._tally.skip(batch.place(row), batch.fault(row))
+            self._tally.skip(
+                batch.place(row), vrp_fault(texts.row(row), batch.max_lengths[row], batch.asns[row])
+            )
         good = ~bad if rows else slice(None)
         columns: tuple[NDArray[Any], ...] = (
             prefixes.family,

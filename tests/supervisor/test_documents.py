@@ -1,6 +1,7 @@
 """How long a JSON source's data lasts."""
 
 import gzip
+import os
 from dataclasses import replace
 
 import pytest
@@ -69,6 +70,22 @@ def test_the_same_bytes_never_renew_however_they_come_back(run, path, clock):
     apply(sup, single())
     apply(sup, single(replace(source, id="renamed")))
     assert all_healthy(sup).sources["renamed"].deadline == deadline
+
+
+def test_a_large_document_is_told_from_its_predecessor_by_its_last_bytes(run, path, clock):
+    def write(vrps):
+        write_export(path, vrps, modified=clock.wall())
+        path.write_bytes(b"{" + b" " * (8 << 20) + path.read_bytes()[1:])
+        os.utime(path, (clock.wall(), clock.wall()))
+
+    write([A])
+    sup = run()
+    deadline = all_healthy(sup).sources["a"].deadline
+    clock.advance(10)
+    write([A])
+    assert poll(sup, "a").deadline == deadline
+    write([B])
+    assert poll(sup, "a").deadline > deadline and set(sup.snapshot().vrps) == {B}
 
 
 def test_a_document_may_go_back_to_earlier_content(run, path, clock):
