@@ -16,6 +16,7 @@ from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.slurm_document import (
+    MOST_PROBLEMS,
     AspaFilter,
     DocumentReader,
     KeyFilter,
@@ -91,12 +92,16 @@ class Slurm:
         """Those of `vrps` that the filters take out."""
         return self._vrp_filter.matching(vrps)
 
-    def apply(self, name: RecordClass, table: Any) -> Any:
-        """A table of one class, filtered and then with the assertions."""
+    def apply(self, name: RecordClass, table: Any, earlier: VrpTable | None = None) -> Any:
+        """A table of one class, filtered and then with the assertions.
+
+        `earlier` is a result of these same rules. Its VRPs need not go through the filters again.
+        """
         asserted = self._assertions.table(name)
         if name is RecordClass.VRPS:
+            filtered = self.filtered_vrps(table.difference(earlier) if earlier else table)
             # An assertion replaces an equal VRP, whose `expires` does not hold for it.
-            return table.apply(asserted, VrpTable.union([self.filtered_vrps(table), asserted]))
+            return table.apply(asserted, VrpTable.union([filtered, asserted]))
         removed = (
             self._filtered_keys(table) if name is RecordClass.ROUTER_KEYS else self._filtered_aspas(table)
         )
@@ -158,6 +163,7 @@ def _unreadable(error: Exception) -> str:
 
 def _refuse(problems: list[Problem]) -> None:
     if (more := len(problems) - _MAX_PROBLEMS) > 0:
-        problems = [*problems[:_MAX_PROBLEMS], Problem((), f"and {more:,} more problems")]
+        amount = f"at least {more:,}" if len(problems) >= MOST_PROBLEMS else more
+        problems = [*problems[:_MAX_PROBLEMS], Problem((), f"and {amount} more problems")]
     if problems:
         raise ConfigurationError.of(problems)

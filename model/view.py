@@ -116,7 +116,7 @@ def _merged(name: RecordClass, tables: list[Any], slurm: Slurm | None, alike: li
         annotated, bare = _by_annotation(tables)
         tables = annotated + bare
     union = TABLE_TYPES[name].union(tables)
-    return union if slurm is None else slurm.apply(name, union)
+    return union if slurm is None else slurm.apply(name, union, alike[0].records.vrps if alike else None)
 
 
 def _is_annotated(block: Block) -> bool:

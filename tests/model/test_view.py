@@ -61,6 +61,15 @@ def test_a_view_built_step_by_step_is_the_plain_union_then_slurm(inputs, rules, 
             assert repr(view.vrp_index.covering(prefix)) == repr(plain.vrp_index.covering(prefix))
 
 
+def test_a_new_document_puts_only_new_and_filtered_records_through_slurm(monkeypatch):
+    slurm = Slurm([PrefixFilter("10.1.0.0/16", None)])
+    view = build_view([Dataset.of(many(1000, ta="old"))], slurm)
+    sizes, filtered = [], slurm.filtered_vrps
+    monkeypatch.setattr(slurm, "filtered_vrps", lambda table: sizes.append(len(table)) or filtered(table))
+    after = build_view([Dataset.of(many(1020, ta="new"))], slurm, [view]).records.vrps
+    assert (sizes, len(after), {vrp.ta for vrp in after}) == ([256 + 20], 1020 - 256, {"new"})
+
+
 def test_a_small_change_puts_only_the_new_records_through_slurm(monkeypatch):
     slurm = Slurm([PrefixFilter("10.1.0.0/16", None)])
     inputs = [Dataset.of(many(1000 + extra)) for extra in range(3)]
