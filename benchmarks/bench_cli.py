@@ -25,6 +25,7 @@ def seconds(work: Workload, *command: str | Path, judge: Callable[[str], object]
         if done.returncode:
             raise RuntimeError(f"{command} ended with status {done.returncode}: {done.stderr}")
 
+    run()  # writes the bytecode
     return work.median(lambda: timed(run, lambda _: judge and judge(output.read_text())))
 
 
@@ -51,5 +52,7 @@ def run(work: Workload) -> Iterator[Row]:
     statement = "from rpki_supervisor import ClientConfig, Supervisor"
     ours = seconds(work, sys.executable, "-c", statement)
     yield Row(f"`{statement}`", ours, "`import numpy`", numpy, within=3)
+    ours = seconds(work, sys.executable, "-c", f"{statement}; ClientConfig.of('vrps.json')")
+    yield Row("the same and a first config, which loads pydantic", ours, "`import numpy`", numpy)
     ours = seconds(work, COMMAND, "--help", judge=lambda text: check("the help", "validate" in text, True))
     yield Row("`rpki-supervisor --help`", ours, "`import numpy`", numpy, within=3)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,9 @@ def config_of(*groups: list[Replay]) -> ClientConfig:
 
 def first_answer(config: ClientConfig, probe: Probe) -> float:
     """Seconds from `Supervisor.start` to the first answer."""
+    # A program has made its config before it starts. One that was unpickled has not loaded the schema.
+    groups = (replace(group, sources=tuple(map(replace, group.sources))) for group in config.groups)
+    config = replace(config, groups=tuple(groups))
     with ExitStack() as stack:
 
         def start() -> Supervisor:

@@ -2,19 +2,19 @@
 
 import dataclasses
 import difflib
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum, StrEnum, auto
 from functools import cache, cached_property
-from typing import Any, NamedTuple, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
 
 import numpy as np
-import pydantic.dataclasses
-from pydantic_core import ErrorDetails, ValidationError
 
 from rpki_supervisor.config.secret import redact_url
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.text import printable
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 KeyPath = tuple[str, ...]
 T = TypeVar("T")
@@ -122,7 +122,7 @@ def unknown_name(name: str, known: Iterable[str]) -> str:
     return f"unknown setting; {hint}"
 
 
-def _problem(cls: type, error: ErrorDetails) -> Problem:
+def _problem(cls: type, error: "ErrorDetails") -> Problem:
     path = tuple(printable(str(part), 80) for part in error["loc"])
     match error["type"]:
         case "unexpected_keyword_argument":
@@ -141,21 +141,24 @@ def _native(value: object) -> object:
     return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
 
 
-_built: set[type] = set()
-_building = threading.RLock()
+@cache
+def _validator(cls: type) -> Any:
+    """Made on first use: pydantic takes as long to load as numpy does."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(cls).validator
 
 
 class _Checked(type):
     """Turns whatever is wrong with a section into one `ConfigurationError`, in `replace` too."""
 
     def __call__(cls, /, *args: Any, **fields: Any) -> Any:
-        if cls not in _built:
-            # Validators are built on first use, to keep the import quick; pydantic does that without a lock.
-            with _building:
-                pydantic.dataclasses.rebuild_dataclass(cast(Any, cls))
-                _built.add(cls)
+        from pydantic_core import ArgsKwargs, ValidationError
+
+        made: Any = object.__new__(cast(Any, cls))
+        given = ArgsKwargs(tuple(map(_native, args)), {k: _native(v) for k, v in fields.items()})
         try:
-            made = super().__call__(*map(_native, args), **{k: _native(v) for k, v in fields.items()})
+            _validator(cls).validate_python(given, self_instance=made)
             problems = list(made._problems())
         except ValidationError as error:
             problems = [_problem(cls, details) for details in error.errors()]
@@ -170,6 +173,8 @@ class _Checked(type):
 
 class Section(metaclass=_Checked):
     """The base of every part of the configuration: immutable, hashable, and safe to print."""
+
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "hide_input_in_errors": True}
 
     def _problems(self) -> Iterator[Problem]:
         """What is wrong with fields that are each right by themselves."""
@@ -219,8 +224,4 @@ def _shown(declared: Setting, value: Any) -> str:
 @dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False, field_specifiers=(setting,))
 def section(cls: type[T]) -> type[T]:
     """Make a subclass of `Section` a frozen dataclass that validates its fields."""
-    config = pydantic.ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
-    decorate: Callable[[type[T]], Any] = pydantic.dataclasses.dataclass(
-        frozen=True, kw_only=True, eq=False, repr=False, config=config
-    )
-    return cast(type[T], decorate(cls))
+    return dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)

@@ -7,9 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import Field
-from pydantic_core import CoreSchema, core_schema
-
 from rpki_supervisor.config.secret import MASK, Headers, Secret, is_url
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
@@ -23,11 +20,23 @@ class Check:
         self._convert = convert
         self._json_schema = json_schema or {"type": "string"}
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
         return core_schema.no_info_plain_validator_function(self._convert)
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         return dict(self._json_schema)
+
+
+class Exactly:
+    """In an `Annotated` type: no conversion from another type, and these bounds."""
+
+    def __init__(self, **bounds: float) -> None:
+        self._bounds = bounds
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return {**handler(source), "strict": True, **self._bounds}
 
 
 def instance_of(*classes: type) -> Check:
@@ -151,10 +160,10 @@ HostKey = Annotated[
         "an OpenSSH public key line ('ssh-ed25519 AAAA...') or a fingerprint ('SHA256:...')",
     ),
 ]
-Flag = Annotated[bool, Field(strict=True)]
-Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**63)]
-Port = Annotated[int, Field(strict=True, ge=1, le=65535)]
-Version = Annotated[int, Field(strict=True, ge=0, le=2)]
-Seconds = Annotated[float, Field(strict=True, gt=0, le=_TEN_YEARS, allow_inf_nan=False)]
-Delay = Annotated[float, Field(strict=True, ge=0, le=_TEN_YEARS, allow_inf_nan=False)]
+Flag = Annotated[bool, Exactly()]
+Whole = Annotated[int, Exactly(ge=0, lt=2**63)]
+Count = Annotated[int, Exactly(ge=1, lt=2**63)]
+Port = Annotated[int, Exactly(ge=1, le=65535)]
+Version = Annotated[int, Exactly(ge=0, le=2)]
+Seconds = Annotated[float, Exactly(gt=0, le=_TEN_YEARS, allow_inf_nan=False)]
+Delay = Annotated[float, Exactly(ge=0, le=_TEN_YEARS, allow_inf_nan=False)]
