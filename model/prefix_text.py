@@ -34,7 +34,8 @@ def scan_prefixes(texts: Texts, pack: Callable[[int, str], bytes]) -> Scanned:
 
     high, bits_read = _ipv4_addresses(texts)
     length = np.where(tail_width, stated, np.uint8(32))
-    is_v4 = (bits_read >> 2 == widths + 1) & (length <= 32)
+    # What is no octet counts for more bits than any address has, which a long row could match.
+    is_v4 = (bits_read >> 2 == widths + 1) & (bits_read < _NO_OCTET) & (length <= 32)
     scanned = Scanned(is_v4 * np.uint8(4), high, np.zeros(len(high), np.uint64), length)
 
     rest = np.flatnonzero(~is_v4)
