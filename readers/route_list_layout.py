@@ -32,7 +32,8 @@ _PREFIX = re.compile(r"[\da-f]*[.:][\w.:]*/-?\w*|\d+(\.\d+){3}|[\da-f:]{0,40}::[
 _DATE = re.compile(r"\d+/\d+/\d+")
 _THOUSANDS = re.compile(r"\d{1,3}( \d{3})+")
 _ORIGIN = re.compile(r"(AS ?)?[-+]?\d+(\.\d+)?|\{.*\}", re.I)
-_PATH = re.compile(r"[({\[]?(AS)?\d+([\s,(){}\[\]]+(AS)?\d+)*[)}\]]?", re.I)
+_HOP = r"(AS)?[-+]?\d+(\.\d+)?"
+_PATH = re.compile(rf"[({{\[]?{_HOP}([\s,(){{}}\[\]]+{_HOP})*[)}}\]]?", re.I)
 _NO_CONTENT = re.compile(rf"[\s\"']*(?:[{COMMENT_MARKS}]|//)|[\s\"',;|+=\x1a-]*$")
 _NAME_THEM = "name the columns in a header such as 'prefix,asn', or with --columns"
 
@@ -172,8 +173,8 @@ def _by_names(layout: Layout, cells: list[str], named: dict[str, list[int]], wid
 def _by_content(layout: Layout, cells: list[str], taken: set[int]) -> Layout:
     numbers = [i for i, cell in enumerate(cells) if i not in taken and _ORIGIN.fullmatch(cell)]
     paths = [i for i, cell in enumerate(cells) if i not in taken and _PATH.fullmatch(cell)]
-    three = layout.prefix == 0 and len(cells) == 3 and paths == [1, 2]
-    if three and (layout.separator == b"|" or cells[2].startswith(cells[1] + " ")):
+    three = layout.prefix == 0 and len(cells) == 3 and 1 in paths and 2 not in taken
+    if three and ((layout.separator == b"|" and 2 in paths) or cells[2].startswith(cells[1] + " ")):
         return replace(layout, neighbor=1, path=2)
     if longer := [i for i in paths if i not in numbers and " " in cells[i]]:
         if len(longer) == 1 and not numbers:
