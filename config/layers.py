@@ -43,6 +43,9 @@ ENV_PREFIX = "RPKI_SUPERVISOR_"
 CONFIG_VARIABLE = "RPKI_SUPERVISOR_CONFIG"
 PER_FILE = ("schema_version", "secret_key_file")
 
+# tomllib takes time and memory by the square of the number of parts in a dotted key.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+
 
 class Origin(NamedTuple):
     """The layer that a value came from. `name` is the path of the file, or the name of the variable."""
@@ -85,7 +88,10 @@ def parse_toml(content: Content, origin: str) -> Tree:
     if content.error:
         raise refusal((), f"cannot be read: {content.error}", origin)
     try:
-        tree = tomllib.loads(content.data.decode("utf-8-sig"))
+        text = content.data.decode("utf-8-sig")
+        if _ENDLESS_KEY.search(text):
+            raise RecursionError
+        tree = tomllib.loads(text)
         _check_depth(tree)
         return tree
     except UnicodeDecodeError:

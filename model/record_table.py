@@ -9,10 +9,30 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.errors import ResourceLimitError
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.serial import checking, expect
 
 R = TypeVar("R", RouterKey, Aspa)
+
+MAX_KEYS_AND_ASPAS = 250_000
+MAX_LISTED_PROVIDERS = 2_500_000
+
+
+class ObjectCount:
+    """Bounds the keys and ASPAs of one update. Each costs many times a VRP, so `max_records` is too late."""
+
+    def __init__(self) -> None:
+        self._records = self._providers = 0
+
+    def add(self, record: RouterKey | Aspa) -> None:
+        """Raises `ResourceLimitError`."""
+        self._records += 1
+        self._providers += len(record.providers) if isinstance(record, Aspa) else 0
+        if self._records > MAX_KEYS_AND_ASPAS:
+            raise ResourceLimitError(f"the update has more than {MAX_KEYS_AND_ASPAS:,} router keys and ASPAs")
+        if self._providers > MAX_LISTED_PROVIDERS:
+            raise ResourceLimitError(f"the update's ASPAs list more than {MAX_LISTED_PROVIDERS:,} providers")
 
 
 def longer_lived(first: R, second: R) -> R:
@@ -53,12 +73,22 @@ class RecordTable(ABC, Generic[R]):
 
     @classmethod
     def _merged(cls, by_key: dict[Any, R], records: Iterable[R]) -> dict[Any, R]:
+        rivals: dict[Any, list[R]] = {}
         for record in records:
             key = cls._key(record)
             held = by_key.setdefault(key, record)
             if held is not record:
-                by_key[key] = cls._merge(held, record)
+                rivals.setdefault(key, [held]).append(record)
+        by_key.update((key, cls._merge_all(listed)) for key, listed in rivals.items())
         return by_key
+
+    @classmethod
+    def _merge_all(cls, records: list[R]) -> R:
+        """By halves: one at a time, a customer's growing list of providers would be copied for each."""
+        if len(records) == 1:
+            return records[0]
+        half = (len(records) + 1) // 2
+        return cls._merge(cls._merge_all(records[:half]), cls._merge_all(records[half:]))
 
     @classmethod
     def union(cls, tables: Iterable[Self]) -> Self:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rpki_supervisor.model.asns import parse_asn
@@ -16,6 +17,9 @@ from rpki_supervisor.model.text import printable
 
 FILTERS = "validationOutputFilters"
 ASSERTIONS = "locallyAddedAssertions"
+
+MOST_PROBLEMS = 1000
+"""Reading stops at this many, since each takes far more memory than the text that caused it."""
 
 Path = tuple[str, ...]
 
@@ -174,9 +178,8 @@ class DocumentReader:
             self._complain(path, "must be a JSON object")
             return {}
         known = required + optional
-        for name in value:
-            if name not in known:
-                self._complain((*path, printable(str(name), 60)), _unknown(str(name), known))
+        for name in islice((name for name in value if name not in known), MOST_PROBLEMS):
+            self._complain((*path, printable(str(name), 60)), _unknown(str(name), known))
         for name in required:
             if name not in value:
                 self._complain((*path, name), "is missing")
@@ -187,6 +190,8 @@ class DocumentReader:
         for name, listed in self._members(value, (section,), tuple(arrays)).items():
             if isinstance(listed, list):
                 for at, entry in enumerate(listed):
+                    if len(self.problems) >= MOST_PROBLEMS:
+                        return
                     self._read_entry(entry, (section, f"{name}[{at}]"), arrays[name])
             else:
                 self._complain((section, name), "must be an array")

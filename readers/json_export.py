@@ -9,6 +9,7 @@ from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.readers.json_cursor import JsonCursor, too_deep
@@ -62,6 +63,7 @@ class _Reading:
         self._metadata: dict[str, Any] = {}
         self._listed: dict[RecordClass, int] = {}
         self._vrps = VrpCollector(tally)
+        self._objects = ObjectCount()
         self._keys: list[RouterKey] = []
         self._aspas: list[Aspa] = []
         self._spoilt_customers: set[int] = set()
@@ -198,6 +200,8 @@ class _Reading:
                     self._tally.skip(place(row), error)
                 else:
                     self._tally.count(len(keys) - 1)
+                    for key in keys:
+                        self._objects.add(key)
                     self._keys += keys
 
     def _aspa_list(self, name: str) -> None:
@@ -223,7 +227,8 @@ class _Reading:
         customer = None
         try:
             customer = entry.customer_asn()
-            self._aspas.append(entry.record())
+            self._objects.add(aspa := entry.record())
+            self._aspas.append(aspa)
         except InvalidInputError as error:
             self._tally.skip(place, error)
             if customer is not None:

@@ -32,6 +32,7 @@ from rpki_supervisor.readers.route_list_layout import (
 
 MAX_LINE = 1 << 20
 MAX_TITLE_LINES = 20
+MAX_LEADING_LINES = 100_000
 
 _FINAL_SET = re.compile(r"\{[^{}]*\}$")
 _NO_ROUTES = "no route found: expected 'prefix asn' rows, 'prefix|peer|path' rows or the text of 'bgpdump -m'"
@@ -125,6 +126,8 @@ def _find_start(
     for first_line, text in blocks:
         reader = io.BytesIO(text)
         for number, raw in enumerate(reader, first_line):
+            if number > MAX_LEADING_LINES:
+                raise ResourceLimitError(f"the list begins with {MAX_LEADING_LINES:,} lines without a route")
             line = raw.decode().rstrip("\n")
             if "\0" in line and not holds_route(line):
                 raise InvalidInputError("this is not text; 'bgpdump -m' turns an MRT file into a list")
