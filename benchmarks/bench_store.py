@@ -18,7 +18,7 @@ from rpki_supervisor import Persistence, SharedSnapshotClient, Supervisor, Valid
 from rpki_supervisor.store.chains import MOST_STEPS
 from rpki_supervisor.testing import wait_for_status
 
-UPDATES = 2 * MOST_STEPS + 1
+UPDATES = 2 * MOST_STEPS
 """Enough to fold the log once, and to end with it as long as it gets."""
 
 

@@ -23,12 +23,13 @@ def block_to_columns(block: Block) -> dict[str, Any]:
 def block_from_columns(family: int, columns: object) -> Block:
     """Raises `InvalidInputError` unless `columns` is what `block_to_columns` could have made."""
     try:
-        return _checked(_read(family, columns))
+        return _checked(unchecked_block(family, columns))
     except ValueError as error:
         raise InvalidInputError(f"the table of IPv{family} VRPs is damaged: {error}") from None
 
 
-def _read(family: int, columns: object) -> Block:
+def unchecked_block(family: int, columns: object) -> Block:
+    """Checks the shape and no row, so only for our own columns behind a checksum. Raises `ValueError`."""
     if not isinstance(columns, Mapping) or not isinstance(data := columns.get("keys"), bytes):
         raise ValueError("it has no keys")
     size, rest = divmod(len(data), LAYOUTS[family].itemsize)

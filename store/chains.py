@@ -1,15 +1,19 @@
 """A source's records in the store: a base, as sorted columns, and a short log of steps from it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.serial import unpack
+from rpki_supervisor.model.vrp_columns import unchecked_block
+from rpki_supervisor.model.vrp_table import VrpTable
 from rpki_supervisor.store.parts import Read, add_part, decoding, read_part, size_of
 from rpki_supervisor.store.steps import after_step, step_between
 
 Chain = tuple[str, ...]
 """Names of parts, the base first."""
 
-MOST_STEPS = 6
+MOST_STEPS = 4
 """Each costs a start one copy of the table."""
 _LOG_SHARE = 8
 """The log stays under this fraction of the base."""
@@ -24,11 +28,20 @@ def load_chains(chains: Iterable[Chain], held: Mapping[Chain, Dataset], read: Re
         known = {**held, **loaded}
         done = next((n for n in range(len(chain), 0, -1) if chain[:n] in known), 0)
         with decoding():
-            records = known[chain[:done]] if done else Dataset.from_bytes(read_part(read, chain[0]))
+            records = known[chain[:done]] if done else _base(read_part(read, chain[0]))
             for name in chain[done or 1 :]:
                 records = after_step(records, read_part(read, name))
         loaded[chain] = records
     return loaded
+
+
+def _base(value: bytes) -> Dataset:
+    """As `Dataset.from_bytes`, which would look at every row for what the checksum has shown."""
+    vrps, *others = unpack("data set", value)
+    records = Dataset.from_plain([None, *others])
+    if vrps is None:
+        return records
+    return replace(records, vrps=VrpTable(unchecked_block(4, vrps["ipv4"]), unchecked_block(6, vrps["ipv6"])))
 
 
 def extended(chain: Chain, old: Dataset, new: Dataset, parts: dict[str, bytes], read: Read) -> Chain:

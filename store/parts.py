@@ -5,6 +5,9 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
+# Now, not on first use: a fork while an actor is importing it would leave the child waiting for ever.
+import msgpack  # noqa: F401
+
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.store.backend import DamagedStoreError
 

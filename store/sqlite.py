@@ -6,9 +6,7 @@ database. No connection outlasts a call, so the file may be replaced, and the pr
 
 import itertools
 import os
-import shutil
 import sqlite3
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
@@ -119,6 +117,9 @@ class SqliteReader:
     @contextmanager
     def rolled_back(self) -> Iterator[SqliteBackend]:
         """A private copy without the write that a killed writer left half done."""
+        import shutil
+        import tempfile
+
         path = os.path.realpath(self.path)
         with tempfile.TemporaryDirectory(prefix="rpki-store-") as folder:
             copy = os.path.join(folder, "copy")
@@ -147,10 +148,15 @@ def _is_new(db: sqlite3.Connection) -> bool:
 
 
 def _select(db: sqlite3.Connection, names: Collection[str]) -> dict[str, bytes]:
-    rows = (
-        (name, db.execute("SELECT value FROM parts WHERE name = ?", (name,)).fetchone()) for name in names
-    )
-    return {name: row[0] for name, row in rows if row is not None and isinstance(row[0], bytes)}
+    values = {}
+    for name in names:
+        for (row,) in db.execute("SELECT rowid FROM parts WHERE name = ?", (name,)):
+            with db.blobopen("parts", "value", row, readonly=True) as blob:  # one copy fewer than a SELECT
+                values[name] = blob.read()
+    # Only a store that is empty lacks something that is asked for.
+    if len(values) < len(names) and db.execute("SELECT 1 FROM parts NOT INDEXED").fetchone():
+        raise DamagedStoreError("a part of it is missing")
+    return values
 
 
 def _stat(path: str) -> tuple[int, ...] | None:

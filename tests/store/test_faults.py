@@ -97,6 +97,7 @@ def _flip_a_bit(content):
         lambda content: content[:4096] + bytes(len(content) - 4096),
         lambda content: content.replace(b"CREATE TABLE", b"CR\xffATE TABLE"),
         lambda content: content.replace(b"rtr://", b"RTR://"),
+        lambda content: content.replace(b"head", b"heap"),
         _flip_a_bit,
     ],
 )
