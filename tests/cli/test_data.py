@@ -93,6 +93,13 @@ def test_an_archive_is_read_whole_or_as_of_a_time(tmp_path):
     assert run(*words, "--as-of", "2023-11-15T12:00:00Z").json["verdict"] == "invalid"
 
 
+def test_a_time_long_after_an_archive_gets_a_warning(tmp_path):
+    vrp = Vrp("192.0.2.0/24", 24, 64496, expires=1_700_049_600)
+    words = *ROUTE, "-s", write_export(tmp_path / "old.json", vrp), "--as-of"
+    assert "had expired" not in run(*words, "2023-11-15").err
+    assert "1 of its 1 records had expired" in run(*words, "2024-01-01").err
+
+
 def test_slurm_applies(cache, tmp_path):
     path = tmp_path / "local.json"
     filters = {"prefixFilters": [{"asn": 64496}], "bgpsecFilters": []}

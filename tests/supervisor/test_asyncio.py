@@ -5,7 +5,14 @@ import threading
 
 import pytest
 
-from rpki_supervisor import Client, ClientConfig, ClosedError, ConfigurationConflictError, Supervisor
+from rpki_supervisor import (
+    ApplyConfig,
+    Client,
+    ClientConfig,
+    ClosedError,
+    ConfigurationConflictError,
+    Supervisor,
+)
 from rpki_supervisor.actors.messages import Commit
 from tests.support.running import A, B, Detour, single, verdict
 
@@ -55,6 +62,19 @@ def test_the_loop_runs_on_while_it_waits_and_a_cancelled_change_publishes_nothin
                 await client.wait_ready(0.01)
         with pytest.raises(ClosedError):
             await ready
+
+    asyncio.run(main())
+
+
+def test_a_change_that_times_out_is_withdrawn():
+    async def main():
+        async with Client(ClientConfig()) as client:
+            detour = Detour(client, lambda m: isinstance(m, Commit))
+            change = ApplyConfig(ClientConfig(startup_timeout=1), client.get_config().revision)
+            with pytest.raises(TimeoutError, match="withdrawn"):
+                await client.ask(change, timeout=0.01)
+            detour.deliver()
+            assert (await client.ask(change, timeout=10)).config_revision.revision == 2
 
     asyncio.run(main())
 
