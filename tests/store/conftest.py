@@ -15,7 +15,9 @@ def path(tmp_path):
 @pytest.fixture
 def stored(path):
     """Makes a config of one group, with the store."""
-    return lambda *sources, **fields: single(*sources, persistence=Persistence(path), **fields)
+    return lambda *sources, **fields: single(
+        *sources, persistence=Persistence(path), cleanup_timeout=20, **fields
+    )
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ path = sys.argv[1]
 
 
 def in_mode(path, mode, *sources):
-    return single(*sources, persistence=Persistence(path, mode=mode))
+    return single(*sources, persistence=Persistence(path, mode=mode), cleanup_timeout=20)
 
 
 def refused(start, cfg, why):
@@ -167,7 +167,7 @@ def test_a_full_disk_is_not_damage(path):
 import resource
 room = lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 with RtrCache([A]) as cache:
-    cfg = single(cache.source(), persistence=Persistence(path, mode="required"))
+    cfg = single(cache.source(), persistence=Persistence(path, mode="required"), cleanup_timeout=20)
     room(0)
     try:
         Supervisor.start(cfg)

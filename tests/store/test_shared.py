@@ -129,7 +129,7 @@ def test_without_the_writer_a_reader_falls_through_union_and_groups(
         cache([B], expire=2000, refresh=600).source("b"),
     )
     spare = group("spare", 2, json_source("j", file, max_age=9000))
-    loaded(start(config(main, spare, persistence=Persistence(path)))).close()
+    loaded(start(config(main, spare, persistence=Persistence(path), cleanup_timeout=20))).close()
     reader, names = follow(poll_interval=3600), set()
     for seconds, active, vrps in [
         (999, "main", [A, B]),
@@ -152,7 +152,7 @@ def test_a_reader_keeps_to_the_writers_failback_delay(start, cache, follow, cloc
     main, spare = cache([A]), cache([B])
     main.stop()
     groups = group("main", 1, main.source("m"), failback_delay=100), group("spare", 2, spare.source("s"))
-    sup = start(config(*groups, persistence=Persistence(path)))
+    sup = start(config(*groups, persistence=Persistence(path), cleanup_timeout=20))
     sup.wait_ready(10)
     clock.advance(50)
     main.start()

@@ -330,7 +330,7 @@ def test_after_a_reboot_only_the_date_tells_the_age(start, cache, stored, clock,
 def test_a_restart_does_not_hide_a_shrunken_set(start, cache, path, shrinks):
     main, spare = cache(table(2000)), cache(many(3))
     groups = group("main", 1, main.source("m")), group("spare", 2, spare.source("s"))
-    cfg = config(*groups, persistence=Persistence(path))
+    cfg = config(*groups, persistence=Persistence(path), cleanup_timeout=20)
     sup = loaded(start(cfg))
     if shrinks == "after":
         sup.close()
