@@ -156,9 +156,9 @@ class AdminServer:
     def _receive(self, door: Door) -> None:
         try:
             peer, number, *rest = self._routers[door].recv_multipart(zmq.NOBLOCK, copy=False)
-        except zmq.Again:
+            user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
+        except zmq.ZMQError:  # nothing was there after all, or it came from no one that was admitted
             return
-        user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
         if (who := self._gate.who(door, user)) is None:
             refusal = _UNPAIRED
         elif len(rest) != 1:

@@ -181,9 +181,9 @@ def unpair(name: Name, config: Configs = None) -> None:
 
 
 def _pairing(configs: list[Path] | None) -> "AdminService":
-    from rpki_supervisor.service.cli.finding import admin_service
+    from rpki_supervisor.service.cli.finding import service_of
 
-    service = admin_service(configs)
+    service = service_of(configs).admin
     if service is None:
         raise ConfigurationError("the config has no [service.admin], with key_file and paired_keys_file")
     return service

@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rpki_supervisor import Supervisor
 from rpki_supervisor.config.schema import ClientConfig, JsonSource, Source
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError, NotRunningError
+from rpki_supervisor.model.errors import (
+    DataUnavailableError,
+    InvalidInputError,
+    NotPairedError,
+    NotRunningError,
+)
 from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.slurm import Slurm
@@ -18,7 +23,7 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.finding import find_daemon, has_config
+from rpki_supervisor.service.cli.finding import NO_CHANNEL, client_for, has_config, service_of
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 from rpki_supervisor.testing import wait_for_status
 
@@ -78,17 +83,21 @@ def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]") -> T |
     own_rules = options.slurm or options.ignore_expiry or options.as_of
     if options.admin and (options.sources or own_rules):
         raise UsageError("--admin does not go with --source, --slurm, --ignore-expiry or --as-of")
-    if options.sources or not (options.admin or has_config(options.configs)):
+    if options.admin:
+        with client_for(options.admin, options.key) as daemon:
+            return ask(daemon)
+    if options.sources or not has_config(options.configs):
         return None
-    if (daemon := find_daemon(options.configs, options.admin, options.key)) is None:
+    service = service_of(options.configs)
+    if not (service.admin or service.http or service.rtr):
         return None
-    with daemon:
-        why = "a daemon cannot apply --slurm, --ignore-expiry or --as-of"
+    why = "a daemon cannot apply --slurm, --ignore-expiry or --as-of" if own_rules else NO_CHANNEL
+    if service.admin and not own_rules:
         try:
-            if not own_rules:
+            with client_for(service.admin, options.key) as daemon:
                 return ask(daemon)
-        except NotRunningError as error:
-            if options.admin:
+        except (NotRunningError, NotPairedError) as error:
+            if options.key and isinstance(error, NotPairedError):
                 raise
             why = str(error)
     output.warn(f"{why}; reading the config's sources directly", label="note")

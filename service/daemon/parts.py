@@ -164,6 +164,12 @@ class Parts:
                 self._adopt(new)
             _close(old)
             return
+        if (
+            (problem := old.get_status().store_error)
+            and config.persistence
+            and config.persistence.mode == "required"
+        ):
+            raise PersistenceError(problem)
         # A store has one writer. The successor starts from what the old one leaves in it.
         with self._routers_kept():
             _close(old)

@@ -104,6 +104,22 @@ def test_commands_find_the_daemon_through_its_config(tmp_path, file, cache):
     assert "not running" in run(*question).err
 
 
+@pytest.mark.parametrize(
+    ("table", "why"),
+    [
+        ('[service.rtr]\nlisten = ["127.0.0.1:0"]', "no [service.admin]"),
+        (
+            '[service.admin]\nlisten = ["tcp://127.0.0.1:1"]\nkey_file = "k"\npaired_keys_file = "p"',
+            "key file",
+        ),
+    ],
+)
+def test_a_query_that_cannot_ask_a_daemon_works_on_its_own_and_says_why(file, cache, table, why):
+    file.write_text(config_text(cache, table))
+    result = run("validate", A.prefix, A.asn, "-c", file, "--json")
+    assert result.json["sources"] == ["a"] and why in result.err and "directly" in result.err
+
+
 def test_pairing_from_the_command_line(tmp_path, file):
     address, key = f"tcp://127.0.0.1:{free_port()}", tmp_path / "ops.key"
     edit(file, '.sock"]\n', f'.sock", "{address}"]\nkey_file = "d.key"\npaired_keys_file = "paired.toml"\n')

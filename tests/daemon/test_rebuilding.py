@@ -1,5 +1,6 @@
 import json
 import socket
+import threading
 from contextlib import ExitStack
 from urllib.request import ProxyHandler, build_opener
 
@@ -9,6 +10,7 @@ from rpki_supervisor import (
     AdminClient,
     AdminService,
     ClientConfig,
+    ClosedError,
     ConfigurationError,
     LiveConfig,
     NotPairedError,
@@ -21,6 +23,7 @@ from rpki_supervisor import (
     pair,
 )
 from rpki_supervisor.service.daemon.daemon import Daemon
+from rpki_supervisor.service.daemon.process import serve
 from rpki_supervisor.testing import wait_for_status
 from tests.support.daemons import ADMIN, config_text, edit, free_port, records
 from tests.support.running import A, B, apply, verdict
@@ -218,15 +221,42 @@ def test_the_old_supervisor_stays_if_the_new_cannot_start(start, file, cache):
     assert apply(old, startup_timeout=1).changed
 
 
-def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(start, file, router):
-    port = free_port()
+def test_a_store_that_does_not_work_is_not_made_required(start, file):
     (file.parent / "state.db").mkdir()
-    _, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\n')
+    daemon, admin = start('[persistence]\npath = "state.db"\n')
+    old = daemon.supervisor
     file.write_text(file.read_text() + 'mode = "required"\n')
     with pytest.raises(PersistenceError):
         admin.reload()
-    assert admin.get_config().config.persistence.mode == "best_effort" and admin.get_status().pending_reload
+    assert daemon.supervisor is old and old.get_status().ready
+
+
+def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(start, file, router, monkeypatch):
+    port, real = free_port(), Supervisor.start
+    _, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\n')
+
+    def failing(config):
+        if config.clock_tolerance == 1:
+            raise PersistenceError("the disk is gone")
+        return real(config)
+
+    monkeypatch.setattr(Supervisor, "start", failing)
+    edit(file, "= 30", "= 30\nclock_tolerance = 1")
+    with pytest.raises(PersistenceError):
+        admin.reload()
+    assert admin.get_config().config.clock_tolerance == 300 and admin.get_status().pending_reload
     assert verdict(router(port), A) == "valid"
+
+
+def test_the_process_ends_with_the_cause_when_its_supervisor_dies(file):
+    def doomed():
+        daemon = Daemon(LiveConfig(file, env={}))
+        threading.Timer(0.2, daemon.parts.runtime._died, ["view builder", MemoryError()]).start()
+        return daemon
+
+    with pytest.raises(ClosedError, match="view builder failed: MemoryError"):
+        serve(doomed, watch_interval=None, handover=None)
+    assert not (file.parent / "admin.sock").exists()
 
 
 def test_a_listener_with_a_bad_security_setting_stops_the_start_or_is_left_off(start, file, router):
