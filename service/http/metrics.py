@@ -77,7 +77,7 @@ def _overall(status: Status) -> Rows:
     yield from _life(up=True, ready=status.ready, healthy=status.healthy)
     left = None if status.deadline is None else status.deadline - status.time
     current, persisted = status.config_revision, status.persisted_revision
-    stored = persisted and persisted.revision
+    stored = None if persisted is None else persisted.revision
     yield "records", "Records that answer.", [({"class": name}, n) for name, n in status.counts.items()]
     yield "time_left_seconds", "Until the snapshot expires.", [({}, _time_left(left, status.ready))]
     yield "config_revision", "The revision in effect.", [({}, current.revision)]

@@ -1,10 +1,14 @@
+import base64
 import gzip
 import socket
+import ssl
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+import trustme
 
 from rpki_supervisor import (
     ConfigurationError,
@@ -13,6 +17,7 @@ from rpki_supervisor import (
     Limits,
     RemoteClient,
     ResyncRequired,
+    Tls,
     TransportError,
     Validity,
 )
@@ -130,6 +135,31 @@ def test_a_silent_server_or_a_wrong_path_is_named(api, connect):
         connect(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.05).get_status()
     with pytest.raises(TransportError, match="/elsewhere: HTTP 404"):
         connect(api.url + "/elsewhere").get_status()
+
+
+def test_a_proxy_is_verified_and_gets_the_credentials(connect, tmp_path):
+    seen = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["authorization"], self.headers["x-team"]))
+            self.send_error(502)
+
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("proxy.example").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy, ThreadPoolExecutor() as pool:
+        proxy.socket, proxy.timeout = context.wrap_socket(proxy.socket, server_side=True), 10
+        url = f"https://me:p%40ss@127.0.0.1:{proxy.server_port}/rpki"
+        for name, cause in ("other.example", "certificate"), ("proxy.example", "HTTP 502"):
+            served, tls = (
+                pool.submit(proxy.handle_request),
+                Tls(ca_file=tmp_path / "ca.pem", server_name=name),
+            )
+            with pytest.raises(DataUnavailableError, match=cause):
+                connect(url, tls=tls, headers={"x-team": "noc"}).get_status()
+            served.result()
+    assert seen == [("/rpki/api/v1/status", f"Basic {base64.b64encode(b'me:p@ss').decode()}", "noc")]
 
 
 def test_waiting_outlasts_a_server_that_is_not_up_yet(sup, serve, connect):

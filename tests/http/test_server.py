@@ -37,6 +37,12 @@ UPLOAD = b"POST /api/v1/validate HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\
 DOWNLOAD = b"GET /api/v1/export.json HTTP/1.1\r\nhost: x\r\n\r\n"
 
 
+def is_dropped(peer):
+    with suppress(ConnectionResetError):
+        return peer.recv(100) == b""
+    return True
+
+
 def test_it_listens_on_every_address_and_leaves_signals_alone(sup, serve):
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     server = serve(sup, listen=("127.0.0.1:0", "127.0.0.1:0")).server
@@ -60,9 +66,7 @@ def test_closing_ends_every_kind_of_open_request_quietly(sup, api, connect, capl
         assert b"100 Continue" in upload.recv(100)
         api.server.close()
         assert "rpki-http" in threads - {thread.name for thread in threading.enumerate()}
-        for peer in idle, half, upload:
-            with suppress(ConnectionResetError):
-                assert peer.recv(100) == b""
+        assert all(map(is_dropped, (idle, half, upload)))
     socket.create_server(api.server.addresses[0]).close()
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 
@@ -89,7 +93,7 @@ def test_a_request_that_never_ends_loses_its_connection(sup, serve, monkeypatch)
     monkeypatch.setattr("rpki_supervisor.service.http.serving.IDLE_SECONDS", 0.1)
     api = serve(sup)
     with api.raw(b"") as silent, api.raw(DOWNLOAD[:-2]) as half:
-        assert silent.recv(100) == half.recv(100) == b""
+        assert is_dropped(silent) and is_dropped(half)
 
 
 def test_it_mounts_in_a_host_over_a_client_that_is_opened_later(upstream):
