@@ -1,0 +1,78 @@
+"""Where a supervisor, and a subscriber to it, must agree with the model."""
+
+from rpki_supervisor import DataUnavailableError
+from tests.contract.model import verdict
+from tests.contract.outside import ROUTES
+from tests.contract.wire import PATIENCE
+
+
+def plain(dataset):
+    """Records in the model's terms. A class without any is left out."""
+    found = {
+        "vrps": {(vrp.prefix, vrp.max_length, vrp.asn) for vrp in dataset.vrps or ()},
+        "router_keys": {(key.ski, key.asn, key.key) for key in dataset.router_keys or ()},
+        "aspas": {(aspa.customer, provider) for aspa in dataset.aspas or () for provider in aspa.providers},
+    }
+    return {kind: records for kind, records in found.items() if records}
+
+
+def answer(answerer, prefix, origin):
+    try:
+        return answerer.validate(prefix, origin).value
+    except DataUnavailableError:
+        return None
+
+
+class Checker:
+    def __init__(self, sup, model):
+        self._sup, self._model = sup, model
+        self._view = self._records = self._expected = self._verdicts = None
+        self.subscribe()
+
+    def subscribe(self):
+        self.subscription = self._sup.subscribe()
+        first = self.subscription.snapshot
+        self._replayed, self._at, self._classes = (
+            plain(first.view.records),
+            first.snapshot_id,
+            first.capabilities,
+        )
+
+    def check(self):
+        sup, model, view = self._sup, self._model, self._model.view()
+        status, snapshot = sup.get_status(), sup.snapshot()
+        assert status.config_revision.revision == snapshot.config_revision.revision == model.revision
+        assert {id: (source.usable, source.healthy) for id, source in status.sources.items()} == {
+            id: (source.data is not None, source.healthy(model.now)) for id, source in model.sources.items()
+        }
+        assert {id: (group.usable, group.healthy) for id, group in status.groups.items()} == {
+            id: (model.usable(id), model.healthy(id)) for id in model.groups
+        }
+        assert status.active_group == snapshot.group == model.active
+        assert snapshot.capabilities == view.keys()
+        if snapshot.view is not self._view:
+            self._view, self._records = snapshot.view, plain(snapshot.view.records)
+        assert self._records == {kind: records for kind, records in view.items() if records}
+        if view != self._expected:
+            self._expected = view
+            self._verdicts = [verdict(view["vrps"], *route) if view else None for route in ROUTES]
+        assert [answer(sup, *route) for route in ROUTES] == self._verdicts
+        self._replay_up_to(snapshot)
+        assert {kind: records for kind, records in self._replayed.items() if records} == self._records
+
+    def _replay_up_to(self, snapshot):
+        while self._at != snapshot.snapshot_id:
+            event = self.subscription.get(PATIENCE)
+            assert event.previous_snapshot_id == self._at
+            step = event.config_revision.revision - event.previous_revision.revision
+            assert step == (event.reason == "configuration_changed")
+            assert event.revalidate == event.capabilities ^ self._classes
+            assert set(event.added).isdisjoint(event.removed)
+            for kind, records in plain(event.removed).items():
+                assert records <= self._replayed[kind]
+                self._replayed[kind] -= records
+            for kind, records in plain(event.added).items():
+                assert records.isdisjoint(self._replayed.setdefault(kind, set()))
+                self._replayed[kind] |= records
+            self._at, self._classes = event.snapshot_id, event.capabilities
+        assert self._classes == snapshot.capabilities
