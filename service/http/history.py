@@ -112,13 +112,16 @@ class History:
         """One of `SPANS` up to `now`, as JSON values; by default the shortest that holds all there is."""
         with self._lock:
             since = now if self._since is None else min(self._since, now)
-            span = span or next((span for span in SPANS if now - since < span), SPANS[-1])
-            step = span // INTERVALS
-            end = (int(now // step) + 1) * step
+            whole = span or next((span for span in SPANS if now - since < span), SPANS[-1])
             plain: dict[str, Any] = to_plain(
-                {"points": list(self._series[span]), "changes": list(self._changes)}
+                {"points": list(self._series[whole]), "changes": list(self._changes)}
             )
-        return plain | {"since": since, "start": end - span, "end": end, "step": step}
+        step = whole // INTERVALS
+        end = (int(now // step) + 1) * step
+        start = end - whole
+        if span is None:  # leave out the time before it began, up to half
+            start = max(start, min(int(since // step) * step, end - whole // 2))
+        return plain | {"since": since, "start": start, "end": end, "step": step}
 
 
 def _point_at(series: deque[Point], time: float, step: int) -> Point:

@@ -7,7 +7,7 @@ import { listed, record } from "./page-words.js";
 const TONES = { valid: "good", invalid: "bad" };
 
 let question = null;
-let asked = 0;
+let asked = 0, answered = 0;
 let snapshot = null; // the newest that the question was put to
 
 const word = (verdict) => verdict.replace(/[-_]/, " ");
@@ -64,11 +64,14 @@ async function ask() {
     if (!(error instanceof Refusal)) snapshot = null;
     return failed(error);
   }));
-  if (turn === asked) show($("answer"), answer);
+  if (turn !== asked) return;
+  answered = turn;
+  show($("answer"), answer);
 }
 
 export function askAgain(status) {
-  if (status.snapshot_id === snapshot) return;
+  // Were a slow question put again with each new snapshot, none of its answers would ever be shown.
+  if (status.snapshot_id === snapshot || answered !== asked) return;
   snapshot = status.snapshot_id;
   ask();
 }

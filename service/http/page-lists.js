@@ -1,7 +1,7 @@
 // Events, routers, and the facts about what is running.
 
 import { $, h, icon, show, table, terms, toned } from "./page-dom.js";
-import { NOUNS, bytes, change, duration, moment, number } from "./page-words.js";
+import { NOUNS, bytes, change, clock, day, duration, listed, number } from "./page-words.js";
 
 const CAUSES = { expired: " by expiry", failover: " by a failover", configuration_changed: " by a config change" };
 const ROUTER_COLUMNS = {
@@ -15,9 +15,10 @@ const ROUTER_COLUMNS = {
 
 export function showEvents(status, changes) {
   const events = [...status.notices.map(noticeEvent), ...($("with-changes").checked ? changes.map(changeEvent) : [])];
-  const rows = events.sort((a, b) => a.time - b.time).reverse().map(({ key, time, mark, text }) =>
-    h("li", { key }, h("time", moment(time, status.time)), mark || h("span"), h("div", text)),
-  );
+  const rows = events.sort((a, b) => a.time - b.time).reverse().map(({ key, time, mark, text }, at) => [
+    day(time) !== day((events[at - 1] ?? status).time) && h("li.day", { key: day(time) }, day(time)),
+    h("li", { key }, h("time", clock(time)), mark || h("span"), h("div", text)),
+  ]);
   show($("events"), rows.length ? h("ol", rows) : h("p.empty", "Nothing has happened yet."));
 }
 
@@ -52,8 +53,16 @@ export function showRouters({ routers, time }) {
 }
 
 export function showFacts(status) {
+  const recorded = (wanted) => {
+    const records = status.ledger.records.filter(({ state }) => state === wanted);
+    return listed(records.map(({ path }) => path.join(".") || "a change in the files"), 8);
+  };
+  const files = { true: ", not as in the files", false: ", as in the files" }[status.differs_from_files];
   const facts = [
-    ["Config", `revision ${status.config_revision.revision}`],
+    ["Config", [`revision ${status.config_revision.revision}`, files]],
+    ["Needs a reload", recorded("queued_for_reload")],
+    ["Rejected", recorded("rejected")],
+    ["Left off", status.left_off.map(({ path, problems }) => `${path.join(".")}: ${problems.join("; ")}`).join("; ")],
     ["Store", status.store_error ? toned("warn", status.store_error) : status.persisted_revision && `holds revision ${status.persisted_revision.revision}`],
     ["Snapshot", h("code", status.snapshot_id)],
     ["Slow to end", status.retiring_workers.map(({ task, source_id }) => (source_id ? `${task} of ${source_id}` : task)).join(", ")],

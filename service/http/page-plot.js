@@ -4,8 +4,8 @@ import { $, h, show } from "./page-dom.js";
 import { NOUNS, change, clock, counted, day, duration, moment, number } from "./page-words.js";
 
 const LEFT = 66, RIGHT = 10;
-const COUNT_TOP = 20, COUNT_BOTTOM = 118, BARS_MIDDLE = 164, BARS_HEIGHT = 28, AXIS = 208;
-const TICKS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 345600];
+const COUNT_TOP = 20, COUNT_BOTTOM = 112, BARS_MIDDLE = 164, BARS_HEIGHT = 28, AXIS = 208;
+const TICKS = [10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 345600];
 
 let history = null;
 let pointed = null; // the start of the interval under the pointer or the arrow keys
@@ -103,7 +103,7 @@ function counts(slots, x, width) {
 }
 
 function bars(slots, x, width) {
-  const most = Math.max(1, ...slots.flatMap(({ added, removed }) => [added, removed]));
+  const most = Math.max(0, ...slots.flatMap(({ added, removed }) => [added, removed]));
   const wide = Math.max((x(history.step) - x(0)) * 0.7, 1);
   const bar = (name, time, count, up) => {
     const height = Math.max((count / most) * BARS_HEIGHT, 1);
@@ -111,8 +111,8 @@ function bars(slots, x, width) {
   };
   return [
     rule(BARS_MIDDLE, width, "changes"),
-    label(LEFT - 8, BARS_MIDDLE - BARS_HEIGHT + 8, "end", `+${number(most)}`),
-    label(LEFT - 8, BARS_MIDDLE + BARS_HEIGHT, "end", `−${number(most)}`),
+    most > 0 && label(LEFT - 8, BARS_MIDDLE - BARS_HEIGHT + 8, "end", `+${number(most)}`),
+    most > 0 && label(LEFT - 8, BARS_MIDDLE + BARS_HEIGHT, "end", `−${number(most)}`),
     slots.map(({ time, added, removed }) => [bar("rect.added", time, added, true), bar("rect.removed", time, removed)]),
   ];
 }

@@ -7,7 +7,7 @@ const FILTER_FROM = 9;
 const TONES = { healthy: "good", degraded: "warn", failed: "bad", expired: "bad", "not-loaded": "idle" };
 const BASES = { stated: "as the document states", modified: "by its modification time", "first-fetched": "when first fetched" };
 const COLUMNS = {
-  Source: "",
+  Source: ".optional",
   State: ".c-state",
   VRPs: ".number.c-count",
   ASPAs: ".number.c-small.optional",
@@ -15,6 +15,7 @@ const COLUMNS = {
   Age: ".number.c-time",
   "Time left": ".number.c-left",
 };
+const ACROSS = Object.keys(COLUMNS).length;
 
 const opened = new Set();
 let status = null;
@@ -42,15 +43,12 @@ function filter() {
   return (s) => !(problems && s.state === "healthy") && `${s.id} ${s.group} ${s.endpoint}`.toLowerCase().includes(text);
 }
 
-// A cell that spans a hidden column would bring it back.
-const across = () => (matchMedia("(max-width: 760px)").matches ? 5 : 7);
-
 function groupRow(group) {
   const standing = group.healthy ? "standing by" : group.usable ? "not healthy" : "no usable data";
   const part = group.id === status.active_group ? h("span.tag.on", "answering") : h("span.tag", standing);
   const failback = group.failback_at != null && `, takes over in ${duration(group.failback_at - status.time)}`;
   const heading = [h("b", group.id), part, h("span.soft", `priority ${group.priority}`, failback)];
-  return h("tr.group", { key: "group" }, h("th", { colspan: across(), scope: "rowgroup" }, heading));
+  return h("tr.group", { key: "group" }, h("th", { colspan: ACROSS, scope: "rowgroup" }, heading));
 }
 
 function sourceRows(source) {
@@ -59,7 +57,7 @@ function sourceRows(source) {
   const row = h(
     "tr",
     { key: `row ${id}`, "data-source": id },
-    h("td.name", { title: `${id} ${source.endpoint}` }, h("button", { value: id, "aria-expanded": open }, id), h("span.optional", source.endpoint)),
+    h("td.name", { title: `${id} ${source.endpoint}` }, h("button", { value: id, "aria-expanded": open }, id), h("span", source.endpoint)),
     h("td", state(TONES[source.state], source.state.replace("-", " "))),
     h("td.number", number(counts.vrps)),
     h("td.number.optional", number(counts.aspas)),
@@ -68,7 +66,7 @@ function sourceRows(source) {
     h("td.number", timeLeft(source)),
   );
   const more = [remarks(source), open && h("dl.facts", details(source))].filter(Boolean);
-  return [row, more.length > 0 && h("tr.more", { key: `more ${id}` }, h("td", { colspan: across() }, more))];
+  return [row, more.length > 0 && h("tr.more", { key: `more ${id}` }, h("td", { colspan: ACROSS }, more))];
 }
 
 function timeLeft({ age, time_left: left }) {
@@ -113,7 +111,6 @@ function details(source) {
 export function wireSources() {
   const again = () => status && showSources();
   $("source-filter").oninput = again;
-  addEventListener("resize", again);
   $("sources").onclick = ({ target }) => {
     if (target.tagName !== "BUTTON") return;
     if (!opened.delete(target.value)) opened.add(target.value);

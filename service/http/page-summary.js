@@ -9,7 +9,7 @@ const REASONS_SHOWN = 4;
 export function showHealth(status) {
   const concerns = concernsOf(status);
   const rest = concerns.length - REASONS_SHOWN;
-  const reasons = rest > 1 ? [...concerns.slice(0, REASONS_SHOWN), `And ${rest} more; see Sources.`] : concerns;
+  const reasons = rest > 1 ? [...concerns.slice(0, REASONS_SHOWN), `And ${rest} more, below.`] : concerns;
   headline(...verdict(status, concerns), reasons);
   const { counts, deadline } = status;
   const figures = [
@@ -57,11 +57,14 @@ function concernsOf(status) {
     byProblem.set(problem, [...(byProblem.get(problem) ?? []), source.id]);
   }
   const returning = groupsOf(status).filter((group) => group.failback_at != null);
+  const about = (subject, problem) => [h("b", subject), `: ${problem}`];
   return [
-    ...(status.store_error ? [[h("b", "Store"), `: ${status.store_error}`]] : []),
-    ...returning.map(({ id, failback_at }) => `Group ${id} is healthy again, and takes over in ${duration(failback_at - status.time)}.`),
-    ...[...byProblem].map(([problem, ids]) => [h("b", listed(ids)), `: ${problem}`]),
-  ];
+    ...returning.map(({ id, failback_at }) => about(`Group ${id}`, `healthy again; it takes over in ${duration(failback_at - status.time)}`)),
+    status.store_error && about("Store", status.store_error),
+    status.pending_reload && about("Config", "the files have changes that are not in effect"),
+    ...status.left_off.map(({ path, problems }) => about(`${path.join(".")} is left off`, problems.join("; "))),
+    ...[...byProblem].map(([problem, ids]) => about(listed(ids), problem)),
+  ].filter(Boolean);
 }
 
 function headline(tone, title, sentence, reasons) {

@@ -20,9 +20,9 @@ export const moment = (time, now) => (day(time) === day(now) ? clock(time) : `${
 export function duration(seconds) {
   if (seconds == null) return "–";
   const [s, min, hours, days] = [1, 60, 3600, 86400].map((unit) => Math.floor(Math.max(seconds, 0) / unit));
-  if (s < 120) return `${s} s`;
-  if (min < 60) return `${min} min`;
-  return hours < 48 ? `${hours} h ${min % 60} min` : `${days} d ${hours % 24} h`;
+  if (s < 120) return `${s}s`;
+  if (min < 60) return `${min}m`;
+  return hours < 48 ? `${hours}h ${String(min % 60).padStart(2, "0")}m` : `${days}d ${hours % 24}h`;
 }
 
 export function bytes(count) {

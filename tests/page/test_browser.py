@@ -9,7 +9,7 @@ import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
-from rpki_supervisor import Aspa, Persistence, Slurm
+from rpki_supervisor import Aspa, LiveConfig, Persistence, Slurm
 from rpki_supervisor.config.service import HttpService
 from rpki_supervisor.service.http import create_app
 from rpki_supervisor.service.http.server import HttpServer
@@ -127,7 +127,7 @@ def test_a_healthy_daemon_shows_its_figures_its_past_and_its_disagreements(pair,
     expect(page).to_have_title("Healthy · rpki-supervisor")
     expect(figure(page, "VRPs")).to_have_text("3")
     expect(cells(page, "alpha")).to_have_text(
-        [f"alpha{first.url}", "healthy", "3", "1", "0", "10 min", "1 h 50 min"]
+        [f"alpha{first.url}", "healthy", "3", "1", "0", "10m", "1h 50m"]
     )
     expect(page.locator("#plot rect.added")).to_have_count(1)
     expect(page.locator("#plot-note")).to_contain_text("+1 \N{MINUS SIGN}0 VRPs")
@@ -212,7 +212,7 @@ def test_figures_are_old_after_a_sleep_though_no_request_has_failed(pair, serve,
         said = page.locator("#health").inner_text()
         thaw.set()
     assert "No answer from the daemon" in said
-    assert "1 h 0 min ago" in said
+    assert "1h 00m ago" in said
     expect(headline(page)).to_have_text("Healthy")
 
 
@@ -297,7 +297,8 @@ def test_two_hundred_sources_fit_a_narrow_window_and_can_be_filtered(start, serv
     expect(page.locator("#sources-note")).to_have_text("199 of 200 healthy")
     expect(page.locator("#sources .group b")).to_have_text(["9", "8", "7", "6"])
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.locator("#sources").evaluate("box => box.scrollWidth <= box.clientWidth")
+    for box in (page.locator("#sources"), page.get_by_role("button", name="validator-199")):
+        assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
     page.get_by_label("Problems only").check()
     expect(page.locator("#sources button")).to_have_text(["validator-150"])
     page.get_by_label("Problems only").uncheck()
@@ -318,6 +319,24 @@ def test_routers_and_a_failing_store_are_shown(cache, start, serve, visit, stack
     expect(page.locator("#routers")).to_contain_text(f"127.0.0.1:{router.getsockname()[1]}RTR version 1")
     expect(headline(page)).to_have_text("Healthy, with warnings")
     expect(page.locator("#reasons")).to_contain_text(f"Store: {sup.get_status().store_error}")
+
+
+def test_a_saved_change_that_needs_a_reload_is_shown(cache, start, serve, visit, tmp_path):
+    file = tmp_path / "rpki.toml"
+    source = f'[groups.main.sources.a]\nkind = "rtr"\nhost = "127.0.0.1"\nport = {cache([A]).port}\n'
+    file.write_text(f"[groups.main]\npriority = 1\n{source}")
+    live = LiveConfig(file)
+    sup = start(live.current.client)
+    live.attach(sup)
+    all_healthy(sup)
+    page = visit(serve(sup).url)
+    expect(page.locator("#facts")).to_contain_text("revision 1, as in the files")
+
+    file.write_text(file.read_text() + '[service.rtr]\nlisten = ["127.0.0.1:0"]\n')
+    live.reload()
+    refresh(page)
+    expect(page.locator("#reasons")).to_have_text("Config: the files have changes that are not in effect")
+    expect(page.locator("#facts")).to_contain_text("Needs a reloadservice.rtr")
 
 
 def test_it_works_under_a_path_of_a_host(pair, visit, stack):
