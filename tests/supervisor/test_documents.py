@@ -82,7 +82,7 @@ def test_a_large_document_is_told_from_its_predecessor_by_its_last_bytes(run, pa
     sup = run()
     deadline = all_healthy(sup).sources["a"].deadline
     clock.advance(10)
-    write([A])
+    path.write_bytes(gzip.compress(path.read_bytes(), 0))
     assert poll(sup, "a").deadline == deadline
     write([B])
     assert poll(sup, "a").deadline > deadline and set(sup.snapshot().vrps) == {B}
