@@ -1,6 +1,7 @@
-"""The actor that tells subscribers and the log what was published, in order, after the fact."""
+"""The actors that tell subscribers and the log what was published, in order, after the fact."""
 
 import logging
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from rpki_supervisor.model.status import Notice
 
 log = logging.getLogger(__name__)
 
+LINES_QUEUED = 1000
+
 
 @dataclass(frozen=True, slots=True)
 class Announce:
@@ -21,21 +24,42 @@ class Announce:
     time: float
 
 
-class Announcer(Actor[Announce | Notice]):
+class Announcer(Actor[Announce]):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context = context
 
-    def handle(self, message: Announce | Notice) -> None:
-        if isinstance(message, Notice):
-            log_safely(log, logging.WARNING if message.level == "warning" else logging.INFO, message.text)
-        elif feeds := self._context.hub.feeds():
+    def handle(self, message: Announce) -> None:
+        if feeds := self._context.hub.feeds():
             event = event_between(message.before, message.after, message.reason, message.time)
             for feed in feeds:
                 feed.put(event, message.before, message.after)
 
     def finish(self) -> None:
         self._context.hub.close(self._context.board.closed or "the supervisor has stopped")
+
+
+class Logbook(Actor[Notice]):
+    """A handler of the host's may block. That must neither delay events nor pile up their snapshots."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._room = threading.Semaphore(LINES_QUEUED)
+        self._left_out = self._reported = 0
+
+    def write(self, notice: Notice) -> None:
+        """For the supervisor actor. Never blocks."""
+        if self._room.acquire(blocking=False):
+            self.send(notice)
+        else:
+            self._left_out += 1
+
+    def handle(self, message: Notice) -> None:
+        self._room.release()
+        log_safely(log, logging.WARNING if message.level == "warning" else logging.INFO, message.text)
+        if lost := self._left_out - self._reported:
+            self._reported += lost
+            log_safely(log, logging.WARNING, f"the log fell behind, and {lost:,} lines were left out")
 
 
 def log_safely(logger: logging.Logger, level: int, text: str) -> None:

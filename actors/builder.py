@@ -6,16 +6,18 @@ from typing import assert_never
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.messages import Built, News, Pruned
-from rpki_supervisor.actors.views import Recipe
+from rpki_supervisor.actors.views import Recipe, related
 from rpki_supervisor.model.freshness import pruned
+from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.model.view import View, build_view
 
 
 @dataclass(frozen=True, slots=True)
 class Build:
-    recipe: Recipe
-    known: tuple[View, ...]
+    recipes: tuple[Recipe, ...]
+    known: tuple[tuple[Recipe, View], ...]
+    """The views that exist, oldest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,18 +28,36 @@ class Prune:
     now: float
 
 
-class ViewBuilder(Actor[Build | Prune]):
-    """It is given one job at a time, and answers each."""
+@dataclass(frozen=True, slots=True)
+class Rest:
+    """Nothing is left to build for now, and the views that were replaced have been dropped."""
+
+
+Job = Build | Prune | Rest
+
+
+class ViewBuilder(Actor[Job]):
+    """It is given one `Build` or `Prune` at a time, and answers each."""
 
     def __init__(self, report: Callable[[News], None]) -> None:
         super().__init__()
         self._report = report
+        self._bytes_built = 0
 
-    def handle(self, message: Build | Prune) -> None:
+    def handle(self, message: Job) -> None:
         match message:
-            case Build(recipe, known):
-                self._report(Built(recipe, build_view(recipe.inputs, recipe.slurm, known)))
+            case Build(recipes, known):
+                views = list(known)
+                for recipe in recipes:
+                    view = build_view(recipe.inputs, recipe.slurm, related(recipe, views))
+                    self._bytes_built += view.nbytes
+                    views.append((recipe, view))
+                self._report(Built(tuple(views[len(known) :])))
             case Prune(source_id, incarnation, data, now):
                 self._report(Pruned(source_id, incarnation, data, pruned(data, now)))
+            case Rest():
+                if self._bytes_built > LARGE:
+                    self._bytes_built = 0
+                    return_free_memory()
             case _:
                 assert_never(message)

@@ -75,8 +75,7 @@ class Pruned(Stamped):
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    recipe: Recipe
-    view: View
+    views: tuple[tuple[Recipe, View], ...]
 
 
 @dataclass(frozen=True, slots=True)

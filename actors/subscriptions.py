@@ -85,22 +85,27 @@ class Hub:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._feeds: WeakSet[Feed] = WeakSet()
+        self._limits = Limits()
+        """Not read from the board: a subscriber that is told to resync is back before the next post."""
 
     def feeds(self) -> list[Feed]:
         with self._lock:
             return [feed for feed in self._feeds if not feed.ended]
 
-    def open(self, limits: Limits, *, with_snapshots: bool) -> Feed:
+    def open(self, *, with_snapshots: bool) -> Feed:
         with self._lock:
+            limits = self._limits
             if sum(not feed.ended for feed in self._feeds) >= limits.max_subscriptions:
                 raise ResourceLimitError(f"limits.max_subscriptions ({limits.max_subscriptions}) is reached")
             feed = Feed(limits, with_snapshots=with_snapshots)
             self._feeds.add(feed)
             return feed
 
-    def reshape(self, old: Limits, new: Limits) -> None:
+    def reshape(self, new: Limits) -> None:
+        with self._lock:
+            old, self._limits, feeds = self._limits, new, [feed for feed in self._feeds if not feed.ended]
         if (old.max_queued_events, old.max_queued_bytes) != (new.max_queued_events, new.max_queued_bytes):
-            for feed in self.feeds():
+            for feed in feeds:
                 feed.end(ResyncRequired("the limits of the event queues have changed"))
 
     def close(self, why: str) -> None:

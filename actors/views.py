@@ -1,6 +1,6 @@
 """The views that exist, each under the recipe that it was built from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rpki_supervisor.actors.world import World
@@ -8,6 +8,9 @@ from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.selection import Standing
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.view import NO_VIEW, View
+
+_BATCH_RECORDS = 100_000
+"""Small views are built together: each answer of the builder costs a pass over all sources."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +57,8 @@ class Views:
     def complete(self, world: World) -> bool:
         return all(recipe in self._views for recipe in recipes_of(world))
 
-    def plan(self, worlds: Iterable[World]) -> Recipe | None:
-        """The first recipe of `worlds` that is not built. Views that none of them needs are dropped."""
+    def plan(self, worlds: Iterable[World]) -> tuple[Recipe, ...]:
+        """The first recipes of `worlds` that are not built. Views that none of them needs are dropped."""
         wanted = [recipe for world in worlds for recipe in recipes_of(world)]
         missing = [recipe for recipe in wanted if recipe not in self._views]
         # A group's last view stays until its successor exists, which is then built from it.
@@ -63,9 +66,23 @@ class Views:
         last = {recipe.group: recipe for recipe in self._views if recipe.group in unfinished}
         kept = {*wanted, *last.values()}
         self._views = {recipe: view for recipe, view in self._views.items() if recipe in kept}
-        return next(iter(missing), None)
+        return tuple(_batch(dict.fromkeys(missing)))
 
-    def related(self, recipe: Recipe) -> tuple[View, ...]:
-        """All views, the newest of the recipe's own group first."""
-        newest_first = reversed(self._views.items())
-        return tuple(view for _, view in sorted(newest_first, key=lambda item: item[0].group != recipe.group))
+    def known(self) -> tuple[tuple[Recipe, View], ...]:
+        """Oldest first."""
+        return tuple(self._views.items())
+
+
+def _batch(recipes: Iterable[Recipe]) -> Iterator[Recipe]:
+    records = 0
+    for number, recipe in enumerate(recipes):
+        records += sum(dataset.size for dataset in recipe.inputs)
+        if number and records > _BATCH_RECORDS:
+            return
+        yield recipe
+
+
+def related(recipe: Recipe, known: Sequence[tuple[Recipe, View]]) -> list[View]:
+    """All of `known`, the newest of the recipe's own group first."""
+    newest_first = reversed(known)
+    return [view for _, view in sorted(newest_first, key=lambda item: item[0].group != recipe.group)]
