@@ -62,7 +62,7 @@ def publish(
         context.retention.track(snapshot),
         views,
         dropped,
-        before.failovers + (reason is Reason.FAILOVER),
+        before.failovers + (reason is Reason.FAILOVER and not _is_first_sync(before.world, world)),
         (*before.notices, *notices)[-_NOTICES_KEPT:],
     )
     context.board.post(state)
@@ -72,6 +72,13 @@ def publish(
     for notice in notices:
         announce(notice)
     return state
+
+
+def _is_first_sync(before: World, after: World) -> bool:
+    """A preferred group that merely took longer to load takes over from one that never failed."""
+    window = before.selection.groups[after.selection.active or ""].start_window
+    left = after.selection.groups[before.selection.active or ""]
+    return window is not None and after.time <= window and left.healthy
 
 
 def _same(old: Snapshot, new: Snapshot) -> bool:

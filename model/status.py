@@ -141,7 +141,7 @@ class Status:
     dropped_messages: int
     """Messages of retired incarnations."""
     failovers: int
-    """Changes of the active group that no config change caused, failbacks included."""
+    """Changes of the active group that neither a config change nor a first sync caused. Failbacks count."""
     retiring_workers: tuple[Worker, ...] = ()
     notices: tuple[Notice, ...] = ()
     """The latest, oldest first."""

@@ -81,7 +81,7 @@ def test_an_update_is_invisible_until_its_end_of_data(start, cache):
 def test_failover_is_immediate_and_failback_waits_for_steady_health(start, cache, clock):
     a, b = cache([A]), cache([B])
     sup = start(two_groups(a, b, failback_delay=30))
-    failovers = all_healthy(sup).failovers
+    all_healthy(sup)
     assert (verdict(sup, A), verdict(sup, B)) == ("valid", "not-found")
     kill(sup, "a", a)
     assert (verdict(sup, A), verdict(sup, B)) == ("not-found", "valid")
@@ -95,7 +95,7 @@ def test_failover_is_immediate_and_failback_waits_for_steady_health(start, cache
     assert sup.get_status().active_group == "spare"
     clock.advance(1)
     status = sup.get_status()
-    assert (status.active_group, status.failovers - failovers) == ("main", 2)
+    assert (status.active_group, status.failovers) == ("main", 2)
 
 
 def test_failback_does_not_wait_while_the_active_group_is_unhealthy(start, cache):
@@ -120,7 +120,7 @@ def test_a_preferred_cache_that_is_down_at_the_start_takes_over_later(start, cac
     a.start()
     clock.advance(late)
     until(sup, "a", state="healthy")
-    assert sup.get_status().active_group == active
+    assert (sup.get_status().active_group, sup.get_status().failovers) == (active, 0)
     clock.advance(60)
     assert sup.get_status().active_group == "main"
 
