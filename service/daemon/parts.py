@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_SECONDS = 10.0
-"""The longest that an old supervisor goes on answering while its successor loads."""
+_WARM_UP_SECONDS = 45.0
+"""The longest that an old supervisor goes on answering while its successor loads. An admin waits 60 s."""
 
 
 class _Listener(NamedTuple):
