@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor.config.diff import Change
 from rpki_supervisor.config.schema import ClientConfig
-from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.model.errors import ConfigurationError, RpkiError
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 
 if TYPE_CHECKING:
@@ -141,6 +141,8 @@ class Ticket:
                 return
             self._answered = True
         self._free()
+        if isinstance(outcome, RpkiError):
+            outcome.__traceback__ = None  # the text says all, and the actor's frames hold whole tables
         if isinstance(outcome, BaseException):
             self._run_callbacks(lambda: self.future.set_exception(outcome))
         else:

@@ -89,7 +89,7 @@ class Runtime:
         self.board.post(self._unloaded(world, clock))
         self._slot = threading.Lock()
         self._ticket: Callable[[], Ticket | None] = lambda: None
-        """The latest, held weakly: a refusal's traceback holds the tables of its time."""
+        """The latest, held weakly: a refusal's traceback holds its caller's frames."""
         self.context.hub.reshape(config.limits)
         self._owned: list[Callable[[], object]] = []
         self.files: Attachment | None = None

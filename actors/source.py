@@ -11,6 +11,7 @@ import traceback
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from rpki_supervisor.actors.base import Actor
@@ -98,6 +99,8 @@ class SourceActor(Actor[Order], Generic[S]):
         super().__init__()
         self.context, self.binding, self.incarnation, self.meter = context, binding, incarnation, meter
         self._take(start)
+        # Not a method: a link holds it, and that cycle would keep a retired source's tables alive.
+        self.spawn = partial(context.workers.spawn, source_id=start.source.id, incarnation=incarnation)
         self.attempt: Attempt | None = None
         self.due = context.clock.now() + delay
         """When the next attempt begins."""
@@ -153,9 +156,6 @@ class SourceActor(Actor[Order], Generic[S]):
     @property
     def live_attempt(self) -> Attempt | None:
         return None if self.attempt is None or self.attempt.given_up else self.attempt
-
-    def spawn(self, task: str, work: Callable[[], object]) -> threading.Thread:
-        return self.context.workers.spawn(task, work, self.source.id, self.incarnation)
 
     def run(
         self, task: str, attempt: Attempt, work: Callable[[], object], reply: Callable[[Order], None]

@@ -65,7 +65,8 @@ class Feed(Listeners):
                 if step.event.snapshot_id.sequence > self.after:
                     return step
             if self._end is not None:
-                raise self._end.with_traceback(None)
+                # A new one: a traceback that we kept would hold the subscription and its first snapshot.
+                raise type(self._end)(*self._end.args)
             return None
 
     def end(self, error: RpkiError, *, drain: bool = False) -> None:

@@ -118,8 +118,9 @@ def _serve(folder: Path, source_id: str, port: int, edition: int) -> None:
     held = records(edition)
     with RtrCache(stable.apply(stable.of(held), stable.EMPTY), port=port, retry=2) as cache:
         print("listening", cache.port, flush=True)
-        for line in sys.stdin:
-            old, held = held, records(int(line))
+        # Only the last of the editions that have piled up: on a busy machine it would never catch up.
+        while editions := os.read(sys.stdin.fileno(), 2**20).split():
+            old, held = held, records(int(editions[-1]))
             cache.update(add=held - old, remove=old - held)
 
 

@@ -3,6 +3,7 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -76,7 +77,8 @@ class VrpCollector:
         # These grow in place: joining arrays at the end would hold every row twice.
         self._columns = [bytearray() for _ in _COLUMN_TYPES]
         self._ta_names: list[str | None] = [None]
-        self._ta_codes = Memo(self._ta_code)
+        # Not a bound method: that cycle would keep the columns until the next full garbage collection.
+        self._ta_codes: Memo[str | None, int] = Memo(partial(_ta_code, self._ta_names))
 
     def add(self, rows: VrpSlice, place: Callable[[int], str]) -> None:
         """Take a slice that was counted already. `place` names one of its rows in the document."""
@@ -134,13 +136,14 @@ class VrpCollector:
         for kept, column, kind in zip(self._columns, columns, _COLUMN_TYPES, strict=True):
             kept += np.ascontiguousarray(column[good], kind).data
 
-    def _ta_code(self, written: str | None) -> int:
-        name = (written or "").strip() or None
-        if name not in self._ta_names:
-            if name == "N/A" or len(self._ta_names) >= MAX_TRUST_ANCHORS:
-                return 0
-            self._ta_names.append(name)
-        return self._ta_names.index(name)
+
+def _ta_code(names: list[str | None], written: str | None) -> int:
+    name = (written or "").strip() or None
+    if name not in names:
+        if name == "N/A" or len(names) >= MAX_TRUST_ANCHORS:
+            return 0
+        names.append(name)
+    return names.index(name)
 
 
 def vrp_fault(prefix: str, max_length: int, asn: int | str) -> str | None:

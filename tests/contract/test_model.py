@@ -77,7 +77,7 @@ def test_it_notices_when_revisions_are_not_checked(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "value"), [(selection, "UNION_GRACE", 1200), (source_state, "SHRUNK_BELOW", 0.5)]
+    ("module", "name", "value"), [(selection, "UNION_GRACE", 0), (source_state, "SHRUNK_BELOW", 0.99)]
 )
 def test_it_notices_another_rule_of_health(tmp_path, monkeypatch, module, name, value):
     monkeypatch.setattr(module, name, value)

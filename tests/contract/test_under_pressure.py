@@ -111,13 +111,34 @@ def test_a_refused_change_keeps_no_tables_alive():
     with RtrCache([A]) as cache, Supervisor.start(single(cache.source())) as sup:
         sup.wait_ready(10)
         old = weakref.ref(sup.snapshot().view)
-        with pytest.raises(ConfigurationError):
+        with pytest.raises(ConfigurationError) as refusal:
             apply(sup, clock_tolerance=1)
         cache.update(add=[B])
         caught_up(sup, "cache", cache)
         sup.close()
-        gc.collect()
-        assert old() is None
+        assert (old(), refusal.value.code) == (None, "restart_required")
+
+
+def test_tables_are_freed_without_the_garbage_collector(tmp_path):
+    """A host with many objects seldom gets a full collection, and some turn it off."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        with RtrCache([A]) as cache, Supervisor.start(config(cleanup_timeout=30)) as sup:
+            for profile in ("one", "two"):
+                export = json_source("export", tmp_path / "vrps.json", [B], trust_profile_id=profile)
+                apply(sup, single(export, cache.source(trust_profile_id=profile), cleanup_timeout=30))
+                all_healthy(sup)
+            events = sup.subscribe()
+            events.close()
+            assert not list(events)
+            del events
+            sup.close()
+            gc.collect()
+        assert not {type(item).__name__ for item in gc.garbage} & {"VrpTable", "VrpCollector", "Subscription"}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_subscriber_that_resyncs_at_once_gets_the_new_queue():
