@@ -170,7 +170,7 @@ class Soak:
             if number >= _LEAST_ROUNDS and time.monotonic() >= end:
                 break
             self.round(number)
-            samples.append(Usage.now())
+            samples.append(Usage.at_rest())
             print(f"round {number + 1}: {samples[-1]}", file=sys.stderr, flush=True)
         self.stop_judging()
         self.judging.result()

@@ -95,6 +95,15 @@ class Usage(NamedTuple):
             memory_of(os.getpid(), "VmRSS"), threading.active_count(), len(os.listdir("/proc/self/fd"))
         )
 
+    @classmethod
+    def at_rest(cls) -> "Usage":
+        """The lows of a few looks, since a thread that has done its work may not have ended yet."""
+        looks = []
+        for _ in range(5):
+            time.sleep(0.02)
+            looks.append(cls.now())
+        return cls(*map(min, zip(*looks, strict=True)))
+
     def __str__(self) -> str:
         return f"{self.memory / 2**20:.0f} MiB, {self.threads:g} threads, {self.descriptors:g} descriptors"
 

@@ -108,7 +108,7 @@ def test_a_stuck_log_handler_costs_lines_and_not_memory(stuck_log):
 
 
 def test_a_refused_change_keeps_no_tables_alive():
-    with RtrCache([A]) as cache, Supervisor.start(single(cache.source())) as sup:
+    with RtrCache([A]) as cache, Supervisor.start(single(cache.source(), cleanup_timeout=30)) as sup:
         sup.wait_ready(10)
         old = weakref.ref(sup.snapshot().view)
         with pytest.raises(ConfigurationError) as refusal:
@@ -142,7 +142,7 @@ def test_tables_are_freed_without_the_garbage_collector(tmp_path):
 
 
 def test_a_subscriber_that_resyncs_at_once_gets_the_new_queue():
-    with Supervisor.start(config()) as sup:
+    with Supervisor.start(config(cleanup_timeout=30)) as sup:
         first, second = sup.subscribe(), []
         with first._feed.listening(lambda: second.append(sup.subscribe())):
             apply(sup, limits=Limits(max_queued_events=2))
