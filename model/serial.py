@@ -1,10 +1,11 @@
 """The one serialised form: a msgpack array of a label, a format version and a body of plain values."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.text import printable
 
 FORMAT_VERSION = 1
@@ -19,10 +20,22 @@ def pack(kind: str, body: object) -> bytes:
     return packed
 
 
-def unpack(kind: str, data: bytes, **options: Any) -> Any:
-    """The body that `pack` was given. Its shape is not checked: read it under `checking`."""
+def unpack(kind: str, data: bytes, *, most_tables: int | None = None, **options: Any) -> Any:
+    """The body that `pack` was given. Its shape is not checked: read it under `checking`.
+
+    Past `most_tables` tables and lists it raises `ResourceLimitError`. `options` go to msgpack.
+    """
     import msgpack
 
+    if most_tables is not None:
+        count = itertools.count(1)
+
+        def counted(table: object) -> object:
+            if next(count) > most_tables:
+                raise ResourceLimitError(f"the {kind} may hold up to {most_tables:,} tables and lists")
+            return table
+
+        options |= {"object_hook": counted, "list_hook": counted}
     with checking(kind):
         label, version, body = expect(msgpack.unpackb(data, **options), list)
         if label != f"rpki-supervisor {kind}":

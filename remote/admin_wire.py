@@ -4,7 +4,6 @@ A request is two frames: a number that the reply repeats, and `[operation, argum
 frame is `[true, result]` or `[false, error]`.
 """
 
-import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -44,17 +43,8 @@ def pack_request(operation: str, arguments: Mapping[str, Any]) -> bytes:
 
 def unpack_request(data: bytes) -> tuple[str, dict[str, Any]]:
     """Raises `InvalidInputError` or `ResourceLimitError`."""
-    count = itertools.count(1)
-
-    def counted(table: object) -> object:
-        if next(count) > MAX_REQUEST_TABLES:
-            raise ResourceLimitError(
-                f"an admin request may hold up to {MAX_REQUEST_TABLES:,} tables and lists"
-            )
-        return table
-
     with checking(_REQUEST):
-        operation, arguments = expect(unpack(_REQUEST, data, object_hook=counted, list_hook=counted), list)
+        operation, arguments = expect(unpack(_REQUEST, data, most_tables=MAX_REQUEST_TABLES), list)
     return expect(operation, str), expect(arguments, dict)
 
 

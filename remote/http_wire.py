@@ -9,6 +9,7 @@ from rpki_supervisor.model.asns import MAX_ASN, NO_ORIGIN
 from rpki_supervisor.model.aspa import Role
 from rpki_supervisor.model.aspa_index import PathBatch
 from rpki_supervisor.model.dataset import Delta
+from rpki_supervisor.model.errors import ResourceLimitError
 from rpki_supervisor.model.paths import Paths
 from rpki_supervisor.model.prefixes import Prefixes
 from rpki_supervisor.model.revision import SnapshotId
@@ -36,7 +37,7 @@ def routes_to_bytes(routes: Routes) -> bytes:
 def routes_from_bytes(data: bytes) -> Routes:
     """For untrusted input, as are the other readers here. They raise `InvalidInputError`."""
     with checking("routes"):
-        family, high, low, length, origins = columns = _from_bytes(_ROUTES, unpack("routes", data))
+        family, high, low, length, origins = columns = _from_bytes(_ROUTES, _unpack("routes", data))
         _require(len(set(map(len, columns))) == 1, "the columns differ in length")
         _require(((family == 4) & (length <= 32)) | ((family == 6) & (length <= 128)), "a bad prefix")
         _require((origins >= NO_ORIGIN) & (origins <= MAX_ASN), "a bad origin")
@@ -54,7 +55,7 @@ def paths_to_bytes(batch: PathBatch, rows: slice) -> bytes:
 
 def paths_from_bytes(data: bytes) -> PathBatch:
     with checking("paths"):
-        asns, offsets, roles, neighbors = _from_bytes(_PATHS, unpack("paths", data))
+        asns, offsets, roles, neighbors = _from_bytes(_PATHS, _unpack("paths", data))
         _require(len(offsets) - 1 == len(roles) == len(neighbors), "the columns differ in length")
         _require(offsets[0] == 0 and offsets[-1] == len(asns), "the offsets do not span the AS numbers")
         _require(offsets[1:] > offsets[:-1], "the offsets do not rise")
@@ -93,6 +94,14 @@ def event_from_plain(plain: object, routes: Routes) -> RouteEvent:
             routes, rows, before, after, None if delta is None else Delta.from_plain(delta)
         )
         return RouteEvent(cause, SnapshotId.parse(name), expect(has_data, bool), changes)
+
+
+def _unpack(kind: str, data: bytes) -> Any:
+    """A batch is a few long strings. A body of empty lists would take seventy times its size."""
+    try:
+        return unpack(kind, data, most_tables=2, max_array_len=len(_ROUTES), max_map_len=0)
+    except ResourceLimitError as error:
+        raise ValueError(error) from None
 
 
 def _to_bytes(types: tuple[str, ...], *columns: NDArray[Any]) -> list[bytes]:

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# The cap counts memory that is reserved and never touched, of which each thread would have its own.
+_FEW_RESERVES = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
 def capped(*, megabytes, seconds):
@@ -28,7 +30,7 @@ def capped(*, megabytes, seconds):
                 ),
                 capture_output=True,
                 cwd=ROOT,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _FEW_RESERVES,
                 timeout=100,
             )
             assert child.returncode == 0, (child.returncode, child.stderr.decode(errors="replace")[-3000:])
