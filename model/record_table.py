@@ -20,19 +20,19 @@ MAX_LISTED_PROVIDERS = 2_500_000
 
 
 class ObjectCount:
-    """Bounds the keys and ASPAs of one update. Each costs many times a VRP, so `max_records` is too late."""
+    """Bounds the keys and ASPAs of one source. Each costs many times a VRP, so `max_records` is too late."""
 
     def __init__(self) -> None:
         self._records = self._providers = 0
 
-    def add(self, record: RouterKey | Aspa) -> None:
+    def add(self, *records: RouterKey | Aspa) -> None:
         """Raises `ResourceLimitError`."""
-        self._records += 1
-        self._providers += len(record.providers) if isinstance(record, Aspa) else 0
+        self._records += len(records)
+        self._providers += sum(len(record.providers) for record in records if isinstance(record, Aspa))
         if self._records > MAX_KEYS_AND_ASPAS:
-            raise ResourceLimitError(f"the update has more than {MAX_KEYS_AND_ASPAS:,} router keys and ASPAs")
+            raise ResourceLimitError(f"there are more than {MAX_KEYS_AND_ASPAS:,} router keys and ASPAs")
         if self._providers > MAX_LISTED_PROVIDERS:
-            raise ResourceLimitError(f"the update's ASPAs list more than {MAX_LISTED_PROVIDERS:,} providers")
+            raise ResourceLimitError(f"the ASPAs list more than {MAX_LISTED_PROVIDERS:,} providers")
 
 
 def longer_lived(first: R, second: R) -> R:

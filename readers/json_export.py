@@ -200,8 +200,7 @@ class _Reading:
                     self._tally.skip(place(row), error)
                 else:
                     self._tally.count(len(keys) - 1)
-                    for key in keys:
-                        self._objects.add(key)
+                    self._objects.add(*keys)
                     self._keys += keys
 
     def _aspa_list(self, name: str) -> None:

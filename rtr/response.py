@@ -106,10 +106,13 @@ class Response:
     def finish(self, previous: Dataset | None) -> Dataset:
         """The whole new set. A table equal to that of `previous` is that same object."""
         old = Dataset() if previous is None else previous
+        keys, aspas = self._new_keys(), self._new_aspas()
+        if self.base is not None and (self._keys or self._aspas):  # deltas must not add up past the limit
+            ObjectCount().add(*keys, *aspas)
         return Dataset(
             vrps=_reuse(self._new_vrps(), old.vrps),
-            router_keys=_reuse(self._new_keys(), old.router_keys) if self.version >= 1 else None,
-            aspas=_reuse(self._new_aspas(), old.aspas) if self.version >= 2 else None,
+            router_keys=_reuse(keys, old.router_keys) if self.version >= 1 else None,
+            aspas=_reuse(aspas, old.aspas) if self.version >= 2 else None,
         )
 
     def _new_keys(self) -> RouterKeyTable:

@@ -1,6 +1,7 @@
 """JSON exports, against a reading by the `json` module, and with slices of any size."""
 
 import json
+from contextlib import suppress
 from unittest.mock import patch
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError
@@ -48,8 +49,9 @@ def naive_vrp(entry):
     if not isinstance(entry, dict):
         return None
     max_length = entry.get("maxLength")
-    if isinstance(max_length, str) and naive.is_number(max_length):
-        max_length = int(max_length)
+    if isinstance(max_length, str):
+        with suppress(ValueError):
+            max_length = json.loads(max_length)
     return naive.vrp(entry.get("prefix"), max_length, entry.get("asn"))
 
 

@@ -1,12 +1,21 @@
 """What the fuzzers have found, so that it stays mended."""
 
+import io
+
 import pytest
 
-from rpki_supervisor import Routes
+from rpki_supervisor import InvalidInputError, Routes
 from rpki_supervisor.model.column_text import VECTORISED_FROM
+from rpki_supervisor.readers.route_list import read_routes
 
 
 @pytest.mark.parametrize("start", ["", "0.", "0.0.", "0.0.0.", "192.0.2."])
 def test_a_long_row_of_a_column_is_never_taken_for_an_ipv4_address(start):
     rows = [start + "5" * width + end for width in range(4, 300) for end in ("", "/24")]
     assert len(Routes.parse(rows, [1] * len(rows), "mark").errors) == len(rows) > VECTORISED_FROM
+
+
+@pytest.mark.parametrize("path", ["7 -1", "8 1.5", "7 x"])
+def test_the_peer_is_not_taken_for_the_origin_when_the_first_path_is_malformed(path):
+    with pytest.raises(InvalidInputError, match="line 1"):
+        list(read_routes(io.BytesIO(f"10.0.0.0/8|7|{path}\n10.0.0.0/8|7|7 8\n".encode())))

@@ -10,6 +10,7 @@ import pytest
 
 from rpki_supervisor import RtrSource, Supervisor
 from rpki_supervisor.config.service import RtrService
+from rpki_supervisor.model import record_table
 from rpki_supervisor.testing import ManualClock, RtrCache, wait_for_status
 from tests.limits.capped import capped
 from tests.rtr import wire
@@ -77,6 +78,14 @@ def test_an_endless_response(name):
     pieces, cause = ENDLESS[name]
     with synced_with(pieces) as sup:
         check_refused(sup, cause)
+
+
+def test_deltas_do_not_add_up_past_the_limit_on_aspas(monkeypatch):
+    monkeypatch.setattr(record_table, "MAX_KEYS_AND_ASPAS", 2)
+    client = wire.synced(wire.KEY, wire.ASPA)
+    client.refresh(1)
+    failed, _ = client.received(wire.response(next(aspas(1)), serial=2), 1)
+    assert "more than 2 router keys and ASPAs" in failed.reason and not failed.flush
 
 
 @capped(megabytes=400, seconds=20)
