@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 
+import numpy as np
 import pytest
 
 from rpki_supervisor.model import rov_batch
@@ -14,7 +15,7 @@ from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.routes import FEW_ROUTES, Routes
 from rpki_supervisor.model.rov import VrpIndex
 from rpki_supervisor.model.verdicts import Validity
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.vrp_table import Rows, VrpTable
 from tests.support.nested_vrps import ASNS, NestedVrps
 
 VALID, NOT_FOUND, INVALID = Validity
@@ -110,6 +111,15 @@ def test_the_index_agrees_with_a_scan_through_a_chain_of_changes(seed, monkeypat
         added = source.vrps(rng.choice((0, 1, 5, 5, 500)))
         vrps = vrps - removed | added
         index = VrpIndex(index.table.apply(VrpTable.of(added), VrpTable.of(removed)), index)
+
+
+def test_a_large_index_follows_a_small_change():
+    count = 60_001
+    address, length = np.arange(count, dtype=np.uint32) << 8, np.full(count, 24)
+    old = VrpTable.from_rows(Rows(address, length, length, np.full(count, 64496)), VrpTable.EMPTY.rows(6))
+    new = old.apply(VrpTable.of([Vrp("0.7.0.0/16", 24, 64497)]), old.page(5, 8))
+    routes = Routes.from_arrays(address, length, 64496 + np.arange(count) % 2)
+    assert (VrpIndex(new, VrpIndex(old)).codes(routes) == VrpIndex(new).codes(routes)).all()
 
 
 def test_every_level_of_the_longest_chain_counts():
