@@ -43,7 +43,7 @@ class Source:
 
     def hold(self, data, now):
         if self.data is not None:
-            self.had[self.last_count] = now
+            self.had[self.last_count] = max(min(now, self.deadline), self.had.get(self.last_count, -inf))
         self.data = data
         self.expiries = tuple({at for held in (data or {}).values() for at in held.values()})
         if data is not None:
