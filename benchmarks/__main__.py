@@ -30,6 +30,7 @@ SUBJECTS = (
     "admin",
     "store",
     "threads",
+    "routers",
     "aspa",
     "watch",
     "http",

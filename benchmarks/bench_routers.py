@@ -1,0 +1,103 @@
+"""The RTR server, in a process of its own. The routers only read, so that the server is what is timed."""
+
+import selectors
+import socket
+import struct
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.measure import PATIENCE, Row, check, if_installed
+from benchmarks.peers import StayRtr
+from benchmarks.processes import Process, memory_of
+from benchmarks.replay import prefix_pdus
+from benchmarks.workload import Workload, synced
+from rpki_supervisor import ClientConfig
+
+ROUTERS = 500
+_RESET_QUERY = struct.pack("!BBHI", 1, 2, 0, 8)
+_HEAD, _TAIL = 8, 24
+"""The sizes of Cache Response and End of Data."""
+
+
+def sorted_pdus(data: bytes) -> list[bytes]:
+    pdus, at = [], 0
+    while at < len(data):
+        size = max(data[at + 7], 8)
+        pdus.append(data[at : (at := at + size)])
+    return sorted(pdus)
+
+
+def full_load(port: int, expected: list[bytes]) -> tuple[float, bytes]:
+    """Seconds from Reset Query to End of Data, and the response."""
+    size = _HEAD + sum(map(len, expected)) + _TAIL
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as router, router.makefile("rb") as stream:
+        start = time.perf_counter()
+        router.sendall(_RESET_QUERY)
+        response = stream.read(size)
+        seconds = time.perf_counter() - start
+    check("the types of the first and the last PDU", (response[1], response[1 - _TAIL]), (3, 7))
+    check("the router has exactly the VRPs", sorted_pdus(response[_HEAD:-_TAIL]) == expected, True)
+    return seconds, response
+
+
+@dataclass
+class _Progress:
+    left: int
+    checksum: int = 0
+
+
+def load_together(server: Process, port: int, count: int, response: bytes) -> tuple[float, int]:
+    """Seconds until `count` routers all have `response`, and the server's most resident memory meanwhile."""
+    body = response[:-_TAIL]  # End of Data has the time that is left, which changes
+    checksum, buffer, most = zlib.crc32(body), memoryview(bytearray(2**18)), 0
+    with ExitStack() as stack, selectors.DefaultSelector() as loading:
+        routers = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(count)]
+        start = time.perf_counter()
+        for router in routers:
+            router.sendall(_RESET_QUERY)
+            loading.register(router, selectors.EVENT_READ, (router, _Progress(len(response))))
+        while loading.get_map():
+            ready = loading.select(PATIENCE)
+            check("the server goes on sending", bool(ready), True)
+            for key, _ in ready:
+                router, progress = key.data
+                size = router.recv_into(buffer)
+                of_body = min(size, max(progress.left - _TAIL, 0))
+                progress.checksum = zlib.crc32(buffer[:of_body], progress.checksum)
+                progress.left -= size
+                if not size or progress.left <= 0:
+                    check("a router's bytes missing, and checksum", progress, _Progress(0, checksum))
+                    loading.unregister(router)
+            most = max(most, memory_of(server.pid, "VmRSS"))
+        return time.perf_counter() - start, most
+
+
+def run(work: Workload) -> Iterator[Row]:
+    expected = sorted_pdus(prefix_pdus(work.vrps))
+
+    def from_stayrtr() -> float:
+        with StayRtr(work.vrps.triples(), refresh=3600) as peer:
+            return work.median(lambda: full_load(peer.port, expected)[0])
+
+    command = sys.executable, "-m", "benchmarks.bench_routers", work.cache.url
+    with Process(*command, cwd=Path(__file__).parent.parent) as server:
+        port = int(server.wait_for(r"^listening (\d+)")[1])
+        ours = work.median(lambda: full_load(port, expected)[0])
+        _, response = full_load(port, expected)
+        alone, memory_for_one = load_together(server, port, 1, response)
+        together, memory = load_together(server, port, ROUTERS, response)
+    yield Row("one router's full load", ours, "StayRTR", if_installed(from_stayrtr), better=20)
+    name = f"while {ROUTERS} routers load at once"
+    yield Row(f"the server's memory {name}", memory, "with one router", memory_for_one, within=1.1, unit="B")
+    yield Row(f"time for each router {name}, checksums included", together / ROUTERS, "one alone", alone)
+
+
+if __name__ == "__main__":
+    with synced(ClientConfig.of(sys.argv[1])) as supervisor:
+        print("listening", supervisor.serve_rtr("127.0.0.1:0").addresses[0][1], flush=True)
+        sys.stdin.read()
