@@ -11,6 +11,9 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.view import View
 
+_PASSING = 2
+"""The present snapshot and the one before: enough to follow up on an answer while an update arrives."""
+
 
 def bytes_of(views: Iterable[View]) -> int:
     """The memory of `views`, where those that share their VRPs count once."""
@@ -18,13 +21,15 @@ def bytes_of(views: Iterable[View]) -> int:
 
 
 class Retention:
-    """Only snapshots whose id was given out as a token are retained, so an embedding host pays nothing."""
+    """Only snapshots whose id was given out are retained, so an embedding host pays nothing."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.Lock()
         self._alive: WeakSet[Snapshot] = WeakSet()
         self._retained: dict[str, Snapshot] = {}
+        self._passing: set[str] = set()
+        """Those that have only answered. Nobody has asked for their token, so they make way first."""
 
     def track(self, snapshot: Snapshot) -> Snapshot:
         """Count `snapshot` as in use for as long as anyone holds it."""
@@ -36,14 +41,22 @@ class Retention:
         with self._lock:
             return [snapshot.view for snapshot in self._alive]
 
-    def keep(self, snapshot: Snapshot, limits: Limits) -> None:
-        if snapshot.snapshot_id not in self._retained:
-            with self._lock:
-                self._retained[snapshot.snapshot_id] = self._twin(snapshot)
-            self.trim(limits)
+    def keep(self, snapshot: Snapshot, limits: Limits, *, passing: bool = False) -> None:
+        name = snapshot.snapshot_id
+        with self._lock:
+            if not passing:
+                self._passing.discard(name)
+            if name in self._retained:
+                return
+            self._retained[name] = self._twin(snapshot)
+            if passing:
+                self._passing.add(name)
+        self.trim(limits)
 
     def get(self, token: str) -> Snapshot:
-        snapshot = self._retained.get(token)
+        with self._lock:
+            self._passing.discard(token)
+            snapshot = self._retained.get(token)
         if snapshot is None:
             raise SnapshotGone(f"snapshot {printable(token, 80)} is no longer retained")
         return self.track(self._twin(snapshot))
@@ -64,11 +77,15 @@ class Retention:
         """Evict the oldest until the rest fit."""
         with self._lock:
             while self._retained and (
-                len(self._retained) > limits.max_retained_snapshots
+                len(self._passing) > _PASSING
+                or len(self._retained) > limits.max_retained_snapshots
                 or bytes_of(snapshot.view for snapshot in self._retained.values()) > limits.max_retained_bytes
             ):
-                del self._retained[next(iter(self._retained))]
+                name = min(self._retained, key=lambda name: name not in self._passing)
+                del self._retained[name]
+                self._passing.discard(name)
 
     def clear(self) -> None:
         with self._lock:
             self._retained.clear()
+            self._passing.clear()

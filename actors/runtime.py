@@ -167,6 +167,11 @@ class Runtime:
             status = annotate(status)
         return status
 
+    def look_at_files(self) -> None:
+        """Have the status tell of an edit that nothing watches. Blocks on the disk."""
+        if self.files is not None:
+            self.files.live.changed()
+
     def submit(self, change: ApplyConfig | PatchConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
         """Take the slot for `change`, or raise `ResourceLimitError`. Does not block.
 
@@ -238,6 +243,12 @@ class Runtime:
             return None
         return self._store.flush(settings.flush_timeout if timeout is None else timeout)
 
+    def release_store(self) -> None:
+        """Write the store a last time and leave it to a successor, while everything else goes on."""
+        store, self._store = self._store, None
+        if store is not None:
+            store.release()
+
     def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
         """A feed, and the snapshot that its first event follows."""
         self.board.read()  # after a fork, the hub's lock may be held for ever
@@ -246,10 +257,10 @@ class Runtime:
         feed.after = snapshot.snapshot_id.sequence
         return feed, snapshot
 
-    def snapshot_for_token(self, token: str | None) -> Snapshot:
-        """The snapshot that `token` names, or `SnapshotGone`. With none, the current one, now retained."""
+    def snapshot_for_token(self, token: str) -> Snapshot:
+        """The snapshot that `token` names, now retained; or `SnapshotGone`."""
         state = self.current()
-        if token is not None and token != state.snapshot.snapshot_id:
+        if token != state.snapshot.snapshot_id:
             return self.context.retention.get(token)
         self.context.retention.keep(state.snapshot, state.world.config.limits)
         return state.snapshot
@@ -275,6 +286,8 @@ class Runtime:
             close()
         left = self.context.workers.join(deadline - time.monotonic())
         self.context.retention.clear()
+        if left and self._store is not None:
+            self._store.finish_before_exit()
         if left:
             log.warning("still running after cleanup_timeout: %s", ", ".join(map(str, left)))
         return left

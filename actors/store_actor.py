@@ -1,6 +1,8 @@
 """The actor that follows the board and writes it to the store. Nobody but `flush` waits for it."""
 
+import atexit
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -54,6 +56,8 @@ class StoreActor(Actor[None]):
         self._notices: tuple[Notice, ...] = ()
         self._flushes: deque[Future[ConfigRevision]] = deque()
         self._hurry = threading.Event()
+        self._released = threading.Event()
+        self._closed = threading.Event()
         self._queued = False
         self._not_before = 0.0
         self._failures = 0
@@ -98,9 +102,23 @@ class StoreActor(Actor[None]):
         except TimeoutError:
             raise FlushTimeoutError(f"the store was not written within {timeout:g} s") from None
 
+    def release(self) -> None:
+        """End ahead of the supervisor. Blocks until the store is closed, at most for `flush_timeout`."""
+        self.publisher_ended = threading.Event()
+        self.publisher_ended.set()
+        self.dismiss()
+        self._released.wait(self._settings.flush_timeout)
+
     def dismiss(self) -> None:
         super().dismiss()
         self._hurry.set()
+
+    def finish_before_exit(self) -> None:
+        """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
+        settings, pid = self._context.board.last.world.config.persistence, os.getpid()
+        if settings is not None and not self._closed.is_set():
+            closed, deadline = self._closed, time.monotonic() + settings.flush_timeout
+            atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - time.monotonic(), 0)))
 
     def begin(self) -> None:
         self._seen = self._context.board.last
@@ -127,6 +145,8 @@ class StoreActor(Actor[None]):
             self._write(always=True)
         finally:
             self._close()
+            self._closed.set()
+            self._released.set()
 
     def _board_changed(self) -> None:
         before, after = self._seen, self._context.board.last

@@ -108,13 +108,15 @@ class RemoteClient(Queries):
         codes[list(batch.errors)] = ERROR_CODE
         return Verdicts(PathValidity, codes, name, batch.errors)
 
-    def snapshot(self, source: str | None = None) -> Snapshot:
+    def snapshot(self, source: str | None = None, *, snapshot_id: str | None = None) -> Snapshot:
         """Download the current snapshot, or that of one source, unless it is the one downloaded last.
 
         It then answers in this process, without the server, until its deadline by this machine's clock.
+        `snapshot_id` asks for the one that gave an answer, and raises `SnapshotGone` if it is not retained.
         """
         etag, held = self._downloaded.get(source, (None, None))
-        response = self._server.request("api/v1/snapshot.bin", {"source": source}, etag=etag)
+        query = {"source": source, "snapshot": snapshot_id}
+        response = self._server.request("api/v1/snapshot.bin", query, etag=etag)
         if held is None or response.status == 200:
             held = Snapshot.from_bytes(response.data, self._clock)
             self._downloaded[source] = response.headers.get("etag"), held

@@ -45,15 +45,15 @@ class Backend:
         return self.face()._runtime
 
     async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:
-        """The snapshot that a request asks for. With `retain` its id becomes a token."""
+        """The snapshot that a request asks for. Its id becomes a token; without `retain`, only briefly."""
         runtime = self.runtime
         if token is not None:
             return runtime.snapshot_for_token(SnapshotId.parse(token))
         if source is None:
-            return runtime.snapshot_for_token(None) if retain else runtime.current().snapshot
-        snapshot = await self.side_threads.run(lambda: self.face().snapshot(source))
-        if retain:
-            runtime.context.retention.keep(snapshot, runtime.current().world.config.limits)
+            snapshot = runtime.current().snapshot
+        else:
+            snapshot = await self.side_threads.run(lambda: self.face().snapshot(source))
+        runtime.context.retention.keep(snapshot, runtime.board.last.world.config.limits, passing=not retain)
         return snapshot
 
     async def ask(

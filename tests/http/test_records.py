@@ -3,7 +3,7 @@ from email.utils import parsedate_to_datetime
 
 import pytest
 
-from rpki_supervisor import JsonSource, Limits, Supervisor, Vrp
+from rpki_supervisor import DataUnavailableError, JsonSource, Limits, SnapshotGone, Supervisor, Vrp
 from rpki_supervisor.model.freshness import utc_text
 from rpki_supervisor.testing import ManualClock
 from tests.support.http import refusal
@@ -16,12 +16,14 @@ from tests.support.running import (
     all_healthy,
     apply,
     caught_up,
+    config,
     group,
     json_source,
     many,
     poll,
     single,
     until,
+    verdict,
     write_export,
 )
 
@@ -134,6 +136,91 @@ def test_a_supervisor_downstream_sees_the_true_age(api, start, clock, format):
     downstream = start(single(JsonSource(id="up", location=f"{api.url}/api/v1/export.{format}")))
     assert downstream.wait_ready(10).sources["up"].age == 1000
     assert list(downstream.snapshot().vrps) == [A, B, C]
+
+
+def test_a_supervisor_downstream_drops_the_data_by_our_deadline(api, sup, upstream, start, clock):
+    downstream = start(single(JsonSource(id="up", location=api.url + EXPORT)))
+    downstream.wait_ready(10)
+    upstream.stop(), api.server.close()
+    clock.advance(sup.snapshot().deadline - clock.now() - 1)
+    assert verdict(downstream, A) == "valid"
+    clock.advance(1)
+    with pytest.raises(DataUnavailableError):
+        verdict(downstream, A)
+
+
+def test_a_supervisor_downstream_polls_before_our_deadline_whatever_its_interval(api, sup, start, clock):
+    downstream = start(single(JsonSource(id="up", location=api.url + EXPORT, poll_interval=86400)))
+    all_healthy(downstream)
+    clock.advance(1), sup.refresh()
+    until(sup, "a", activity="idle", updates=2)
+    clock.advance(3599)
+    assert until(downstream, "up", updates=2).healthy
+
+
+@pytest.fixture
+def failed_over(start, upstream, clock, tmp_path):
+    """The exports of one supervisor from before and after a failover to data that is an hour older."""
+    older = write_export(tmp_path / "older.json", [B], generated=clock.wall() - 3600)
+    sup = start(config(group("main", 1, upstream.source("a")), group("spare", 2, json_source("b", older))))
+    all_healthy(sup)
+    before = sup.snapshot().export()
+    upstream.stop()
+    until(sup, "a", state="degraded")
+    return before, sup.snapshot().export()
+
+
+def test_a_supervisor_downstream_follows_a_failover_to_older_data(failed_over, start, tmp_path):
+    (before, after), path = failed_over, tmp_path / "export.json"
+    path.write_text(before)
+    downstream = start(single(json_source("up", path)))
+    all_healthy(downstream)
+    path.write_text(after)
+    source = poll(downstream, "up")
+    assert (source.healthy, source.age, list(downstream.snapshot().vrps)) == (True, 3600, [B])
+
+
+@pytest.mark.parametrize("name", ["{revision}.1", "another-start-1.999", "not an id"])
+def test_an_older_export_that_is_no_successor_waits_until_the_held_one_has_expired(
+    failed_over, start, clock, tmp_path, name
+):
+    (before, after), path = failed_over, tmp_path / "export.json"
+    path.write_text(before)
+    downstream = start(single(json_source("up", path)))
+    all_healthy(downstream)
+    metadata = json.loads(after)["metadata"]
+    path.write_text(after.replace(metadata["snapshot_id"], name.format(revision=metadata["config_revision"])))
+    assert "before the one that we hold" in poll(downstream, "up").last_error
+    clock.advance(7200)
+    until(downstream, "up", updates=2)
+    assert list(downstream.snapshot().vrps) == [B]
+
+
+def test_the_id_in_an_answer_is_a_token_after_the_next_update_too(api, sup, upstream, connect):
+    def answer_then_update(vrp):
+        name = remote.explain(A.prefix, A.asn).snapshot_id
+        upstream.update(remove=[vrp])
+        caught_up(sup, "a", upstream)
+        return name
+
+    remote = connect(api.url)
+    first, second = answer_then_update(A), answer_then_update(B)
+    assert api.json("/api/v1/vrps", snapshot=first)["total"] == 3
+    answer_then_update(C), remote.validate(A.prefix, A.asn)
+    # Only the one that was asked for by name stays, so that answering does not fill the memory.
+    assert list(remote.snapshot(snapshot_id=first).vrps) == [A, B, C]
+    with pytest.raises(SnapshotGone):
+        remote.snapshot(snapshot_id=second)
+    assert not remote.snapshot().vrps
+
+
+def test_answers_do_not_evict_a_token_that_was_asked_for(api, sup, upstream):
+    apply(sup, limits=Limits(max_retained_snapshots=1))
+    token = api.json("/api/v1/snapshot")["snapshot_id"]
+    upstream.update(remove=[A])
+    caught_up(sup, "a", upstream)
+    assert api.json("/api/v1/validate", prefix=A.prefix, origin=A.asn)["verdict"] == "not-found"
+    assert api.json("/api/v1/vrps", snapshot=token)["total"] == 3
 
 
 def test_an_export_is_compressed_only_for_those_who_ask(api):

@@ -26,7 +26,7 @@ from rpki_supervisor.store.parts import size_of
 from rpki_supervisor.store.steps import after_step, step_between
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import A, B, apply, caught_up, many, single, until, verdict
-from tests.support.stores import MemoryBackend, loaded, sql, table
+from tests.support.stores import MemoryBackend, loaded, output_of, sql, table
 
 
 @pytest.fixture
@@ -206,6 +206,29 @@ def test_a_stuck_disk_holds_up_nothing_but_flush(start, cache, in_memory, backen
     backend.proceed.set()
     with pytest.raises(ClosedError):
         sup.flush()
+
+
+_EXITS_DURING_THE_LAST_WRITE = """
+import sys, threading, time
+from rpki_supervisor import ClientConfig, Persistence, Supervisor
+from tests.support.stores import MemoryBackend
+
+class Slow(MemoryBackend):
+    def close(self):
+        while threading.main_thread().is_alive():
+            time.sleep(0.01)
+        time.sleep(float(sys.argv[1]))
+        print("written", flush=True)
+
+persistence = Persistence("slow", backend=Slow(), flush_timeout=float(sys.argv[2]))
+sup = Supervisor.start(ClientConfig(persistence=persistence, cleanup_timeout=0.05))
+print("store actor" in map(str, sup.close()), flush=True)
+"""
+
+
+def test_the_process_waits_at_exit_for_the_last_write_but_only_for_flush_timeout():
+    assert output_of(_EXITS_DURING_THE_LAST_WRITE, 0.5, 30) == ["True", "written"]
+    assert output_of(_EXITS_DURING_THE_LAST_WRITE, 600, 0.1) == ["True"]
 
 
 def test_a_flush_under_way_keeps_its_timeout(start, in_memory, backend):

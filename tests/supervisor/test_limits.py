@@ -96,7 +96,7 @@ def test_retention_evicts_the_oldest_token_and_less_of_it_ends_more(start, cache
     all_healthy(sup)
     find, tokens = sup._runtime.snapshot_for_token, []
     for n in range(3):
-        tokens.append(find(None).snapshot_id)
+        tokens.append(find(sup.snapshot().snapshot_id).snapshot_id)
         apply(sup, startup_timeout=n)
     assert [find(token).snapshot_id for token in tokens[1:]] == tokens[1:]
     apply(sup, limits=Limits(max_retained_snapshots=1))
