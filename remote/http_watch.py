@@ -1,7 +1,7 @@
 """The reading end of a route watch over HTTP."""
 
-import queue
 import threading
+from collections import deque
 from contextlib import suppress
 from typing import Self
 
@@ -9,7 +9,9 @@ import msgpack
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
 
-from rpki_supervisor.model.errors import ClosedError, ResyncRequired, RpkiError
+from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.actors.waiting import await_for, wait_for
+from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.watch import RouteEvent
 from rpki_supervisor.remote.http_errors import error_from_dict
@@ -17,7 +19,7 @@ from rpki_supervisor.remote.http_wire import event_from_plain
 
 
 class RemoteRouteWatch:
-    """As `RouteWatch`, for `with` and `for`. It is for one reader at a time, and holds a connection.
+    """As `RouteWatch`, in threads and in asyncio. It is for one reader at a time, and holds a connection.
 
     A loop ends when this object or its client is closed. If the connection is lost, the server stops or
     the reader falls too far behind, it raises `ResyncRequired`: watch again.
@@ -25,7 +27,8 @@ class RemoteRouteWatch:
 
     def __init__(self, response: BaseHTTPResponse, routes: Routes) -> None:
         self._response, self._routes = response, routes
-        self._events: queue.SimpleQueue[RouteEvent | RpkiError] = queue.SimpleQueue()
+        self._events: deque[RouteEvent | ResyncRequired] = deque()
+        self._arrivals = Listeners()
         self._room = threading.Semaphore(16)
         """Events that are not taken back up to the server, whose limits then apply."""
         self._closed = False
@@ -34,17 +37,25 @@ class RemoteRouteWatch:
 
     def get(self, timeout: float | None = None) -> RouteEvent:
         """Block for the next event. Raises `TimeoutError`, `ResyncRequired` or `ClosedError`."""
-        try:
-            found = None if self._closed else self._events.get(timeout=timeout)
-        except queue.Empty:
-            raise TimeoutError(f"nothing happened within {timeout:g} s") from None
-        if found is None or self._closed:
+        found = wait_for(self._poll, self._arrivals.listening, timeout)
+        if found is None:
+            raise TimeoutError(f"nothing happened within {timeout:g} s")
+        return found
+
+    def _poll(self) -> RouteEvent | None:
+        if self._closed:
             raise ClosedError("the subscription is closed")
-        if isinstance(found, RpkiError):
-            self._events.put(found)
+        if not self._events:
+            return None
+        if isinstance(found := self._events[0], ResyncRequired):
             raise found.with_traceback(None)
+        self._events.popleft()
         self._room.release()
         return found
+
+    def _put(self, message: RouteEvent | ResyncRequired) -> None:
+        self._events.append(message)
+        self._arrivals.notify()
 
     def close(self) -> None:
         """Drop the connection, and wake the reader. Any thread may call it."""
@@ -65,7 +76,7 @@ class RemoteRouteWatch:
         finally:
             self._response.close()
             self._response.release_conn()
-            self._events.put(ResyncRequired(f"the watch has ended: {why}"))
+            self._put(ResyncRequired(f"the watch has ended: {why}"))
 
     def _forward(self) -> str | None:
         """Returns the server's reason, if it gave one."""
@@ -79,7 +90,7 @@ class RemoteRouteWatch:
                     self._room.acquire()
                     if self._closed:
                         return None
-                    self._events.put(event_from_plain(message, self._routes))
+                    self._put(event_from_plain(message, self._routes))
         return None
 
     def __iter__(self) -> Self:
@@ -95,4 +106,21 @@ class RemoteRouteWatch:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RouteEvent:
+        try:
+            found = await await_for(self._poll, self._arrivals.listening, None)
+        except ClosedError:
+            raise StopAsyncIteration from None
+        assert found is not None
+        return found
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         self.close()

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import gzip
 import socket
@@ -189,6 +190,20 @@ def test_a_watch_that_may_have_missed_events_says_so(api, sup, connect, cause):
     for _ in range(2):
         with pytest.raises(ResyncRequired, match=cause):
             next(watch)
+
+
+def test_a_watch_is_followed_in_asyncio_and_a_timeout_loses_no_event(api, upstream, connect):
+    async def follow():
+        async with await asyncio.to_thread(connect(api.url).watch_routes, [B.prefix], [B.asn]) as watch:
+            assert (await anext(watch)).cause == "initial"
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(watch), 0.01)
+            upstream.update(remove=[B])
+            assert [change.after for change in await anext(watch)] == [Validity.NOT_FOUND]
+            asyncio.get_running_loop().call_soon(watch.close)
+            assert [event async for event in watch] == []
+
+    asyncio.run(follow())
 
 
 def test_the_real_table_gets_the_same_verdicts_as_locally(real_data, start, serve, connect):
