@@ -9,7 +9,7 @@ import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
-from rpki_supervisor import Aspa, LiveConfig, Persistence, Slurm
+from rpki_supervisor import Aspa, ConfigurationError, LiveConfig, Persistence, Slurm
 from rpki_supervisor.config.service import HttpService
 from rpki_supervisor.service.http import create_app
 from rpki_supervisor.service.http.server import HttpServer
@@ -353,3 +353,30 @@ def test_it_works_under_a_path_of_a_host(pair, visit, stack):
     policy = page.request.get(url).headers["content-security-policy"]
     assert "default-src 'none'" in policy
     assert "unsafe" not in policy
+
+
+def test_what_a_degraded_start_left_off_and_a_rejected_change_are_shown(cache, start, serve, visit, tmp_path):
+    file = tmp_path / "rpki.toml"
+    source = f'kind = "rtr"\nhost = "127.0.0.1"\nport = {cache([A]).port}\n'
+    sound = f"[groups.main]\npriority = 1\n[groups.main.sources.a]\n{source}"
+    file.write_text(f"{sound}[groups.main.sources.b]\n{source}tls = {{ ca_fiel = 'ca.pem' }}\n")
+    live = LiveConfig(file, allow_degraded=True)
+    sup = start(live.current.client)
+    live.attach(sup)
+    all_healthy(sup)
+    page = visit(serve(sup).url)
+    expect(headline(page)).to_have_text("Healthy, with warnings")
+    expect(page.locator("#reasons")).to_have_text(
+        re.compile(r"groups\.main\.sources\.b is left off: .*ca_fiel")
+    )
+    expect(page.locator("#facts")).to_contain_text(re.compile(r"Left offgroups\.main\.sources\.b: .*ca_fiel"))
+
+    for text, named in (
+        (f"{sound}tls = {{ ca_file = 'absent.pem' }}\n", "groups.main.sources.a.tls"),
+        ("[groups", "a change in the files"),
+    ):
+        file.write_text(text)
+        with pytest.raises(ConfigurationError):
+            live.reload()
+        refresh(page)
+        expect(page.locator("#facts")).to_contain_text(f"Rejected{named}")

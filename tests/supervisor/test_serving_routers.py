@@ -13,7 +13,8 @@ from rpki_supervisor import (
     Tls,
     TransportError,
 )
-from tests.support.peers import Bird, rtrclient, rtrdump, triples
+from tests.support.peers import Bird, Process, rtrclient, rtrdump, triples
+from tests.support.programs import need
 from tests.support.running import (
     A,
     B,
@@ -56,6 +57,30 @@ def test_three_clients_load_exactly_our_records(stack, tmp_path):
 
 def test_three_clients_load_the_real_global_set(stack, real_data):
     assert routers_hold_our_records(max((real_data / "global").iterdir()), stack) == 723_524
+
+
+def test_rtrclient_and_rtrdump_follow_deltas(start, cache, stack):
+    upstream = cache([A, B])
+    sup = start(single(upstream.source("a")))
+    all_healthy(sup)
+    server = sup.serve_rtr("127.0.0.1:0")
+    port = server.addresses[0][1]
+    command = need("stdbuf"), "-oL", need("rtrclient"), "tcp", "-p", "127.0.0.1", port
+    rtrlib = stack.enter_context(Process(*command))
+
+    def announced(sign, vrp):
+        address, length = vrp.prefix.split("/")
+        rtrlib.wait_for(rf"^\{sign} +{address} +{length} - +{vrp.max_length} +{vrp.asn}", timeout=20)
+
+    announced("+", A), announced("+", B)
+    session = server._listener.edition.session(1)
+    upstream.update(add=[C], remove=[A])
+    announced("+", C), announced("-", A)
+    assert sum(line.startswith(("+", "-")) for line in rtrlib.lines) == 4 and server._listener.accepted == 1
+
+    # Its document lists the withdrawn records too, without telling them apart.
+    delta = rtrdump(port, "-serial", "-serial.value", session.serial, "-session.id", session.session_id)
+    assert triples(delta) == triples_of([A, C])
 
 
 def test_bird_keeps_its_session_and_a_table_while_sources_come_go_and_die(start, cache, stack, clock):
