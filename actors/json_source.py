@@ -1,5 +1,6 @@
 """The actor of a JSON source: it decides when to poll. The supervisor actor judges what a poll brings."""
 
+import math
 from functools import partial
 
 from rpki_supervisor.actors.loading import load
@@ -15,6 +16,8 @@ class JsonSourceActor(SourceActor[JsonSource]):
     _confirmed: DocumentInfo | None = None
     """What the last poll found unchanged. The same bytes can come with a new ETag."""
     _polled_at: float | None = None
+    _valid_until = math.inf
+    """The end that the last document stated for itself (UTC)."""
     _again = False
     """A refresh was asked for while a poll was under way, which may have read the older document."""
 
@@ -42,8 +45,9 @@ class JsonSourceActor(SourceActor[JsonSource]):
             if self._confirmed is not None:
                 self.report(JsonUnchanged(self.source.id, self.incarnation, self._confirmed.served_digest))
             elif ended.result is not None:
+                self._valid_until = ended.result.valid_until
                 self.report(JsonLoaded(self.source.id, self.incarnation, ended.result))
-            self.failures, self.due = 0, now + self.source.poll_interval
+            self.failures, self.due = 0, self._poll_after(now)
         if self._again:
             self.due = now
 
@@ -51,8 +55,13 @@ class JsonSourceActor(SourceActor[JsonSource]):
         if isinstance(order, Refresh):
             self._again = True
         elif isinstance(order, Retune) and self.attempt is None and self._polled_at is not None:
-            next_poll = self._polled_at + self.source.poll_interval
+            next_poll = self._poll_after(self._polled_at)
             self.due = min(self.due, next_poll) if self.failures else next_poll
+
+    def _poll_after(self, last: float) -> float:
+        """Sooner as the document's own end nears, so that its successor is here in time."""
+        left = self.context.clock.from_wall(self._valid_until) - last
+        return last + min(self.source.poll_interval, max(left / 2, 1) if left > 0 else math.inf)
 
     def longest_backoff(self) -> float:
         return self.source.poll_interval

@@ -67,6 +67,7 @@ def load(
             document.skipped,
             context.clock.to_wall(0),
             fetched.validators,
+            document.snapshot_id,
         ),
         len(content),
         tuple(scrubbed(problem, source) for problem in document.problems),

@@ -36,12 +36,13 @@ def json_chunks(
     """A class that is not supplied has no member, so that a reader does not take it for empty.
 
     Readers judge age by `buildtime`, so it is the date of the data and never that of the export.
+    The deadline is `valid`, as in GoRTR's documents.
     """
     metadata = {
         **({} if generated_at is None else {"buildtime": utc_text(generated_at)}),
+        **({} if expires_at is None else {"valid": int(expires_at)}),
         "snapshot_id": str(snapshot_id),
         "config_revision": str(snapshot_id.config_revision),
-        "snapshot_expires_at": None if expires_at is None else int(expires_at),
         **records.counts(),
     }
     yield b'{"metadata":' + _json(metadata)

@@ -89,14 +89,14 @@ def judge(
     arrival: Arrival,
     policy: Policy,
     *,
-    held: Generation | None,
+    held: DocumentInfo | None,
     seen: Generation | None,
     tolerance: float,
     now: float,
 ) -> SourceData:
     """The document with its deadlines, or `InvalidInputError` with the reason to refuse it.
 
-    `held` is the generation of the document that it would replace, and `seen` what these very bytes
+    `held` is the unexpired document that it would replace, and `seen` what these very bytes
     were dated when they were read before.
     """
     info = arrival.info
@@ -112,8 +112,8 @@ def judge(
     dated = f"the document is dated {utc_text(generated)} ({info.generation.basis})"
     if generated > now + offset + tolerance:
         raise InvalidInputError(f"{dated}, which is ahead of our clock by more than clock_tolerance")
-    if held is not None and generated < held.time:
-        raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(held.time)})")
+    if held is not None and generated < held.generation.time and not _succeeds(info, held):
+        raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(held.generation.time)})")
     end, why = min(
         (_after(generated, policy.max_age), "it is older than max_age"),
         (arrival.valid_until, "the time until which it declares itself valid has passed"),
@@ -127,6 +127,11 @@ def judge(
         stale_at=_after(generated, policy.stale_after) - offset,
         prune_at=arrival.first_expiry - offset,
     )
+
+
+def _succeeds(new: DocumentInfo, held: DocumentInfo) -> bool:
+    """A supervisor's export is dated by its data, so after a failover a later one may look older."""
+    return bool(new.snapshot_id and held.snapshot_id and new.snapshot_id.follows(held.snapshot_id))
 
 
 def utc_text(utc: float) -> str:

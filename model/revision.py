@@ -69,3 +69,11 @@ class SnapshotId(str):
     def sequence(self) -> int:
         """Grows with each snapshot of an epoch, and may skip numbers."""
         return int(self.split(".")[1])
+
+    def follows(self, other: "SnapshotId") -> bool:
+        """Whether it was published after `other`, in the same epoch."""
+        ours, theirs = self.config_revision, other.config_revision
+        return (ours.store_id, ours.epoch) == (
+            theirs.store_id,
+            theirs.epoch,
+        ) and self.sequence > other.sequence

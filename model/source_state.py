@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.session import Session
 
 LARGE_SET = 1000
@@ -41,6 +42,8 @@ class DocumentInfo:
     """UTC minus the clock's `now()` on arrival. Setting the date back later renews no record."""
     validators: object = None
     """What a conditional GET sends."""
+    snapshot_id: SnapshotId | None = None
+    """Of the supervisor that exported it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)

@@ -11,6 +11,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.readers.json_cursor import JsonCursor, too_deep
 from rpki_supervisor.readers.json_records import (
@@ -87,6 +88,7 @@ class _Reading:
         return Document(
             generated_at=self._time("generated") or self._time("generatedTime") or self._time("buildtime"),
             valid_until=self._time("valid"),
+            snapshot_id=self._snapshot_id(),
             records=records,
             dialect=next((f"{name} json" for mark, name in DIALECTS.items() if mark in marks), "json"),
             skipped=self._tally.skipped,
@@ -136,7 +138,9 @@ class _Reading:
 
     def _read_metadata(self, _: str) -> None:
         for part in self._cursor.slices(_OBJECT.decode):
-            self._metadata |= {key: part[key] for key in ("generated", *DIALECTS) if key in part}
+            self._metadata |= {
+                key: part[key] for key in ("generated", "snapshot_id", *DIALECTS) if key in part
+            }
 
     def _time(self, key: str) -> float | None:
         """A time that was never set comes out as 1970 or the year 1, and counts as not stated."""
@@ -146,6 +150,12 @@ class _Reading:
             return max(parse_time(self._metadata[key]), 0) or None
         except InvalidInputError as error:
             raise InvalidInputError(f"metadata.{key}: {error}") from None
+
+    def _snapshot_id(self) -> SnapshotId | None:
+        try:
+            return SnapshotId.parse(str(self._metadata.get("snapshot_id")))
+        except InvalidInputError:
+            return None
 
     def _count(self, kind: RecordClass, records: int) -> None:
         self._listed[kind] = self._listed.get(kind, 0) + records

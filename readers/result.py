@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.revision import SnapshotId
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +16,8 @@ class Document:
     """The layout that was recognised, for people. Producers that share a layout share its name."""
     generated_at: float | None = None
     valid_until: float | None = None
+    snapshot_id: SnapshotId | None = None
+    """Of the supervisor that exported it."""
     skipped: int = 0
     """How many records were malformed."""
     problems: tuple[str, ...] = ()

@@ -36,7 +36,8 @@ def test_the_metadata_gives_the_date_of_the_data_and_the_config():
     ).export()
     metadata = json.loads(text)["metadata"]
     assert (metadata["buildtime"], metadata["config_revision"]) == ("2026-01-01T00:00:00Z", "store-epoch-3")
-    assert read_back(text.encode()).generated_at == metadata["snapshot_expires_at"] - 60 == 1_767_225_600
+    document = read_back(text.encode())
+    assert (document.generated_at, document.valid_until) == (1_767_225_600, 1_767_225_660)
 
 
 def test_numbers_of_every_width_are_written_rightly_across_chunks():
