@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig, Ticket
+from rpki_supervisor.actors.changes import ApplyConfig, ApplySaved, ConfigReceipt, PatchConfig, Ticket
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.world import World
 from rpki_supervisor.config.diff import Change, diff_config, diff_sections
@@ -54,8 +54,11 @@ class Attachment:
 
     @contextmanager
     def reserve(self) -> Iterator[Stage]:
-        def stage(document: ConfigDocument, handover: float | None) -> Callable[[], ConfigReceipt]:
-            change = ApplyConfig(self.live_part(document.client), self.running().revision, handover=handover)
+        def stage(
+            document: ConfigDocument, handover: float | None, saves: bool
+        ) -> Callable[[], ConfigReceipt]:
+            kind = ApplySaved if saves else ApplyConfig
+            change = kind(self.live_part(document.client), self.running().revision, handover=handover)
             planned = self.runtime.plan(change)
             return lambda: replace(publish(change, planned), queued=self.needing_reload(document))
 

@@ -1,10 +1,13 @@
-"""The user's transports and readers, bound to source ids."""
+"""The user's transports and readers, and the host's working directory, bound to source ids."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import os
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rpki_supervisor.config.schema import ClientConfig, JsonSource
+from rpki_supervisor.config.schema import ClientConfig, JsonSource, Source
+from rpki_supervisor.config.section import anchored
 from rpki_supervisor.model.errors import Problem
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.transports.custom import ConnectedTransport
@@ -16,6 +19,12 @@ _KINDS = (("transports", "rtr", "connect"), ("readers", "json", "read"))
 class Bindings:
     transports: Mapping[str, Any] = field(default_factory=dict)
     readers: Mapping[str, Any] = field(default_factory=dict)
+    folders: Mapping[str, str] = field(default_factory=dict)
+    """The working directory in which each source was configured."""
+
+    def located(self, source: Source) -> Source:
+        """`source` with file names that a later change of directory leaves as they are."""
+        return anchored(source, self.folders.get(source.id, ""))
 
     def of(self, source_id: str) -> Any:
         return self.transports.get(source_id, self.readers.get(source_id))
@@ -36,6 +45,13 @@ def rebind(
     if readers is None:
         readers = {id: r for id, r in old.readers.items() if _needs_reader(sources.get(id))}
     return Bindings(transports, readers)
+
+
+def with_folders(bindings: Bindings, old: Bindings, ids: Iterable[str], kept: Container[str]) -> Bindings:
+    here = ""
+    with suppress(OSError):  # it has been deleted, which matters only to a source with a relative path
+        here = os.getcwd()
+    return replace(bindings, folders={id: old.folders[id] if id in kept else here for id in ids})
 
 
 def binding_problems(

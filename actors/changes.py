@@ -41,6 +41,11 @@ class ApplyConfig:
             object.__setattr__(self, name, frozen_copy(name, getattr(self, name)))
 
 
+class ApplySaved(ApplyConfig):
+    """That of a patch that has changed the files. It makes a revision even if the config is the same, or
+    the next patch could overwrite it unseen."""
+
+
 @dataclass(frozen=True, eq=False)
 class PatchConfig:
     """Save `changes` to the attached files and commit what they then give, or do neither.

@@ -82,4 +82,5 @@ class Children:
 
 
 def _settings(world: World, source_id: str) -> Retune:
-    return Retune(world.config.sources[source_id], world.config.limits, world.revision.revision)
+    source = world.bindings.located(world.config.sources[source_id])
+    return Retune(source, world.config.limits, world.revision.revision)

@@ -30,7 +30,7 @@ class ConfigActor(Actor[Prepare]):
         except BaseException as refusal:  # preparing changes nothing, so the caller gets whatever it raises
             ticket.decide(refusal)
             return
-        if candidate.changes:
+        if candidate.changed:
             self._context.report(Commit(ticket, candidate))
         else:
             ticket.decide(receipt_for(candidate, state.world, state.snapshot.snapshot_id))

@@ -3,8 +3,8 @@
 import time
 from dataclasses import replace
 
-from rpki_supervisor.actors.bindings import binding_problems, rebind
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.actors.bindings import binding_problems, rebind, with_folders
+from rpki_supervisor.actors.changes import ApplyConfig, ApplySaved, ConfigReceipt
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.limits import check_limits
 from rpki_supervisor.actors.workers import join_all
@@ -22,7 +22,7 @@ def check_revision(expected: ConfigRevision, current: ConfigRevision) -> None:
 
 
 def prepare(change: ApplyConfig, world: World, context: Context) -> Candidate:
-    """The change as a candidate, which has no `changes` if it is a no-op. Reads key and certificate files.
+    """The change as a candidate, which is not `changed` if it is a no-op. Reads key and certificate files.
 
     Raises `ConfigurationError` or `ResourceLimitError`.
     """
@@ -40,11 +40,13 @@ def prepare(change: ApplyConfig, world: World, context: Context) -> Candidate:
         Change((*paths[id], "binding"), Effect.REPLACE, CONSEQUENCES[Effect.REPLACE], id) for id in rebound
     ]
     changes = (*diff.changes, *rebindings)
+    kept = paths.keys() - {*diff.added, *diff.replaced}
+    bindings = with_folders(bindings, world.bindings, paths, kept)
     candidate = Candidate(
         config=config,
         bindings=bindings,
         base=world.revision,
-        revision=world.revision.next() if changes else world.revision,
+        revision=world.revision.next() if changes or isinstance(change, ApplySaved) else world.revision,
         changes=changes,
         added=diff.added,
         removed=diff.removed,
@@ -54,9 +56,8 @@ def prepare(change: ApplyConfig, world: World, context: Context) -> Candidate:
 
     problems = binding_problems(bindings, world.bindings, config, set(candidate.starting))
     for id in candidate.starting:
-        problems += [
-            found._replace(path=(*paths[id], *found.path)) for found in check_source(config.sources[id])
-        ]
+        found = check_source(bindings.located(config.sources[id]))
+        problems += [problem._replace(path=(*paths[id], *problem.path)) for problem in found]
     if problems:
         raise ConfigurationError.of(problems)
 

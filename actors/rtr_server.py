@@ -3,12 +3,15 @@
 import ipaddress
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.config.disk import Content
 from rpki_supervisor.config.service import RtrService, split_address
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.snapshot import Snapshot
@@ -29,6 +32,7 @@ class RtrServer:
         runtime.board.read()
         self.service = service
         self._closing = threading.Lock()
+        self._tls_files = _tls_files(service)
         self._listener = RtrListener(_endpoints(service), _options(service), clock=runtime.context.clock)
         try:
             self.join(runtime)
@@ -72,6 +76,20 @@ class RtrServer:
             return False
         self.service, self._listener.options = service, _options(service)
         return True
+
+    def renewed(self) -> list[str]:
+        """The settings whose files have changed since they were read. Blocks on the disk."""
+        return [name for name, now in _tls_files(self.service).items() if now != self._tls_files[name]]
+
+    @contextmanager
+    def renewing(self) -> Iterator[None]:
+        """Load changed certificates, or raise `ConfigurationError`. Routers get them after the block."""
+        files = _tls_files(self.service)
+        context = None if files == self._tls_files else _server_context(self.service)
+        yield
+        if context is not None:
+            self._listener.renew_tls(context)
+            self._tls_files = files
 
     def close(self) -> None:
         """Stop listening and hang up; routers keep what they have. Blocks briefly; may be called again."""
@@ -117,6 +135,10 @@ def _options(service: RtrService) -> ListenerOptions:
     return ListenerOptions(
         max_version=service.max_version, allow=allow, max_connections=service.max_connections
     )
+
+
+def _tls_files(service: RtrService) -> dict[str, Content]:
+    return {name: Content.of(path) for name, path in service.files.items()}
 
 
 def _endpoints(service: RtrService) -> list[Endpoint]:

@@ -43,14 +43,14 @@ class Identities:
         if known is None or (known.incarnation != incarnation and known.revision != world.revision.revision):
             return self._take(world, id, None)
         known.incarnation, known.revision = incarnation, world.revision.revision
-        if trust_of(world.config.sources[id]) != known.trust:
+        if trust_of(world.bindings.located(world.config.sources[id])) != known.trust:
             # The file was edited in place, and nobody knows under which version the data arrived.
             known.fingerprint = None
         return known
 
     @staticmethod
     def _take(world: World, id: str, like: str | None) -> _Identity:
-        source = world.config.sources[id]
+        source = world.bindings.located(world.config.sources[id])
         trust = trust_of(source)
         text = fingerprint(source, world.bindings.of(id) is not None, trust, like)
         return _Identity(world.sources[id].incarnation, world.revision.revision, trust, text)

@@ -63,6 +63,10 @@ class Candidate:
     handover: float | None
 
     @property
+    def changed(self) -> bool:
+        return self.revision != self.base
+
+    @property
     def starting(self) -> tuple[str, ...]:
         return self.added + self.replaced
 
@@ -90,7 +94,7 @@ def reconfigured(world: World, candidate: Candidate, first_incarnation: int, now
 
 def receipt_for(candidate: Candidate, after: World, snapshot_id: SnapshotId | None) -> ConfigReceipt:
     return ConfigReceipt(
-        changed=bool(candidate.changes),
+        changed=candidate.changed,
         config_revision=after.revision,
         snapshot_id=snapshot_id,
         added_source_ids=candidate.added,

@@ -1,6 +1,8 @@
 """Reading config files so that a change shows, and writing them so that a crash does not."""
 
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,7 +29,7 @@ class Content:
     def of(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "Content":
         """Read `path`. A failure is a state like any other, held in `error`."""
         try:
-            with open(path, "rb") as file:
+            with open(path, "rb", opener=_open_at_once if os.name == "posix" else None) as file:
                 status = os.fstat(file.fileno())
                 data = b"" if status.st_size > limit else file.read((status.st_size or limit) + 1)
         except (OSError, ValueError) as error:
@@ -35,6 +37,13 @@ class Content:
         if max(status.st_size, len(data)) > limit:
             return cls(b"", f"larger than the limit of {limit // 2**20} MiB", limit=limit)
         return cls(data, None, status.st_ino, status.st_mode, limit)
+
+
+def _open_at_once(name: str, flags: int) -> int:
+    """A pipe that nobody writes to then reads as empty, where a plain open would wait for ever."""
+    descriptor = os.open(name, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 class Files(dict[Path, Content]):
@@ -48,6 +57,28 @@ class Files(dict[Path, Content]):
     def again(self) -> "Files":
         """The same files as they are now."""
         return Files({path: Content.of(path, content.limit) for path, content in self.items()})
+
+
+def is_open_for_writing(path: Path) -> bool:
+    """Whether any process has it so. False where that cannot be known.
+
+    Linux grants a read lease, to the file's owner or to root, only while there is no writer: see fcntl(2).
+    """
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    with suppress(OSError), ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        stack.callback(os.close, descriptor)
+        # A writer that comes during the lease is announced by a signal. The default one would end us.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return True
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 @contextmanager

@@ -36,26 +36,26 @@ class Edit:
     """Changes that are worked out and not yet written. `result` is what the layers will give after them.
 
     A value goes into the last file that has it, or else into the last that has its nearest table. A removal
-    applies to every file.
+    applies to every file. `disk` is what was read, and `old` the layers that the changes were made to.
     """
 
     def __init__(self, inputs: Inputs, changes: Changes, base: Mapping[Path, Content]) -> None:
-        self._disk = Files()
-        self._files = Files({path: self._disk.read(path) for path in inputs.paths} | dict(base))
+        self.disk = Files()
+        self._files = Files({path: self.disk.read(path) for path in inputs.paths} | dict(base))
         self._inputs = inputs
         self._written: list[Path] = []
         self._kept: dict[KeyPath, str] = {}
-        self._old = {p: FileLayer.of(p, parse_toml(self._files[p], str(p))) for p in inputs.paths}
-        self._trees = {path: deepcopy(layer.tree) for path, layer in self._old.items()}
+        self.old = {p: FileLayer.of(p, parse_toml(self._files[p], str(p))) for p in inputs.paths}
+        self._trees = {path: deepcopy(layer.tree) for path, layer in self.old.items()}
         self.paths = tuple(map(parse_path, changes))
         self.warnings: list[Problem] = []
-        self.migrates = any(layer.outdated for layer in self._old.values())
+        self.migrates = any(layer.outdated for layer in self.old.values())
         self._apply(dict(zip(self.paths, changes.values(), strict=True)))
         self._pending = self._new_keys() | dict(self._new_texts(every=not changes))
         self._files.update({path: Content(data) for path, data in self._pending.items()})
         self.result = Reading(inputs, self._files)
         self.warnings += self._overridden()
-        if self._kept and self.result.client and (old := Reading(inputs, Files(self._disk)).client):
+        if self._kept and self.result.client and (old := Reading(inputs, Files(self.disk)).client):
             self.result.problems += misdirected(self._kept, old, self.result.client)
 
     @property
@@ -70,18 +70,18 @@ class Edit:
 
     def save(self) -> None:
         """Write the files, valid or not. Blocks. Raises `ConfigurationError`."""
-        if self._disk.again() != self._disk:
+        if self.disk.again() != self.disk:
             raise ConfigurationConflictError("another program changed the config file meanwhile; try again")
         for path, data in self._pending.items():
             with _disk_errors(path):
                 self._write(path, data)
 
     def _write(self, path: Path, data: bytes) -> None:
-        is_layer = path in self._old
+        is_layer = path in self.old
         if is_layer:
             self._written.append(path)
-            if not self._disk[path].error:
-                write_private(_backup(path), self._disk[path].data, owner_of=path)
+            if not self.disk[path].error:
+                write_private(_backup(path), self.disk[path].data, owner_of=path)
         write_private(path.resolve(), data, owner_of=path if is_layer else self._inputs.paths[0])
         self._files[path] = Content(data, inode=path.stat().st_ino)
 
@@ -97,7 +97,7 @@ class Edit:
             # What an editor has saved over our version meanwhile is not ours to take back.
             if Content.of(path) != Content(self._pending[path]):
                 _backup(path).unlink(missing_ok=True)
-            elif self._disk[path].error:
+            elif self.disk[path].error:
                 path.resolve().unlink()
             else:
                 os.replace(_backup(path), path.resolve())
@@ -141,7 +141,7 @@ class Edit:
         form = form_at(path)
         if form in (Form.SECRET, Form.LOCATION) and is_placeholder(value):
             self._kept[path] = value
-            held = (get(layer.tree, path) for layer in reversed(self._old.values()))
+            held = (get(layer.tree, path) for layer in reversed(self.old.values()))
             return next((each for each in held if each is not None), None)
         if form is Form.SECRET and value in ("", MASK):
             raise ValueError("should be the secret itself, not its mask and not empty")
@@ -163,16 +163,16 @@ class Edit:
     def _sealed(self, file: Path, text: str) -> dict[str, str]:
         vault = self._vault(file)
         # Encrypting again would give another token, and so a change where there is none.
-        for _, held in leaves(self._old[file].tree):
+        for _, held in leaves(self.old[file].tree):
             with suppress(ValueError):
                 if reference_in(held) and "encrypted" in held and vault.open(held) == text:
                     return dict(held)
         return vault.seal(text)
 
     def _new_keys(self) -> dict[Path, bytes]:
-        others = {path: content for path, content in self._files.items() if path not in self._old}
+        others = {path: content for path, content in self._files.items() if path not in self.old}
         made = {p: c.data for p, c in others.items() if not c.error and not os.path.lexists(p)}
-        self._disk.update({path: Content.of(path) for path in made})
+        self.disk.update({path: Content.of(path) for path in made})
         return made
 
     def _new_texts(self, *, every: bool) -> Iterator[tuple[Path, bytes]]:
@@ -180,7 +180,7 @@ class Edit:
 
         for path, tree in self._trees.items():
             data = self._files[path].data
-            if every or any(differences(self._old[path].tree, tree)):
+            if every or any(differences(self.old[path].tree, tree)):
                 try:
                     data = rewrite(data.decode(), {"schema_version": tree["schema_version"]} | tree).encode()
                 except Exception:
@@ -188,7 +188,7 @@ class Edit:
                     data = b""
                 if not data:
                     raise refusal((), "cannot be rewritten with these values; use an editor", str(path))
-            if data != self._disk[path].data:
+            if data != self.disk[path].data:
                 yield path, data
 
     def _overridden(self) -> Iterator[Problem]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from rpki_supervisor.config.build import SourceCheck
-from rpki_supervisor.config.disk import Content, Files
+from rpki_supervisor.config.disk import Files
 from rpki_supervisor.config.document import ConfigDocument
-from rpki_supervisor.config.edit import editing
+from rpki_supervisor.config.edit import Edit, editing
+from rpki_supervisor.config.half_written import Baseline
 from rpki_supervisor.config.reading import Inputs, Reading
 from rpki_supervisor.config.schema import ClientConfig, Source
-from rpki_supervisor.config.tree import Changes, Tree, get, is_source, leaves, parse_path
+from rpki_supervisor.config.tree import Changes, parse_path
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
 from rpki_supervisor.model.revision import ConfigRevision
 
@@ -30,8 +31,8 @@ class RunningConfig(Protocol):
     def revision(self) -> ConfigRevision: ...
 
 
-Stage = Callable[[ConfigDocument, float | None], Callable[[], Any]]
-"""Checks a version and a handover, or raises. Returns the function that commits it."""
+Stage = Callable[[ConfigDocument, float | None, bool], Callable[[], Any]]
+"""Checks a version, a handover and whether files will be written, or raises. Returns what commits it."""
 
 
 class Target(Protocol):
@@ -114,8 +115,12 @@ class LiveConfig:
             allow_degraded=allow_degraded,
             check=check,
         )
-        self._reading = Reading(inputs)
+        self._baseline = Baseline(Reading(inputs))
         self._current = self._accepted(self._reading, ())
+
+    @property
+    def _reading(self) -> Reading:
+        return self._baseline.reading
 
     @property
     def current(self) -> ConfigDocument:
@@ -182,7 +187,7 @@ class LiveConfig:
             self._tell(seen != known or self._unapplied)
             if seen == known and not self._unapplied:
                 return False
-            if seen != suspect and any(_is_cut_short(known[path], seen[path]) for path in known):
+            if seen != suspect and self._baseline.is_cut_short(seen):
                 self._suspect = seen
                 return False
             self._suspect = suspect
@@ -215,8 +220,9 @@ class LiveConfig:
                     f"the config is at revision {revision}, not {expected_revision}"
                 )
             with editing(self._inputs(), changes) as edit:
+                edit.result.problems += self._half_written(edit)
                 document = self._accepted(edit.result, ())
-                publish = stage(document, handover) if stage else lambda: None
+                publish = stage(document, handover, bool(edit.files)) if stage else lambda: None
                 on_save()
                 edit.save()
                 try:
@@ -229,6 +235,12 @@ class LiveConfig:
                 edit.keep()
                 self._adopt(edit.result, document)
             return document
+
+    def _half_written(self, edit: Edit) -> list[Problem]:
+        """A patch may remove the last source or repair a file, but not pass one that was cut off."""
+        baseline = self._baseline
+        still_lost = set(baseline.lost_sources(edit.old)) & set(baseline.lost_sources(edit.result.layers))
+        return [*baseline.unfinished(edit.old, edit.disk), *still_lost]
 
     def _revision(self) -> ConfigRevision | None:
         return None if self._target is None else self._target.running().revision
@@ -249,7 +261,8 @@ class LiveConfig:
 
     def _read(self, inputs: Inputs, files: Files) -> Reading:
         reading = Reading(inputs, files)
-        reading.problems += _lost_sources(self._reading, reading)
+        reading.problems += self._baseline.unfinished(reading.layers, reading.files)
+        reading.problems += self._baseline.lost_sources(reading.layers)
         return reading
 
     def _load(
@@ -281,31 +294,6 @@ class LiveConfig:
         return document
 
     def _adopt(self, reading: Reading, document: ConfigDocument) -> None:
-        self._reading, self._current, self._unapplied = reading, document, False
+        self._baseline, self._current, self._unapplied = Baseline(reading), document, False
         if self._target is not None:
             self._target.caught_up(loaded=True)
-
-
-def _is_cut_short(before: Content, now: Content) -> bool:
-    return (
-        before.inode == now.inode
-        and 0 < len(now.data) < len(before.data)
-        and before.data.startswith(now.data)
-    )
-
-
-def _defines_sources(tree: Tree) -> bool:
-    return any(is_source(path[:-1]) and path[-1] == "kind" for path, _ in leaves(tree))
-
-
-def _lost_sources(old: Reading, new: Reading) -> Iterator[Problem]:
-    """A file that had sources and no longer speaks of any has most likely been cut off."""
-    for path, layer in new.layers.items():
-        groups = layer.tree.get("groups")
-        names = groups if isinstance(groups, dict) else ()
-        says_so = groups == {} or any(get(groups, (name, "sources")) is not None for name in names)
-        if not says_so and _defines_sources(old.layers[path].tree):
-            message = (
-                "has lost all its sources; if that is meant, write groups = {}, or sources = {} in a group"
-            )
-            yield Problem((), message, str(path))

@@ -125,6 +125,8 @@ class Reading:
         builder = _LayerBuilder(self)
         tree = dict(self.merged.tree)
         self.service = builder.service(tree.pop("service", {}))
+        for path in self.service.rtr.files.values() if self.service and self.service.rtr else ():
+            self.files.read(path)  # so that a renewed certificate shows as a change
         self.client = builder.client(tree)
         self.problems += map(self._placed, builder.problems)
         self.disabled = [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum, StrEnum, auto
 from functools import cache, cached_property
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast, data
 
 import numpy as np
 
-from rpki_supervisor.config.secret import redact_url
+from rpki_supervisor.config.secret import is_url, redact_url
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.text import printable
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 KeyPath = tuple[str, ...]
 T = TypeVar("T")
+S = TypeVar("S", bound="Section")
 
 
 class Effect(StrEnum):
@@ -213,6 +215,18 @@ def stated(part: Section) -> Iterator[tuple[Setting, Any]]:
         value = getattr(part, declared.name)
         if value is not None if declared.form is Form.INJECTED else value != declared.default:
             yield declared, value
+
+
+def anchored(part: S, folder: str) -> S:
+    """`part`, with its relative file names and those of its own sections taken to be in `folder`."""
+    moved: dict[str, Any] = {}
+    for declared, value in stated(part):
+        if declared.form is Form.SECTION:
+            if (inner := anchored(value, folder)) is not value:
+                moved[declared.name] = inner
+        elif declared.form in (Form.FILE, Form.LOCATION) and not (is_url(value) or os.path.isabs(value)):
+            moved[declared.name] = os.path.join(folder, value)
+    return dataclasses.replace(cast(Any, part), **moved) if moved else part
 
 
 def _shown(declared: Setting, value: Any) -> str:

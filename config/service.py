@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from rpki_supervisor.config import values as v
@@ -91,13 +92,18 @@ class RtrService(Section):
     max_version: v.Version = setting(Effect.SERVICE, "The highest RTR version to speak.", default=2)
     max_connections: v.Count = setting(Effect.SERVICE, "Routers at once.", default=1024)
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """Those that TLS needs, by setting."""
+        named = {name: getattr(self, name) for name in ("cert_file", "key_file", "client_ca_file")}
+        return {name: Path(file) for name, file in named.items() if file is not None}
+
     def _problems(self) -> Iterator[Problem]:
         yield from _listening(*self.listen, *self.tls_listen)
         if self.tls_listen and self.cert_file is None:
             yield Problem(("cert_file",), "is required with tls_listen")
-        for name in ("cert_file", "key_file", "client_ca_file"):
-            if getattr(self, name) is not None and not self.tls_listen:
-                yield Problem((name,), "has no effect without tls_listen")
+        for name in () if self.tls_listen else self.files:
+            yield Problem((name,), "has no effect without tls_listen")
         if self.allow == ():
             yield Problem(("allow",), "would admit no router; remove it to admit all")
 

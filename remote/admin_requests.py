@@ -126,10 +126,8 @@ class Requests:
         return [to_tree(world.config), str(world.revision)]
 
     def _get_status(self, _: Arguments) -> object:
-        runtime = self._runtime()
-        if runtime.files is not None:
-            runtime.files.live.changed()  # so that an edit that nothing watches shows as pending
-        return runtime.status().to_dict()
+        self._runtime().look_at_files()
+        return self._runtime().status().to_dict()
 
     def _snapshot(self, given: Arguments) -> bytes:
         runtime = self._runtime()
@@ -175,4 +173,5 @@ def summary(receipt: ConfigReceipt) -> str:
             paths = ", ".join(format_path(change.path) for change in changes[:_PATHS_LOGGED])
             more = f" and {len(changes) - _PATHS_LOGGED} more" if len(changes) > _PATHS_LOGGED else ""
             parts.append(f"{label}: {printable(paths, 4000)}{more}")
-    return "; ".join(parts if len(parts) > 1 else [*parts, "nothing changed"])
+    otherwise = "only the files changed" if receipt.changed else "nothing changed"
+    return "; ".join(parts if len(parts) > 1 else [*parts, otherwise])

@@ -5,6 +5,7 @@ its own, which hands the reply back through `_later`.
 """
 
 import logging
+import os
 import socket
 import time
 from collections import deque
@@ -17,6 +18,7 @@ import zmq
 
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.workers import Workers
+from rpki_supervisor.config.section import anchored
 from rpki_supervisor.config.service import AdminService
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
 from rpki_supervisor.remote.admin_doors import ZAP_ENDPOINT, Door, Gate
@@ -58,7 +60,8 @@ class AdminServer:
 
     @classmethod
     def embedded(cls, runtime: Runtime, service: AdminService) -> Self:
-        server = cls(lambda: runtime, service)
+        # The list of keys is read at each request, wherever the host has gone by then.
+        server = cls(lambda: runtime, anchored(service, os.getcwd()) if service.key_file else service)
         runtime.context.ledger.set_limit(service.record_limit)
         server._on_close = partial(runtime.disown, server.close)
         runtime.own(server.close)

@@ -132,6 +132,12 @@ class RtrListener:
             self.edition = self.edition.successor(records, deadline, keep=self.options.history)
         self._wake()
 
+    def renew_tls(self, context: "SSLContext") -> None:
+        """Use `context` for later connections to the endpoints that speak TLS."""
+        for server, endpoint in self._servers.items():
+            if endpoint.tls is not None:
+                self._servers[server] = endpoint._replace(tls=context)
+
     def routers(self) -> tuple[RouterInfo, ...]:
         """The routers connected now, oldest first."""
         listed = (link.info() for link in self._links.copy())

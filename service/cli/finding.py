@@ -1,10 +1,12 @@
 """Finding the running daemon from a command's options."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rpki_supervisor.config.disk import Content, Files
 from rpki_supervisor.config.reading import Inputs, Reading
 from rpki_supervisor.config.service import AdminService, ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 NO_CHANNEL = "the config has no [service.admin], so its daemon cannot be asked"
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_ADMIN_TABLE = re.compile(rb"^[ \t]*\[service\.admin\].*?(?=^[ \t]*\[|\Z)", re.MULTILINE | re.DOTALL)
 
 
 def has_config(configs: Sequence[Path] | None) -> bool:
@@ -27,9 +30,21 @@ def service_of(configs: Sequence[Path] | None) -> ServiceConfig:
     for part in reading.disabled:
         if part.path == ("service", "admin"):
             raise ConfigurationError.of(part.problems)
-    if reading.service is None:
+    service = reading.service or _admin_alone(reading)
+    if service is None:
         raise ConfigurationError.of(reading.problems)
-    return reading.service
+    return service
+
+
+def _admin_alone(broken: Reading) -> ServiceConfig | None:
+    """A daemon runs on through a broken edit, so its address is taken from that one table."""
+    files = Files()
+    for path in broken.inputs.paths:
+        if broken.readable or path not in broken.layers:
+            table = _ADMIN_TABLE.search(broken.files[path].data)
+            files[path] = Content(b"groups = {}\n" + (table[0] if table else b""))
+    service = Reading(broken.inputs, files).service
+    return service if service and service.admin else None
 
 
 def client_for(daemon: AdminService | str, key: Path | None) -> "AdminClient":

@@ -1,6 +1,5 @@
 """A supervisor with its listeners, following its config files."""
 
-import logging
 import threading
 from dataclasses import replace
 from typing import Self
@@ -8,15 +7,15 @@ from typing import Self
 from rpki_supervisor import Supervisor
 from rpki_supervisor.actors.attachment import Attachment
 from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
-from rpki_supervisor.config.diff import diff_config
+from rpki_supervisor.actors.preparation import check_revision
+from rpki_supervisor.config.diff import Change, Effect, diff_config
 from rpki_supervisor.config.document import ConfigDocument
 from rpki_supervisor.config.live import LiveConfig, Target
 from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.config.section import CONSEQUENCES
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.service.daemon.parts import Parts
-
-log = logging.getLogger(__name__)
 
 
 class Daemon:
@@ -83,6 +82,13 @@ class _Rebuilding(Attachment):
     def require_rebuildable(self, document: ConfigDocument) -> None:
         """Everything is."""
 
+    def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
+        changes = {change.path: change for change in super().needing_reload(document)}
+        for name in self._parts.renewed() if document.service.rtr else ():
+            path = "service", "rtr", name
+            changes.setdefault(path, Change(path, Effect.SERVICE, CONSEQUENCES[Effect.SERVICE]))
+        return tuple(changes.values())
+
     def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:
         receipt = super().plan(document, handover)
         rebuilt, running = self.needing_reload(document), self.running().config
@@ -95,7 +101,8 @@ class _Rebuilding(Attachment):
         self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
     ) -> ConfigReceipt:
         with self.runtime.reserve() as commit:
-            change = ApplyConfig(document.client, self.running().revision, handover=handover)
+            change = ApplyConfig(document.client, revision, handover=handover)
+            check_revision(revision, self.running().revision)
             rebuilt = self.needing_reload(document)
             restarts = any(item.path[0] != "service" for item in rebuilt)
             # No listener is touched for a config that would then be refused.

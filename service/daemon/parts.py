@@ -1,8 +1,9 @@
 """The daemon's supervisor and listeners, and replacing them so that a failure leaves the old ones."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_SECONDS = 45.0
 """The longest that an old supervisor goes on answering while its successor loads. An admin waits 60 s."""
+_DRAIN_SECONDS = 0.2
+"""For requests that picked the old supervisor just before the switch."""
 
 
 class _Listener(NamedTuple):
@@ -57,6 +60,11 @@ class Parts:
             for name, (_, server) in self._listeners.items()
         }
         return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})
+
+    def renewed(self) -> list[str]:
+        """The settings of the RTR server whose files have changed since it read them."""
+        rtr = self._listeners.get("rtr")
+        return [] if rtr is None else list(rtr.server.renewed())
 
     @contextmanager
     def listening_by(self, service: ServiceConfig, *, allow_degraded: bool = False) -> Iterator[None]:
@@ -106,7 +114,10 @@ class Parts:
         before = self._listeners[name].service if name in self._listeners else None
         try:
             self._set(name, service)
-            yield
+            with (
+                self._listeners[name].server.renewing() if isinstance(service, RtrService) else nullcontext()
+            ):
+                yield
         except BaseException:
             self._restore(name, before)
             raise
@@ -154,41 +165,34 @@ class Parts:
 
     def rebuild(self, config: ClientConfig) -> None:
         """Go on with a new supervisor, under the same listeners. If it raises, the old config runs."""
-        old, running = self.supervisor, self.supervisor.get_config().config
-        if not _share_store(running, config):
+        running = self.supervisor.get_config().config
+        if shared := _share_store(running, config):
+            problem = self.supervisor.get_status().store_error
+            if problem and config.persistence and config.persistence.mode == "required":
+                raise PersistenceError(problem)
+            # A store has one writer. The successor starts from what the old one leaves in it.
+            _flush(self.supervisor)
+            self.runtime.release_store()
+        try:
             new = Supervisor.start(config)
-            if old.get_status().ready:
-                with suppress(TimeoutError):
-                    new.wait_ready(min(config.startup_timeout, _WARM_UP_SECONDS))
-            with self._routers_kept():
-                self._adopt(new)
-            _close(old)
-            return
-        if (
-            (problem := old.get_status().store_error)
-            and config.persistence
-            and config.persistence.mode == "required"
-        ):
-            raise PersistenceError(problem)
-        # A store has one writer. The successor starts from what the old one leaves in it.
-        with self._routers_kept():
-            _close(old)
-            try:
-                self._adopt(Supervisor.start(config))
-            except RpkiError:
-                self._adopt(Supervisor.start(running))
-                raise
+        except RpkiError:
+            if shared:
+                self._switch_to(Supervisor.start(running))
+            raise
+        self._switch_to(new)
 
-    @contextmanager
-    def _routers_kept(self) -> Iterator[None]:
-        rtr = self._listeners.get("rtr")
+    def _switch_to(self, new: Supervisor) -> None:
+        old, rtr = self.supervisor, self._listeners.get("rtr")
+        if old.get_status().ready:
+            with suppress(TimeoutError):
+                new.wait_ready(min(new.get_config().config.startup_timeout, _WARM_UP_SECONDS))
         if rtr is not None:
             rtr.server.leave()
-        try:
-            yield
-        finally:
-            if rtr is not None:
-                rtr.server.join(self.runtime)
+        self._adopt(new)
+        if rtr is not None:
+            rtr.server.join(self.runtime)
+        time.sleep(_DRAIN_SECONDS)
+        _close(old)
 
     def _adopt(self, supervisor: Supervisor) -> None:
         runtime = supervisor._runtime
@@ -208,15 +212,18 @@ class Parts:
         _close(self.supervisor)
 
 
-def _close(supervisor: Supervisor) -> None:
-    """Closing alone waits only `cleanup_timeout`, which a large write on a slow disk outlasts."""
+def _flush(supervisor: Supervisor) -> None:
     try:
         if supervisor._board.closed is None:
             supervisor.flush()
     except PersistenceError as error:
         log.warning("%s", error)
-    finally:
-        supervisor.close()
+
+
+def _close(supervisor: Supervisor) -> None:
+    """Closing alone waits only `cleanup_timeout`, which a large write on a slow disk outlasts."""
+    with supervisor:
+        _flush(supervisor)
 
 
 def _addresses(service: HttpService | RtrService) -> list[tuple[str, int]]:

@@ -22,7 +22,10 @@ router = new_router("state")
 @router.get("/api/v1/status", **documented(Status))
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
-    found = backend_of(request).face().get_status()
+    backend = backend_of(request)
+    if backend.runtime.files is not None:
+        await backend.side_threads.run(backend.runtime.look_at_files)
+    found = backend.face().get_status()
     return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rpki_supervisor import (
+    ConfigurationConflictError,
     ConfigurationError,
     LiveConfig,
     PatchConfig,
@@ -133,7 +134,7 @@ def test_the_ledger_keeps_the_latest_record_of_each_path_up_to_its_limit(sup, tm
 
 def test_a_saved_listener_stays_queued_through_unrelated_edits(sup):
     receipt = patch(sup, {"service.rtr.listen": ["127.0.0.1:0"]})
-    assert not receipt.changed and [change.path for change in receipt.queued] == [("service", "rtr")]
+    assert not receipt.changes and [change.path for change in receipt.queued] == [("service", "rtr")]
     (queued,) = sup.get_status().ledger.records
     patch(sup, {"startup_timeout": 31})
     status = sup.get_status()
@@ -183,3 +184,25 @@ def test_status_names_what_a_degraded_start_left_off(file):
         live.attach(sup)
         (off,) = sup.get_status().left_off
     assert off.path == SOURCE and "ca_fiel" in off.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "first", "second"),
+    [("service.rtr.listen", ["127.0.0.1:1"], ["127.0.0.1:2"]), ("cleanup_timeout", 1, 2)],
+    ids=["queued", "overridden"],
+)
+def test_a_patch_that_changes_only_the_files_uses_up_its_revision(file, cache, path, first, second):
+    live = LiveConfig(file, env={}, assignments=["cleanup_timeout=9"])
+    with Supervisor.start(live.current.client) as sup:
+        live.attach(sup)
+        sup.wait_ready()
+        revision = sup.get_config().revision
+        receipt = sup.ask(PatchConfig({path: first}, revision))
+        text = file.read_text()
+        with pytest.raises(ConfigurationConflictError):
+            sup.ask(PatchConfig({path: second}, revision))
+        assert (
+            receipt.changed and receipt.config_revision == revision.next() == sup.snapshot().config_revision
+        )
+        assert not patch(sup, {path: first}).changed
+        assert file.read_text() == text and cache.connections == 1

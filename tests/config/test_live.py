@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import queue
+import sys
 import time
 
 import pytest
@@ -255,3 +256,42 @@ def test_a_patch_is_saved_and_applied_or_neither(running):
         live.patch({"clock_tolerance": 1})
     assert caught.value.code == "restart_required"
     assert file.read_text() == text and os.listdir(file.parent) == [file.name]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who has a file open")
+def test_a_writer_that_stalls_where_the_file_is_valid_removes_nothing(file, watcher, errors):
+    head, mark, tail = file.read_text().replace("3323", "3324").partition("# Rack 2")
+    live, before = watcher.live, watcher.live.current
+    with file.open("w") as writer:
+        print(head, end="", file=writer, flush=True)
+        assert not any(watcher.poll() for _ in range(3)) and "still being written" in str(errors[0])
+        for attempt in live.reload, live.preview, lambda: live.patch({"startup_timeout": 1}):
+            with pytest.raises(ConfigurationError, match="still being written"):
+                attempt()
+        assert live.current is before
+        writer.write(mark + tail)
+    assert watcher.poll() and port(live) == 3324 and len(live.current.client.sources) == 3
+
+
+def test_a_file_that_was_open_for_writing_all_along_may_lose_a_source(file):
+    with file.open("a"):
+        live = LiveConfig(file)
+        file.write_text(file.read_text().partition("# The last resort")[0])
+        assert len(live.reload().client.sources) == 2
+
+
+def test_a_patch_does_not_make_a_cut_off_file_take_effect(file):
+    live = LiveConfig(file)
+    file.write_text(half := file.read_text().partition("# Rack 1")[0])
+    with pytest.raises(ConfigurationError, match="lost all its sources"):
+        live.patch({"startup_timeout": 1})
+    assert file.read_text() == half
+    repair = {"groups.main.sources.d": {"kind": "rtr", "host": "127.0.0.1"}}
+    assert list(live.patch(repair).client.sources) == ["d"]
+    assert not live.patch({"groups.main.sources.d": None}).client.sources
+
+
+def test_an_edit_that_names_an_idle_pipe_is_refused_and_holds_nothing_up(file, watcher, errors):
+    os.mkfifo(file.with_name("pw"))
+    edit(file, "# max_version = 1", 'ssh = { known_hosts = "hosts", password = { file = "pw" } }')
+    assert not watcher.poll() and "ssh.password: should not be empty" in str(errors[0])

@@ -1,10 +1,15 @@
 import os
 import signal
+import socket
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
-from rpki_supervisor import ClientConfig, Supervisor
+from rpki_supervisor import AdminClient, ApplyConfig, ClientConfig, RtrSource, Supervisor
 from rpki_supervisor.testing import RtrCache
 from tests.support.cli import COMMAND, run
 from tests.support.daemons import ADMIN, Served, config_text, edit, free_port, records, status_when
@@ -167,3 +172,68 @@ def test_a_bad_security_setting_stops_the_start_unless_degraded_is_allowed(tmp_p
 def test_a_wrong_command_line_says_what_is_missing(words, text):
     result = run(*words.split())
     assert result.status == 2 and text in result.err
+
+
+WITH_A_GATE = """
+import os, runpy, socket
+from rpki_supervisor.transports import check
+
+def checks(source, real=check._checks):
+    if source.id == "slow" and os.path.exists("gate"):
+        with socket.socket(socket.AF_UNIX) as gate:
+            gate.connect("gate")
+            gate.recv(1)
+    return real(source)
+
+check._checks = checks
+runpy.run_module("rpki_supervisor", run_name="__main__")
+"""
+
+
+@contextmanager
+def checking_slowly(folder, cause):
+    """The daemon's check of the source "slow", which `cause` leads to, lasts as long as the block."""
+    with socket.create_server(str(folder / "gate"), family=socket.AF_UNIX) as gate:
+        gate.settimeout(30)
+        cause()
+        with gate.accept()[0]:
+            (folder / "gate").unlink()
+            yield
+
+
+def test_an_edit_that_meets_a_busy_or_conflicting_commit_is_applied_at_a_later_poll(tmp_path, file, cache):
+    def applied(seconds):
+        status_when(admin, lambda status: not status.differs_from_files)
+        assert admin.get_config().config.startup_timeout == seconds
+
+    words, command = ["-c", file, "--watch", "--interval", "0.02"], [sys.executable, "-c", WITH_A_GATE]
+    with (
+        ThreadPoolExecutor(1) as pool,
+        Served(tmp_path, *words, command=command) as served,
+        AdminClient(served.admin.address) as other,
+    ):
+        admin, revision = served.admin, served.admin.get_config().revision
+        change = ApplyConfig(ClientConfig.of(RtrSource("slow", "127.0.0.1", cache.port)), revision)
+        with checking_slowly(tmp_path, lambda: pool.submit(other.ask, change)):
+            edit(file, "= 30", "= 31")
+            status_when(admin, lambda s: records(s).get("startup_timeout") == ("rejected", "resource_limit"))
+        applied(31)
+        assert admin.get_config().revision == revision.next().next()
+
+        config, revision = admin.get_config()
+        with checking_slowly(tmp_path, lambda: edit(file, "sources.a", "sources.slow")):
+            admin.apply_config(replace(config, startup_timeout=5), expected_revision=revision)
+        applied(31)
+        assert f"not the expected {revision}" in served.log and "slow" in admin.get_status().sources
+
+
+def test_commands_find_the_daemon_while_its_file_is_broken(tmp_path, file):
+    text = file.read_text()
+    with Served(tmp_path, "-c", file):
+        for broken in "oops = [\n" + text, text + "[service.htpp]\nlisten = []\n", text + "[persistence\n":
+            file.write_text(broken)
+            assert run("validate", A.prefix, A.asn, "-c", file, "--json").json["verdict"] == "valid"
+            assert "not in effect" in run("status", "-c", file).out
+            refused = run("reload", "-c", file)
+            assert refused.status == 1 and str(file) in refused.err
+    assert "not valid TOML" in run("status", "-c", file).err

@@ -1,10 +1,12 @@
 import json
 import socket
+import ssl
 import threading
 from contextlib import ExitStack
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import trustme
 
 from rpki_supervisor import (
     AdminClient,
@@ -20,6 +22,7 @@ from rpki_supervisor import (
     ResyncRequired,
     Supervisor,
     TransportError,
+    Watcher,
     pair,
 )
 from rpki_supervisor.service.daemon.daemon import Daemon
@@ -273,3 +276,58 @@ def test_a_listener_with_a_bad_security_setting_stops_the_start_or_is_left_off(s
     edit(file, bad, table("rtr", port))
     admin.reload()
     assert admin.get_status().left_off == () and verdict(router(port), A) == "valid"
+
+
+def test_requests_are_answered_while_the_store_changes_hands(start, file, monkeypatch):
+    web, real, answers = free_port(), Supervisor.start, []
+    _, admin = start(table("http", web), '[persistence]\npath = "state.db"\nmode = "required"\n')
+
+    def asking_first(config):
+        with AdminClient(admin.address) as other:
+            answers.extend([verdict(other.snapshot(), A), http_status(web)["ready"]])
+        return real(config)
+
+    monkeypatch.setattr(Supervisor, "start", asking_first)
+    edit(file, "= 30", "= 30\nclock_tolerance = 1")
+    assert admin.reload().changed and answers == ["valid", True]
+
+
+def test_http_status_notices_an_edit_that_nothing_watches(start, file):
+    web = free_port()
+    daemon, _ = start(table("http", web))
+    edit(file, "= 30", "= 31")
+    assert http_status(web)["pending_reload"] and daemon.supervisor.get_config().config.startup_timeout == 30
+    edit(file, "= 31", "= 30")
+    assert not http_status(web)["pending_reload"]
+
+
+def test_a_certificate_renewed_in_place_serves_later_routers(start, router, file):
+    def renew():
+        ca = trustme.CA()
+        ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        return ca
+
+    def greet(ca):
+        ca.configure_trust(context := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        with socket.create_connection(("127.0.0.1", secure), 20) as plain:
+            context.wrap_socket(plain, server_hostname="127.0.0.1").close()
+
+    pem, port, secure = file.parent / "cert.pem", free_port(), free_port()
+    renew()
+    daemon, admin = start(table("rtr", port) + f'tls_listen = ["127.0.0.1:{secure}"]\ncert_file = "cert.pem"')
+    router(port)
+    (before,) = admin.get_status().routers
+    ca = renew()
+    receipt = admin.reload()
+    greet(ca)
+    assert [change.path for change in receipt.changes] == [("service", "rtr", "cert_file")]
+    assert not admin.get_status().pending_reload and not admin.reload().changed
+
+    pem.write_text("half of it")
+    with pytest.raises(ConfigurationError, match="cert_file"):
+        admin.reload()
+    greet(ca)
+    ca = renew()
+    assert Watcher(daemon.live, settle=0).poll()
+    greet(ca)
+    assert before.port in [each.port for each in admin.get_status().routers]
