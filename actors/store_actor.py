@@ -56,7 +56,6 @@ class StoreActor(Actor[None]):
         self._notices: tuple[Notice, ...] = ()
         self._flushes: deque[Future[ConfigRevision]] = deque()
         self._hurry = threading.Event()
-        self._released = threading.Event()
         self._closed = threading.Event()
         self._queued = False
         self._not_before = 0.0
@@ -107,7 +106,7 @@ class StoreActor(Actor[None]):
         self.publisher_ended = threading.Event()
         self.publisher_ended.set()
         self.dismiss()
-        self._released.wait(self._settings.flush_timeout)
+        self._closed.wait(self._settings.flush_timeout)
 
     def dismiss(self) -> None:
         super().dismiss()
@@ -146,7 +145,6 @@ class StoreActor(Actor[None]):
         finally:
             self._close()
             self._closed.set()
-            self._released.set()
 
     def _board_changed(self) -> None:
         before, after = self._seen, self._context.board.last
