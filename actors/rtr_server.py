@@ -85,7 +85,7 @@ class RtrServer:
     def renewing(self) -> Iterator[None]:
         """Load changed certificates, or raise `ConfigurationError`. Routers get them after the block."""
         files = _tls_files(self.service)
-        context = None if files == self._tls_files else _server_context(self.service)
+        context = None if files == self._tls_files else server_context(self.service)
         yield
         if context is not None:
             self._listener.renew_tls(context)
@@ -142,14 +142,14 @@ def _tls_files(service: RtrService) -> dict[str, Content]:
 
 
 def _endpoints(service: RtrService) -> list[Endpoint]:
-    tls = _server_context(service) if service.tls_listen else None
+    tls = server_context(service) if service.tls_listen else None
     return [
         *(Endpoint(*split_address(address)) for address in service.listen),
         *(Endpoint(*split_address(address), tls) for address in service.tls_listen),
     ]
 
 
-def _server_context(service: RtrService) -> "SSLContext":
+def server_context(service: RtrService) -> "SSLContext":
     import ssl
 
     assert service.cert_file is not None

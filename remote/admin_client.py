@@ -92,7 +92,7 @@ class AdminClient:
         return self._receipt("reload", None, handover=handover)
 
     def plan_reload(self, *, handover: float | None = None) -> ConfigReceipt:
-        """What `reload` would change, or the error that it would raise. No new address is tried."""
+        """What `reload` would change, or the error that it would raise. No store is opened."""
         return self._receipt("plan_reload", None, handover=handover)
 
     def get_config(self) -> CurrentConfig:

@@ -92,6 +92,8 @@ class _Rebuilding(Attachment):
     def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:
         receipt = super().plan(document, handover)
         rebuilt, running = self.needing_reload(document), self.running().config
+        if rebuilt:
+            self._parts.check(document.service)
         if diff_config(running, document.client).restart_required:
             staying = tuple(sorted(running.sources.keys() & document.client.sources.keys()))
             receipt = replace(receipt, restarted_source_ids=staying)
@@ -107,10 +109,10 @@ class _Rebuilding(Attachment):
             restarts = any(item.path[0] != "service" for item in rebuilt)
             # No listener is touched for a config that would then be refused.
             planned = self.plan(document, handover) if rebuilt else None
-            with self._parts.listening_by(document.service):
-                if planned is not None and restarts:
-                    self._parts.rebuild(document.client)
-                else:
+            if restarts:
+                self._parts.rebuild(document.client, document.service)
+            else:
+                with self._parts.listening_by(document.service):
                     receipt = commit(change)
             self.service = document.service
             if planned is None:

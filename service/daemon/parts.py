@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.actors.rtr_server import RtrServer
+from rpki_supervisor.actors.rtr_server import RtrServer, server_context
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig, split_address
@@ -65,6 +65,22 @@ class Parts:
         """The settings of the RTR server whose files have changed since it read them."""
         rtr = self._listeners.get("rtr")
         return [] if rtr is None else list(rtr.server.renewed())
+
+    def check(self, service: ServiceConfig) -> None:
+        """Raise what starting the listeners would, without touching those that run.
+
+        A watcher tries a refused edit at every poll, and each undone restart would cost connections.
+        """
+        held = {port for _, server in self._listeners.values() for _, port in server.addresses}
+        with ExitStack() as probes:
+            for name, wanted in ("http", service.http), ("rtr", service.rtr):
+                if wanted is None or name in self._off:
+                    continue
+                if isinstance(wanted, RtrService) and wanted.tls_listen:
+                    server_context(wanted)
+                for host, port in _addresses(wanted):
+                    if port not in held:
+                        probes.enter_context(listen_on(host, port))
 
     @contextmanager
     def listening_by(self, service: ServiceConfig, *, allow_degraded: bool = False) -> Iterator[None]:
@@ -131,14 +147,10 @@ class Parts:
         elif old.service == service or (isinstance(service, RtrService) and old.server.retune(service)):
             self._listeners[name] = _Listener(service, old.server)
         else:
-            held = {port for _, port in old.server.addresses}
             try:
                 new = self._start(service)
             except TransportError:
-                # The old one has to make way, which it does only if nothing else is in the way.
-                for host, port in _addresses(service):
-                    if port not in held:
-                        listen_on(host, port).close()
+                # The old one has to make way. `check` has found that nothing else is in the way.
                 self._stop(name)
                 new = self._start(service)
             self._stop(name)
@@ -163,22 +175,28 @@ class Parts:
         if name in self._listeners:
             self._listeners.pop(name).server.close()
 
-    def rebuild(self, config: ClientConfig) -> None:
-        """Go on with a new supervisor, under the same listeners. If it raises, the old config runs."""
+    def rebuild(self, config: ClientConfig, service: ServiceConfig) -> None:
+        """Go on with a new supervisor, and with these listeners. If it raises, the old config runs."""
         running = self.supervisor.get_config().config
-        if shared := _share_store(running, config):
-            problem = self.supervisor.get_status().store_error
-            if problem and config.persistence and config.persistence.mode == "required":
-                raise PersistenceError(problem)
+        if not _share_store(running, config):
+            with ExitStack() as undo:
+                new = undo.enter_context(Supervisor.start(config))
+                with self.listening_by(service):
+                    undo.pop_all()
+            self._switch_to(new)
+            return
+        problem = self.supervisor.get_status().store_error
+        if problem and config.persistence and config.persistence.mode == "required":
+            raise PersistenceError(problem)
+        with self.listening_by(service):
             # A store has one writer. The successor starts from what the old one leaves in it.
             _flush(self.supervisor)
             self.runtime.release_store()
-        try:
-            new = Supervisor.start(config)
-        except RpkiError:
-            if shared:
+            try:
+                new = Supervisor.start(config)
+            except RpkiError:
                 self._switch_to(Supervisor.start(running))
-            raise
+                raise
         self._switch_to(new)
 
     def _switch_to(self, new: Supervisor) -> None:

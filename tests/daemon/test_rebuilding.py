@@ -2,7 +2,8 @@ import json
 import socket
 import ssl
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -26,6 +27,7 @@ from rpki_supervisor import (
     pair,
 )
 from rpki_supervisor.service.daemon.daemon import Daemon
+from rpki_supervisor.service.daemon.parts import Parts
 from rpki_supervisor.service.daemon.process import serve
 from rpki_supervisor.testing import wait_for_status
 from tests.support.daemons import ADMIN, config_text, edit, free_port, records
@@ -135,7 +137,8 @@ def test_listeners_move_grow_and_go(start, router, file, cache):
         socket.create_server(("127.0.0.1", port)).close()
 
 
-def test_a_listener_that_had_moved_goes_back_when_a_later_one_fails(start, file, cache, stack):
+def test_a_listener_that_had_moved_goes_back_when_a_later_one_fails(start, file, cache, stack, monkeypatch):
+    monkeypatch.setattr(Parts, "check", lambda self, service: None)  # as if the port were taken just after it
     web = free_port()
     daemon, admin = start(table("http", web))
     addresses = daemon.parts.addresses
@@ -331,3 +334,27 @@ def test_a_certificate_renewed_in_place_serves_later_routers(start, router, file
     assert Watcher(daemon.live, settle=0).poll()
     greet(ca)
     assert before.port in [each.port for each in admin.get_status().routers]
+
+
+def test_a_refused_edit_restarts_no_listener(start, file, cache, stack):
+    web, port = free_port(), free_port()
+    _, admin = start(table("http", web), table("rtr", port))
+    busy = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    browser = stack.enter_context(closing(HTTPConnection("127.0.0.1", web, timeout=20)))
+    browser.connect()
+    changed = config_text(cache, ADMIN, table("http", web) + "normal_lag = 5", table("rtr", port))
+    for broken, error, attempts in (
+        (changed.replace(f':{port}"', f':{busy}"'), TransportError, [admin.reload, admin.plan_reload]),
+        (changed + 'tls_listen = ["127.0.0.1:0"]\ncert_file = "no.pem"', ConfigurationError, [admin.reload]),
+        (
+            changed + '[persistence]\npath = "rpki.toml/db"\nmode = "required"',
+            PersistenceError,
+            [admin.reload],
+        ),
+    ):
+        file.write_text(broken)
+        for attempt in attempts:
+            with pytest.raises(error):
+                attempt()
+            browser.request("GET", "/readyz")
+            assert json.load(browser.getresponse())["ready"]
