@@ -19,7 +19,11 @@ class Problem(NamedTuple):
     """The file or other layer that the value came from."""
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.origin, ".".join(self.path), self.message) if part)
+        # An id with a dot is quoted, as it has to be in a file and in `config set`.
+        path = ".".join(
+            f'"{name}"' if index and "." in name else name for index, name in enumerate(self.path)
+        )
+        return ": ".join(part for part in (self.origin, path, self.message) if part)
 
 
 class ConfigurationError(RpkiError):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from rpki_supervisor.config.tree import format_path
 from rpki_supervisor.config.watcher import Watcher
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.remote.admin_requests import summary
@@ -54,7 +55,7 @@ def _announce(daemon: Daemon) -> None:
         log.warning("%s", warning)
     status = daemon.supervisor.get_status()
     for part in status.left_off:
-        log.warning("%s is left off: %s", ".".join(part.path), "; ".join(part.problems))
+        log.warning("%s is left off: %s", format_path(part.path), "; ".join(part.problems))
     for name, addresses in daemon.parts.addresses.items():
         log.info("%s listens on %s", name, " ".join(addresses))
     log.info("started at revision %s", status.config_revision)

@@ -32,6 +32,14 @@ def test_later_layers_win_and_each_value_knows_its_own(file, tmp_path):
     assert last.service.admin.listen == (f"ipc://{site.parent}/a.sock",)
 
 
+def test_the_path_in_an_error_can_be_used_to_repair_it(file):
+    file.write_text(file.read_text().replace("sources.a]", 'sources."rpki.example"]').replace("3323", "0"))
+    with pytest.raises(ConfigurationError) as caught:
+        load_config(file)
+    path = str(caught.value).split(": ")[1]
+    assert load_config(file, assignments=[f"{path}=1"]).client.sources["rpki.example"].port == 1
+
+
 def test_the_reserved_variable_names_the_file(file, monkeypatch):
     with pytest.raises(ConfigurationError, match="no config file is named"):
         load_config()
