@@ -59,6 +59,9 @@ def paths_from_bytes(data: bytes) -> PathBatch:
         _require(len(offsets) - 1 == len(roles) == len(neighbors), "the columns differ in length")
         _require(offsets[0] == 0 and offsets[-1] == len(asns), "the offsets do not span the AS numbers")
         _require(offsets[1:] > offsets[:-1], "the offsets do not rise")
+        odd = (asns[1:] == asns[:-1]) | (asns[1:] == 0) | (asns[:-1] == 0)
+        odd[offsets[1:-1] - 1] = False  # these pairs span two paths
+        _require(~odd, "a path has prepends, or AS0 beside other numbers")
         _require(roles < len(Role), "a bad role")
         _require((neighbors >= NO_ORIGIN) & (neighbors <= MAX_ASN), "a bad neighbor")
     return PathBatch(Paths(asns, offsets, asns[offsets[1:] - 1].astype(np.int64), {}), roles, neighbors, {})

@@ -68,7 +68,7 @@ def run(name, seconds, folder):
     with (log := folder / "log").open("w") as output:
         status = subprocess.call(command, stdout=output, stderr=output)
     findings = [path for path in folder.glob("finding-*") if not path.suffix]
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    last = log.read_text(errors="replace").strip().rpartition("\n")[2].strip("= ")
     print(f"{name}: {last}; {len(findings)} findings in {folder}", flush=True)
     return not status and not findings
 
