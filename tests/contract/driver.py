@@ -120,12 +120,12 @@ class Driver:
         usual, self.wire.holding = self.wire.holding, (*self.wire.holding, messages.Built)
         self.wire.send(self.change.commit)
         self.wire.flush()
-        waits, data = not self.change.future.running() and not self.change.future.done(), None
+        waits, data = self._still_waits(), None
         if waits:
             self.note("waited for views")
             data = self._deliver_during_change()
         self.wire.holding = usual
-        if waits and self.rng.random() < 0.3:
+        if waits and self.rng.random() < 0.3 and self._still_waits():
             self.note("cancelled")
             assert self.change.future.cancel()
             self.change = None
@@ -134,6 +134,10 @@ class Driver:
         gone = self._committed() if self.change else ()
         if data is not None and data.tell_model.args[0] not in gone:
             data.tell_model()
+
+    def _still_waits(self):
+        """A failure can end the wait, by leaving the change with no view to build."""
+        return not self.change.future.running() and not self.change.future.done()
 
     def _deliver_during_change(self):
         """A failure counts at once. Data is held until after the change, and is returned."""
