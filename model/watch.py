@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 
 from rpki_supervisor.model.asns import NO_ORIGIN
 from rpki_supervisor.model.dataset import Delta
-from rpki_supervisor.model.explain import vrp_from_dict
 from rpki_supervisor.model.prefixes import BITS, HIGH_MASKS, Prefixes
 from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.routes import Routes, refuse_marked
 from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.serial import checking
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.verdicts import Validity
 
@@ -53,14 +51,6 @@ class RouteChange:
             "added": list(map(record_to_dict, self.added)),
             "removed": list(map(record_to_dict, self.removed)),
         }
-
-    @classmethod
-    def from_dict(cls, plain: dict[str, Any]) -> "RouteChange":
-        """The inverse of `to_dict`. Raises `InvalidInputError`."""
-        with checking("route change"):
-            before, after = (None if plain[k] is None else Validity(plain[k]) for k in ("before", "after"))
-            added, removed = (tuple(map(vrp_from_dict, plain[k])) for k in ("added", "removed"))
-            return cls(plain["row"], plain["prefix"], plain["origin"], before, after, added, removed)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

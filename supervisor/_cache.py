@@ -12,10 +12,11 @@ from rpki_supervisor.config.schema import RtrSource
 from rpki_supervisor.model.dataset import Dataset, Delta, Payload, Record
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
+from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.rtr import pdu as pdus
 from rpki_supervisor.rtr.history import Edition
 from rpki_supervisor.rtr.server import Query, Reply
-from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RouterInfo, RtrListener, Script
+from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener, Script
 
 if TYPE_CHECKING:
     from ssl import SSLContext

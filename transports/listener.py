@@ -29,8 +29,6 @@ from rpki_supervisor.transports.tcp import keep_alive
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-__all__ = ["Endpoint", "ListenerOptions", "RouterInfo", "RtrListener", "Script"]
-
 log = logging.getLogger(__name__)
 
 _WHOLE_REPLY_TIMEOUTS = 20

@@ -94,15 +94,7 @@ async def router_keys(
     source: Source = None,
 ) -> Response:
     """A page of BGPsec router keys."""
-    number = None if asn is None else parse_asn(asn)
-    return await _page(
-        request,
-        snapshot,
-        source,
-        lambda s: [k for k in s.router_keys if number in (None, k.asn)],
-        offset,
-        limit,
-    )
+    return await _page(request, snapshot, source, _of_asn(RecordClass.ROUTER_KEYS, "asn", asn), offset, limit)
 
 
 @router.get("/api/v1/aspas", **documented(shapes.AspaPage))
@@ -115,15 +107,12 @@ async def aspas(
     source: Source = None,
 ) -> Response:
     """A page of ASPAs, in the order of their customers."""
+    return await _page(request, snapshot, source, _of_asn(RecordClass.ASPAS, "customer", asn), offset, limit)
+
+
+def _of_asn(name: RecordClass, field: str, asn: str | None) -> Callable[[Snapshot], list[Any]]:
     number = None if asn is None else parse_asn(asn)
-    return await _page(
-        request,
-        snapshot,
-        source,
-        lambda s: [a for a in s.aspas if number in (None, a.customer)],
-        offset,
-        limit,
-    )
+    return lambda data: [record for record in getattr(data, name) if number in (None, getattr(record, field))]
 
 
 async def _page(

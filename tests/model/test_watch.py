@@ -1,5 +1,4 @@
 import ipaddress
-import json
 
 import pytest
 from hypothesis import given
@@ -11,7 +10,7 @@ from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.rov import VrpIndex
 from rpki_supervisor.model.verdicts import Validity
-from rpki_supervisor.model.watch import RouteChange, WatchedRoutes
+from rpki_supervisor.model.watch import WatchedRoutes
 from tests.support.snapshots import PREFIXES, datasets, snapshot_of
 
 ROUTES = [(prefix, origin) for origin in (1, None) for prefix in (*PREFIXES, "10.1.2.128/25", "ff00::/8")]
@@ -42,9 +41,6 @@ def test_the_changes_are_those_of_validating_everything_again(steps):
                 assert set(change.added) == covering(delta.added.vrps, change.prefix)
                 assert set(change.removed) == covering(delta.removed.vrps, change.prefix)
                 assert change.added + change.removed
-        assert [RouteChange.from_dict(json.loads(json.dumps(c.to_dict()))) for c in changes[:2]] == changes[
-            :2
-        ]
         old, before = new, after
 
 
