@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor import Routes, SnapshotId, Vrp
+from rpki_supervisor import Routes, Snapshot, SnapshotId, Vrp
 from rpki_supervisor.model.aspa_index import PathBatch
 from rpki_supervisor.model.serial import pack, unpack
 from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.service.http import shapes
 from tests.support.http import refusal
-from tests.support.running import A, B, all_healthy, apply, caught_up, many, single
+from tests.support.running import A, B, all_healthy, apply, caught_up, config, group, many, single
 
 ROUTES = {"prefixes": [A.prefix, B.prefix, "10.0.0.0/8"], "origins": [A.asn, None, "AS1"]}
 BINARY = {"content-type": wire.BINARY}
@@ -250,3 +250,20 @@ def test_openapi_describes_every_request_and_refers_to_nothing_outside(api):
     assert posts == {*POSTS, "/api/v1/watch"}
     assert refusal(api.get("/docs")) == (404, "not_found")
     assert refusal(api.post("/api/v1/status", {})) == (405, "method_not_allowed")
+
+
+def test_a_request_whose_snapshot_expires_under_it_is_answered_by_the_successor(
+    start, cache, serve, clock, monkeypatch
+):
+    main, spare = cache([A], refresh=300, expire=600), cache([B])
+    sup = start(config(group("main", 1, main.source("a")), group("spare", 2, spare.source("b"))))
+    all_healthy(sup)
+    api, validate = serve(sup), Snapshot.validate
+
+    def late(snapshot, *route):
+        if snapshot.group == "main":
+            main.stop(), clock.advance(600)
+        return validate(snapshot, *route)
+
+    monkeypatch.setattr(Snapshot, "validate", late)
+    assert api.json("/api/v1/validate", prefix=B.prefix, origin=B.asn)["verdict"] == "valid"

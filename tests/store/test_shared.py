@@ -23,6 +23,7 @@ from rpki_supervisor import (
     Supervisor,
 )
 from rpki_supervisor.store.sqlite import SqliteReader
+from rpki_supervisor.testing import ManualClock
 from tests.store.test_warm_start import WITHOUT_A
 from tests.support.running import (
     A,
@@ -146,6 +147,16 @@ def test_without_the_writer_a_reader_falls_through_union_and_groups(
     for late in (reader, follow()):
         with pytest.raises(DataUnavailableError, match="no group in the store has unexpired vrps"):
             verdict(late, C)
+
+
+@pytest.mark.parametrize(("moved", "left"), [(7000, 200), (7200, 0), (-1000, 0)])
+def test_after_a_reboot_a_reader_keeps_the_deadline_by_the_date(
+    start, cache, stored, follow, clock, moved, left
+):
+    clock.advance(12345)
+    loaded(start(stored(cache([A]).source()))).close()
+    status = follow(clock=ManualClock(clock.wall() + moved)).get_status()
+    assert (status.sources["cache"].time_left, status.ready) == (left, left > 0)
 
 
 def test_a_reader_keeps_to_the_writers_failback_delay(start, cache, follow, clock, path):

@@ -139,7 +139,7 @@ def test_stored_data_needs_the_same_identity(start, cache, stored, change, used)
     assert has_data(start(stored(replace(server.source(), **change)))) is used
 
 
-@pytest.mark.parametrize("edited", ["never", "while stopped", "while running"])
+@pytest.mark.parametrize("edited", ["never", "while stopped", "while running", "and back"])
 def test_stored_data_needs_the_same_ca_file_content(start, cache, stored, tmp_path, edited):
     ca, context, file = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), tmp_path / "ca.pem"
     ca.issue_cert("127.0.0.1").configure_cert(context)
@@ -151,6 +151,9 @@ def test_stored_data_needs_the_same_ca_file_content(start, cache, stored, tmp_pa
         sup.close()
     if edited != "never":
         trustme.CA().cert_pem.write_to_path(file)
+    if edited == "and back":  # data may have arrived under the other one
+        sup.flush()
+        ca.cert_pem.write_to_path(file)
     sup.close()
     server.stop()
     assert has_data(start(cfg)) is (edited == "never")

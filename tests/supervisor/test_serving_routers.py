@@ -13,6 +13,8 @@ from rpki_supervisor import (
     Tls,
     TransportError,
 )
+from rpki_supervisor.actors import builder
+from tests.rtr.wire import Router, reset_query
 from tests.support.peers import Bird, Process, rtrclient, rtrdump, triples
 from tests.support.programs import need
 from tests.support.running import (
@@ -123,6 +125,40 @@ def test_bird_keeps_its_session_and_a_table_while_sources_come_go_and_die(start,
     follows(A, C)
     assert bird.session()["Session ID"] == session
     assert sum("Reset Query" in line for line in bird.lines) == 1 and server._listener.accepted == 1
+
+
+def test_routers_are_told_the_time_that_is_left_and_then_that_there_is_no_data(start, cache, clock):
+    upstream = cache([A])
+    sup = start(single(upstream.source("a")))
+    all_healthy(sup)
+    upstream.stop()
+    with Router(sup.serve_rtr("127.0.0.1:0").addresses[0][1]) as router:
+        for seconds, expire in (5000, 2200), (2199, 600):
+            clock.advance(seconds)
+            assert int.from_bytes(router.ask(reset_query(1))[-4:]) == expire
+        clock.advance(1)
+        assert router.ask(reset_query(1))[:4] == bytes([1, 10, 0, 2])
+
+
+def test_the_highest_version_the_allow_list_and_the_connection_limit_reach_the_listener(start):
+    sup = start(ClientConfig())
+    port = sup.serve_rtr("127.0.0.1:0", max_version=1, max_connections=1).addresses[0][1]
+    with Router(port) as first, Router(port) as second:
+        assert second.read() == b""
+        assert first.ask(reset_query(2))[:4] == bytes([1, 10, 0, 4])
+    with Router(sup.serve_rtr("127.0.0.1:0", allow=["192.0.2.0/24"]).addresses[0][1]) as stranger:
+        assert stranger.read() == b""
+
+
+def test_routers_are_let_go_when_the_supervisor_dies(start, cache, monkeypatch):
+    upstream = cache([A])
+    sup = start(single(upstream.source("a")))
+    all_healthy(sup)
+    with Router(sup.serve_rtr("127.0.0.1:0").addresses[0][1]) as router:
+        router.ask(reset_query(1))
+        monkeypatch.setattr(builder, "build_view", lambda *_: 1 / 0)
+        upstream.update(add=[B])
+        assert router.read() == b""
 
 
 def test_a_supervisor_feeds_another_over_tls_and_says_so_when_it_has_no_data(start, cache, tmp_path):
