@@ -102,13 +102,13 @@ class Intake:
             return news.data
 
         assert isinstance(source, JsonSource)
-        held = None if state.inherited else state.usable_data(now)
+        held = None if state.inherited else state.data
         digest = news.arrival.info.generation.digest
         earlier = (self.sightings.get(name) for name in (source.id, source.endpoint))
         data = judge(
             news.arrival,
             source,
-            held=None if held is None else held.document,
+            held=held,
             seen=next((seen for seen in earlier if seen is not None and seen.digest == digest), None),
             tolerance=config.clock_tolerance,
             now=now,

@@ -89,14 +89,14 @@ def judge(
     arrival: Arrival,
     policy: Policy,
     *,
-    held: DocumentInfo | None,
+    held: SourceData | None,
     seen: Generation | None,
     tolerance: float,
     now: float,
 ) -> SourceData:
     """The document with its deadlines, or `InvalidInputError` with the reason to refuse it.
 
-    `held` is the unexpired document that it would replace, and `seen` what these very bytes
+    `held` is the data that it would replace, and `seen` what these very bytes
     were dated when they were read before.
     """
     info = arrival.info
@@ -112,8 +112,8 @@ def judge(
     dated = f"the document is dated {utc_text(generated)} ({info.generation.basis})"
     if generated > now + offset + tolerance:
         raise InvalidInputError(f"{dated}, which is ahead of our clock by more than clock_tolerance")
-    if held is not None and generated < held.generation.time and not _succeeds(info, held):
-        raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(held.generation.time)})")
+    if generated < (least := _least_date(info, held, now)):
+        raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(least)})")
     end, why = min(
         (_after(generated, policy.max_age), "it is older than max_age"),
         (arrival.valid_until, "the time until which it declares itself valid has passed"),
@@ -129,9 +129,14 @@ def judge(
     )
 
 
-def _succeeds(new: DocumentInfo, held: DocumentInfo) -> bool:
+def _least_date(new: DocumentInfo, held: SourceData | None, now: float) -> float:
     """A supervisor's export is dated by its data, so after a failover a later one may look older."""
-    return bool(new.snapshot_id and held.snapshot_id and new.snapshot_id.follows(held.snapshot_id))
+    if held is None or held.document is None:
+        return -math.inf
+    name, before = new.snapshot_id, held.document.snapshot_id
+    if name and (held.deadline <= now or (before and name.follows(before))):
+        return -math.inf
+    return held.document.generation.time
 
 
 def utc_text(utc: float) -> str:

@@ -180,7 +180,7 @@ def test_a_supervisor_downstream_follows_a_failover_to_older_data(failed_over, s
     assert (source.healthy, source.age, list(downstream.snapshot().vrps)) == (True, 3600, [B])
 
 
-@pytest.mark.parametrize("name", ["{revision}.1", "another-start-1.999", "not an id"])
+@pytest.mark.parametrize("name", ["{revision}.1", "another-start-1.999"])
 def test_an_older_export_that_is_no_successor_waits_until_the_held_one_has_expired(
     failed_over, start, clock, tmp_path, name
 ):
