@@ -189,7 +189,7 @@ class Block:
         if self.ta is not None or added.ta is not None:
             ta = np.frombuffer(join(self._ta_codes(names), added._ta_codes(names)), code_type(names))
         if self.expires is not None or added.expires is not None:
-            expires = np.frombuffer(join(self._expiries(), added._expiries()), np.uint32)
+            expires = np.frombuffer(join(self.expiries(), added.expiries()), np.uint32)
         return Block(self.family, join(self.keys, added.keys), ta, names, expires)
 
     def _ta_codes(self, names: tuple[str | None, ...]) -> NDArray[Any]:
@@ -200,7 +200,7 @@ class Block:
         codes = {name: code for code, name in enumerate(names)}
         return np.array([codes[name] for name in self.ta_names], code_type(names)).take(self.ta)
 
-    def _expiries(self) -> NDArray[np.uint32]:
+    def expiries(self) -> NDArray[np.uint32]:
         return np.full(len(self), NEVER, np.uint32) if self.expires is None else self.expires
 
 

@@ -15,6 +15,7 @@ from rpki_supervisor.model.prefixes import Prefixes, PrefixLike, parse_prefix, p
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.vrp_block import NEVER, Block, Rows, code_type, pack_key
 from rpki_supervisor.model.vrp_columns import block_from_columns, block_to_columns
+from rpki_supervisor.model.vrp_frame import frame_columns
 
 __all__ = ["Rows", "VrpTable"]
 
@@ -95,8 +96,16 @@ class VrpTable:
         return cls(block_from_columns(4, columns.get("ipv4")), block_from_columns(6, columns.get("ipv6")))
 
     def to_columns(self) -> dict[str, Any]:
-        """Dicts, lists, text and bytes, the same on every machine."""
+        """The serialised form, the same on every machine. For a data frame, see `columns`."""
         return {f"ipv{block.family}": block_to_columns(block) for block in self.blocks}
+
+    def columns(self) -> dict[str, Any]:
+        """The VRPs as `pandas.DataFrame`, `polars.DataFrame` and `pyarrow.table` take them.
+
+        The columns are `prefix`, `family` (4 or 6), `length`, `max_length`, `asn`, `ta` and `expires`
+        (UTC, without a zone). The last two are null where the source states none. All are copies.
+        """
+        return frame_columns(self.blocks)
 
     def __len__(self) -> int:
         return len(self.blocks[0]) + len(self.blocks[1])

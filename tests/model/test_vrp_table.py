@@ -1,8 +1,12 @@
 import pickle
 import random
+from datetime import datetime, timedelta
+from importlib import import_module
+from ipaddress import ip_network
 
 import msgpack
 import numpy as np
+import pyarrow
 import pytest
 
 from rpki_supervisor.model import vrp_block, vrp_keys
@@ -158,3 +162,23 @@ def test_damaged_columns_are_refused(field, damage, cause):
 def test_only_vrps_make_a_table():
     with pytest.raises(InvalidInputError, match="not a Vrp"):
         VrpTable.of([("10.0.0.0/8", 8, 1)])
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+@pytest.mark.parametrize(
+    "table", [NOTED, NOTED.page(1, 4), VrpTable.of([Vrp("::/0", 0, 2**32 - 1)]), EMPTY], ids=repr
+)
+def test_columns_become_a_data_frame(library, table):
+    make = pyarrow.table if library == "pyarrow" else import_module(library).DataFrame
+    assert pyarrow.table(make(table.columns())).to_pylist() == [
+        {
+            "prefix": vrp.prefix,
+            "family": ip_network(vrp.prefix).version,
+            "length": ip_network(vrp.prefix).prefixlen,
+            "max_length": vrp.max_length,
+            "asn": vrp.asn,
+            "ta": vrp.ta,
+            "expires": vrp.expires and datetime(1970, 1, 1) + timedelta(seconds=vrp.expires),
+        }
+        for vrp in table
+    ]
