@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import warnings
 from datetime import datetime
 
 from rpki_supervisor.config.schema import Limits
@@ -27,7 +28,8 @@ def load_snapshot(
     """Read an export of any known dialect, compressed or not, into a snapshot that never expires.
 
     `as_of` (a datetime, ISO 8601 text or Unix seconds; UTC if it names no zone) drops the records that had
-    expired by then. Without it none is dropped. The same records get the same `snapshot_id`.
+    expired by then, with a `UserWarning` if those are many. Without it none is dropped. The same records
+    get the same `snapshot_id`.
 
     Blocks, and starts no thread. Malformed records are skipped and logged as a warning. Raises
     `TransportError` if the file cannot be read, `InvalidInputError` if it is refused, and
@@ -39,7 +41,8 @@ def load_snapshot(
     if moment is not None:
         records = records.without_expired(moment)
         if warning := outlived(document.records, records):
-            logger.warning("%s: %s", printable(os.fspath(path)), warning)
+            # Not the log, which is silent in a notebook.
+            warnings.warn(f"{printable(os.fspath(path))}: {warning}", stacklevel=2)
     revision = ConfigRevision("archive", hashlib.sha256(records.to_bytes()).hexdigest()[:16], 1)
     source = os.path.basename(path)
     return Snapshot(

@@ -84,8 +84,8 @@ def test_skipped_records_are_logged(archive, caplog):
 
 
 @pytest.mark.parametrize(("expiring", "warned"), [(1000, False), (1001, True)])
-def test_a_time_at_which_much_of_the_archive_had_expired_is_logged(tmp_path, caplog, expiring, warned):
+def test_a_time_at_which_much_of_the_archive_had_expired_gets_a_warning(tmp_path, recwarn, expiring, warned):
     path = tmp_path / "old.json"
     path.write_text(json.dumps({"roas": [LASTING, *(EXPIRING | {"asn": n} for n in range(expiring))]}))
     assert len(load_snapshot(path, as_of=END).vrps) == 1
-    assert ("records had expired" in caplog.text) == warned
+    assert any("records had expired" in str(warning.message) for warning in recwarn) == warned
