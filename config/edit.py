@@ -225,6 +225,8 @@ def _check_known(path: KeyPath) -> None:
             parent = field_at(path[: length - 1])
             names = fields_in(parent.holds if parent else TOP)
             message = unknown_name(path[length - 1], names) if names else "is inside a value, not a table"
+            if 3 <= length < len(path) and path[length - 3] in ("groups", "sources"):
+                message += """. An id with a dot needs quotes that reach us: 'groups."a.b".priority=1'"""
             raise refusal(tuple(printable(name, 80) for name in path[:length]), message)
 
 

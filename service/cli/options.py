@@ -35,8 +35,8 @@ class DataOptions:
             "--source",
             "-s",
             metavar="LOCATION",
-            help="rtr://host:port, rtr+tls://host, rtr+ssh://user@host, or an export's URL or file."
-            " Repeat it for fallbacks, the most preferred first.",
+            help="rtr://host:port, rtr+tls://host[?ca_file=FILE], rtr+ssh://user@host?known_hosts=FILE,"
+            " or an export's URL or file. Repeat it for fallbacks, the most preferred first.",
         ),
     ] = None
     configs: Annotated[

@@ -115,3 +115,11 @@ def test_the_json_schema_describes_a_file(run):
     assert rtr["required"] == ["kind", "host"] and not rtr["additionalProperties"]
     assert rtr["properties"]["port"].items() >= {"maximum": 65535, "x-live-change": "replace"}.items()
     assert "context_provider" not in rtr["properties"]["tls"]["properties"]
+
+
+def test_set_says_how_to_quote_an_id_with_a_dot(run):
+    assert run("init", "new.toml", "-s", "rtr://cache.example")[0] == 0
+    status, _, said = run("set", "-c", "new.toml", "groups.cache.example.priority=2")
+    assert status == 1 and "An id with a dot" in said
+    assert run("set", "-c", "new.toml", 'groups."cache.example".priority=2')[0] == 0
+    assert "An id with a dot" not in run("set", "-c", "new.toml", "limits.max_parse=2")[2]
