@@ -1,7 +1,6 @@
-"""Memory for work on whole tables: getting it cheaply, and handing back what was freed."""
+"""Memory for work on whole tables: sparing a copy, and handing back to the system what was freed."""
 
 import io
-import mmap
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,16 +14,6 @@ LARGE: Final = 1 << 20
 """Work on fewer bytes than this leaves too little behind to matter."""
 
 _BALLAST_PIECES: Final = 96
-
-
-def huge_pages(size: int) -> mmap.mmap | bytearray:
-    """A new buffer. Where the system has huge pages, they fill five times as fast as other new ones."""
-    if sys.platform == "linux" and size > LARGE:
-        with suppress(OSError):
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            return memory
-    return bytearray(size)
 
 
 def written_bytes(count: int, dtype: np.dtype[Any], write: Callable[[NDArray[Any]], object]) -> bytes:

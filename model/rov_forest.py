@@ -7,13 +7,13 @@ the route exactly if it is no longer than the bits that the route shares with th
 Row 0 stands before all others and covers nothing; row `n` is the table's `n`th VRP.
 """
 
-from typing import Final, NamedTuple
+from functools import partial
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model import vrp_keys
-from rpki_supervisor.model.memory import huge_pages
 from rpki_supervisor.model.prefixes import BITS, HIGH_MASKS, LOW_MASKS
 from rpki_supervisor.model.vrp_block import Block, Rows, pack_key, pack_keys
 from rpki_supervisor.model.vrp_keys import Indices
@@ -167,14 +167,9 @@ def _touched_trees(forest: Forest, offset: int, before: Block, after: Block) -> 
 
 def _splice(old: Forest, new: Forest, runs: list[vrp_keys.Run]) -> Forest:
     runs = [run._replace(start=run.start + 1, stop=run.stop + 1) if run.new else run for run in runs]
+    joined = Forest._make(map(partial(_join, runs), old, new))
     _, starts, stops = np.array(runs).T
     sizes = stops - starts
-    joined = _unfilled(old, int(sizes.sum()))
-    for column, ours, theirs in zip(joined, old, new, strict=True):
-        at = 0
-        for piece in vrp_keys.pieces(ours, theirs, runs):
-            column.data[at : at + len(piece)] = piece
-            at += len(piece)
     shift = (sizes.cumsum() - stops).astype(np.int32).repeat(sizes)
     np.add(joined.parent, shift, out=joined.parent)
     first_rows = joined.grants.view(np.int32)[int(np.little_endian) :: 2]
@@ -182,9 +177,5 @@ def _splice(old: Forest, new: Forest, runs: list[vrp_keys.Run]) -> Forest:
     return joined
 
 
-def _unfilled(like: Forest, rows: int) -> Forest:
-    """All columns in one piece of memory, which is then large enough for huge pages."""
-    aligned = rows + -rows % 8
-    layout = np.dtype([(name, column.dtype, (aligned,)) for name, column in like._asdict().items()])
-    memory = np.frombuffer(huge_pages(layout.itemsize), layout)
-    return Forest._make(memory[name][0, :rows] for name in Forest._fields)
+def _join(runs: list[vrp_keys.Run], old: Any, new: Any) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(vrp_keys.pieces(old, new, runs)), old.dtype)
