@@ -13,6 +13,7 @@ from rpki_supervisor.actors.changes import (
     PatchConfig,
     require_config,
 )
+from rpki_supervisor.actors.following import Events, nothing_within
 from rpki_supervisor.config.plain import from_tree, to_tree
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.config.service import split_address
@@ -131,7 +132,7 @@ class AdminClient:
         return from_plain(reply, ConfigReceipt)
 
 
-class AdminEvents:
+class AdminEvents(Events[SnapshotEvent]):
     """`snapshot`, then every later event in order. For one reader; a loop over it ends when it is closed.
 
     Each event has its `epoch` and `sequence`, and names the one before it. On a gap or a new epoch this
@@ -159,7 +160,7 @@ class AdminEvents:
             plain = self._link.call("next_event", wait + self._timeout, feed=self._feed, wait=wait)
             if plain is None:
                 if time.monotonic() >= deadline:
-                    raise TimeoutError(f"nothing happened within {timeout:g} s")
+                    raise nothing_within(timeout)
             elif (event := event_from_plain(plain)).previous_snapshot_id == self._last:
                 self._last = event.snapshot_id
                 return event
@@ -175,21 +176,6 @@ class AdminEvents:
             with suppress(RpkiError, TimeoutError):  # then the other side ends it when it has been idle
                 farewell.call("unsubscribe", 1.0, feed=self._feed)
             farewell.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> SnapshotEvent:
-        try:
-            return self.get()
-        except ClosedError:
-            raise StopIteration from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _tree(config: ClientConfig) -> Any:

@@ -2,15 +2,15 @@
 
 import threading
 from collections import deque
-from contextlib import suppress
-from typing import Self
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 import msgpack
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
 
+from rpki_supervisor.actors.following import QueuedEvents
 from rpki_supervisor.actors.listeners import Listeners
-from rpki_supervisor.actors.waiting import await_for, wait_for
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.watch import RouteEvent
@@ -18,7 +18,7 @@ from rpki_supervisor.remote.http_errors import error_from_dict
 from rpki_supervisor.remote.http_wire import event_from_plain
 
 
-class RemoteRouteWatch:
+class RemoteRouteWatch(QueuedEvents[RouteEvent]):
     """As `RouteWatch`, in threads and in asyncio. It is for one reader at a time, and holds a connection.
 
     A loop ends when this object or its client is closed. If the connection is lost, the server stops or
@@ -35,12 +35,8 @@ class RemoteRouteWatch:
         self._reader = threading.Thread(target=self._read, name="rpki-remote-watch", daemon=True)
         self._reader.start()
 
-    def get(self, timeout: float | None = None) -> RouteEvent:
-        """Block for the next event. Raises `TimeoutError`, `ResyncRequired` or `ClosedError`."""
-        found = wait_for(self._poll, self._arrivals.listening, timeout)
-        if found is None:
-            raise TimeoutError(f"nothing happened within {timeout:g} s")
-        return found
+    def _listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
+        return self._arrivals.listening(listener)
 
     def _poll(self) -> RouteEvent | None:
         if self._closed:
@@ -92,35 +88,3 @@ class RemoteRouteWatch:
                         return None
                     self._put(event_from_plain(message, self._routes))
         return None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> RouteEvent:
-        try:
-            return self.get()
-        except ClosedError:
-            raise StopIteration from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> RouteEvent:
-        try:
-            found = await await_for(self._poll, self._arrivals.listening, None)
-        except ClosedError:
-            raise StopAsyncIteration from None
-        assert found is not None
-        return found
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()

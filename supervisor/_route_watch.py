@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rpki_supervisor._subscription import Follower
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.subscriptions import Step
+from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.routes import Routes
@@ -53,7 +54,9 @@ class RouteWatch(Follower[RouteEvent]):
             if self._checking is None and self._initial is not None:
                 self._checking = loop.run_in_executor(None, self._begin)
             elif self._checking is None:
-                self._checking = loop.run_in_executor(None, self._follow, await self._next_step())
+                step = await await_for(self._poll_step, self._listening, None)
+                assert step is not None
+                self._checking = loop.run_in_executor(None, self._follow, step)
             event, self._checking = await asyncio.shield(self._checking), None
             if event is not None:
                 return event

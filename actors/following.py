@@ -1,0 +1,82 @@
+"""The reading end of events, whether they come from this process or from another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Generic, Self, TypeVar
+
+from rpki_supervisor.actors.waiting import await_for, wait_for
+from rpki_supervisor.model.errors import ClosedError
+
+T = TypeVar("T")
+
+
+def nothing_within(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"nothing happened within {timeout:g} s")
+
+
+class Events(ABC, Generic[T]):
+    """Works with `with` and `for`. It is for one reader at a time, and a loop ends when it is closed."""
+
+    @abstractmethod
+    def get(self, timeout: float | None = None) -> T: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _raise_unless_orderly(self) -> None:
+        """The last chance to end a loop with an error, after a `ClosedError`."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            return self.get()
+        except ClosedError:
+            self._raise_unless_orderly()
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class QueuedEvents(Events[T]):
+    """Events that another thread queues. These work with `async with` and `async for` too."""
+
+    @abstractmethod
+    def _poll(self) -> T | None: ...
+
+    @abstractmethod
+    def _listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]: ...
+
+    def get(self, timeout: float | None = None) -> T:
+        """Block for the next event. Raises `TimeoutError`, `ResyncRequired` or `ClosedError`."""
+        found = wait_for(self._poll, self._listening, timeout)
+        if found is None:
+            raise nothing_within(timeout)
+        return found
+
+    async def _next(self) -> T:
+        found = await await_for(self._poll, self._listening, None)
+        assert found is not None
+        return found
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self._next()
+        except ClosedError:
+            self._raise_unless_orderly()
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
