@@ -1,6 +1,7 @@
 """A published state as a `Status`."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from rpki_supervisor.actors.board import Published
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.selection import GroupConfig, Selection
+from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.source_state import SourceState
 from rpki_supervisor.model.status import GroupStatus, SourceCondition, SourceStatus, Status
 
@@ -23,25 +25,16 @@ class Described(Protocol):
     def endpoint(self) -> str: ...
 
 
+class DescribedGroup(GroupConfig, Protocol):
+    @property
+    def sources(self) -> Sequence[Described]: ...
+
+
 def status_of(state: Published, context: Context) -> Status:
-    world, clock, selection = state.world, context.clock, state.world.selection
+    world = state.world
     groups = sorted(world.config.groups, key=lambda group: group.priority)
-    in_view = {member.source_id for standing in selection.groups.values() for member in standing.members}
-    return Status(
-        time=clock.wall(),
-        config_revision=world.revision,
-        snapshot_id=state.snapshot.snapshot_id,
-        active_group=selection.active,
-        ready=world.active is not None,
-        healthy=world.active is not None and world.active.healthy,
-        counts=state.snapshot.view.records.counts(),
-        deadline=state.snapshot.expires_at,
-        groups={group.id: group_status(group, selection, clock) for group in groups},
-        sources={
-            s.id: source_status(s, group.id, world.sources[s.id], s.id in in_view, world.time, clock)
-            for group in groups
-            for s in group.sources
-        },
+    return replace(
+        data_status(state.snapshot, groups, world.sources, world.selection, world.time, context.clock),
         dropped_messages=state.dropped_messages,
         failovers=state.failovers,
         retiring_workers=tuple(context.workers.retiring(world.incarnations).values()),
@@ -49,7 +42,37 @@ def status_of(state: Published, context: Context) -> Status:
     )
 
 
-def group_status(group: GroupConfig, selection: Selection, clock: Clock) -> GroupStatus:
+def data_status(
+    snapshot: Snapshot,
+    groups: Sequence[DescribedGroup],
+    states: Mapping[str, SourceState],
+    selection: Selection,
+    judged_at: float,
+    clock: Clock,
+) -> Status:
+    """The part that a supervisor and a reader of its store have in common. The counters are left at 0."""
+    in_view = {member.source_id for standing in selection.groups.values() for member in standing.members}
+    return Status(
+        time=clock.wall(),
+        config_revision=snapshot.config_revision,
+        snapshot_id=snapshot.snapshot_id,
+        active_group=selection.active,
+        ready=selection.active is not None,
+        healthy=selection.active is not None and selection.groups[selection.active].healthy,
+        counts=snapshot.view.records.counts(),
+        deadline=snapshot.expires_at,
+        groups={group.id: _group_status(group, selection, clock) for group in groups},
+        sources={
+            s.id: _source_status(s, group.id, states[s.id], s.id in in_view, judged_at, clock)
+            for group in groups
+            for s in group.sources
+        },
+        dropped_messages=0,
+        failovers=0,
+    )
+
+
+def _group_status(group: GroupConfig, selection: Selection, clock: Clock) -> GroupStatus:
     standing, order = selection.groups[group.id], list(selection.groups)
     failback_at = None
     if standing.healthy_since is not None and order.index(group.id) < order.index(selection.active or ""):
@@ -72,7 +95,7 @@ def _condition(state: SourceState, now: float) -> SourceCondition:
     return "healthy" if state.healthy(now) else "degraded"
 
 
-def source_status(
+def _source_status(
     source: Described, group: str, state: SourceState, in_view: bool, judged_at: float, clock: Clock
 ) -> SourceStatus:
     def utc(moment: float | None) -> float | None:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rpki_supervisor.actors.reporting import group_status, source_status
+from rpki_supervisor.actors.reporting import data_status
 from rpki_supervisor.actors.views import Recipe, recipe_of
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.dataset import Dataset
@@ -137,23 +137,9 @@ def _snapshot(before: Adopted, selection: Selection, recipe: Recipe | None, cloc
 
 
 def status_of(adopted: Adopted, problem: str | None, clock: Clock) -> Status:
-    stored, selection, snapshot = adopted.stored, adopted.selection, adopted.snapshot
-    in_view = {member.source_id for standing in selection.groups.values() for member in standing.members}
-    return Status(
-        time=clock.wall(),
-        config_revision=stored.revision,
-        snapshot_id=snapshot.snapshot_id,
-        active_group=selection.active,
-        ready=selection.active is not None,
-        healthy=selection.active is not None and selection.groups[selection.active].healthy,
-        counts=snapshot.view.records.counts(),
-        deadline=snapshot.expires_at,
-        groups={group.id: group_status(group, selection, clock) for group in stored.groups},
-        sources={
-            s.id: source_status(s, group.id, adopted.sources[s.id], s.id in in_view, adopted.time, clock)
-            for group in stored.groups
-            for s in group.sources
-        },
+    stored = adopted.stored
+    return replace(
+        data_status(adopted.snapshot, stored.groups, adopted.sources, adopted.selection, adopted.time, clock),
         dropped_messages=stored.dropped_messages,
         failovers=stored.failovers,
         persisted_revision=None if stored is _NO_STATE else stored.revision,
