@@ -1,19 +1,11 @@
-"""The actors that tell subscribers and the log what was published, in order, after the fact."""
+"""The actor that tells subscribers what was published, in order, after the fact."""
 
-import logging
-import threading
-from contextlib import suppress
 from dataclasses import dataclass
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.model.events import Reason, event_between
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.status import Notice
-
-log = logging.getLogger(__name__)
-
-LINES_QUEUED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,32 +29,3 @@ class Announcer(Actor[Announce]):
 
     def finish(self) -> None:
         self._context.hub.close(self._context.board.closed or "the supervisor has stopped")
-
-
-class Logbook(Actor[Notice]):
-    """A handler of the host's may block. That must neither delay events nor pile up their snapshots."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._room = threading.Semaphore(LINES_QUEUED)
-        self._left_out = self._reported = 0
-
-    def write(self, notice: Notice) -> None:
-        """For the supervisor actor. Never blocks."""
-        if self._room.acquire(blocking=False):
-            self.send(notice)
-        else:
-            self._left_out += 1
-
-    def handle(self, message: Notice) -> None:
-        self._room.release()
-        log_safely(log, logging.WARNING if message.level == "warning" else logging.INFO, message.text)
-        if lost := self._left_out - self._reported:
-            self._reported += lost
-            log_safely(log, logging.WARNING, f"the log fell behind, and {lost:,} lines were left out")
-
-
-def log_safely(logger: logging.Logger, level: int, text: str) -> None:
-    """The host's filters and handlers are its own code, and nothing that they raise may stop an actor."""
-    with suppress(BaseException):
-        logger.log(level, "%s", text)

@@ -74,6 +74,13 @@ def _check_terms(expected_revision: object, handover: object) -> None:
         raise ConfigurationError("handover must be a number of seconds, 0 or more")
 
 
+def require_change(message: object) -> None:
+    if not isinstance(message, ApplyConfig | PatchConfig):
+        raise TypeError(
+            f"the message must be an ApplyConfig or a PatchConfig, not a {type(message).__name__}"
+        )
+
+
 def require_config(config: object) -> None:
     if not isinstance(config, ClientConfig):
         raise ConfigurationError(f"the config must be a ClientConfig, not a {type(config).__name__}")

@@ -8,9 +8,11 @@ from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.json_source import JsonSourceActor
 from rpki_supervisor.actors.messages import SourceCrashed
 from rpki_supervisor.actors.rtr_source import RtrSourceActor
-from rpki_supervisor.actors.source import Order, Retune, SourceActor, backoff, describe_failure, scrubbed
+from rpki_supervisor.actors.scheduler import backoff
+from rpki_supervisor.actors.source import Order, Retune, SourceActor
 from rpki_supervisor.actors.world import World
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.config.secret import scrubbed
+from rpki_supervisor.model.text import describe_failure, printable
 
 _LONGEST_RESTART_DELAY = 600.0
 

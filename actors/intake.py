@@ -16,6 +16,7 @@ from rpki_supervisor.config.schema import ClientConfig, JsonSource
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.freshness import judge
 from rpki_supervisor.model.source_state import (
+    SIGHTINGS_KEPT,
     Generation,
     SourceData,
     SourceState,
@@ -25,8 +26,6 @@ from rpki_supervisor.model.source_state import (
     with_pruned,
     with_success,
 )
-
-_SIGHTINGS_KEPT = 4096
 
 
 class Intake:
@@ -117,7 +116,7 @@ class Intake:
         for name in (source.id, source.endpoint):
             self.sightings.pop(name, None)
             self.sightings[name] = data.document.generation
-        while len(self.sightings) > _SIGHTINGS_KEPT:
+        while len(self.sightings) > SIGHTINGS_KEPT:
             del self.sightings[next(iter(self.sightings))]
         return data
 

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from rpki_supervisor.actors.context import Context, Meter
-from rpki_supervisor.actors.source import scrubbed
 from rpki_supervisor.actors.turns import PARSING
 from rpki_supervisor.config.schema import JsonSource, Limits
+from rpki_supervisor.config.secret import scrubbed
 from rpki_supervisor.model.freshness import Arrival, generation_of, with_record_expiry
 from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.model.source_state import DocumentInfo

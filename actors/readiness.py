@@ -1,6 +1,5 @@
 """What `wait_ready` waits for, and the snapshot of a single source."""
 
-from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from rpki_supervisor.actors.board import Published
@@ -26,13 +25,6 @@ def state_of(world: World, source_id: str) -> SourceState:
     return world.sources[source_id]
 
 
-def record_classes(names: Iterable[str]) -> frozenset[RecordClass]:
-    try:
-        return frozenset(map(RecordClass, [names] if isinstance(names, str) else names))
-    except ValueError as error:
-        raise InvalidInputError(f"required: {error}; the classes are {', '.join(RecordClass)}") from None
-
-
 def is_ready(state: Published, required: frozenset[RecordClass], source_id: str | None, now: float) -> bool:
     """Whether the active group supplies `required`; or, with `source_id`, that source itself does."""
     if source_id is None:
@@ -43,6 +35,11 @@ def is_ready(state: Published, required: frozenset[RecordClass], source_id: str 
     source = state_of(state.world, source_id)
     data = source.usable_data(now)
     return data is not None and not source.inherited and required <= data.records.capabilities
+
+
+def not_ready(source_id: str | None) -> str:
+    """In words, that `is_ready` is false."""
+    return "no group has the required data" if source_id is None else f"source {source_id} is not ready"
 
 
 def source_snapshot(state: Published, source_id: str, context: Context) -> Snapshot:

@@ -13,10 +13,8 @@ from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.disk import Content
 from rpki_supervisor.config.service import RtrService, split_address
-from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import RouterInfo, Status
-from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener
 
 if TYPE_CHECKING:
@@ -85,7 +83,7 @@ class RtrServer:
     def renewing(self) -> Iterator[None]:
         """Load changed certificates, or raise `ConfigurationError`. Routers get them after the block."""
         files = _tls_files(self.service)
-        context = None if files == self._tls_files else server_context(self.service)
+        context = None if files == self._tls_files else _server_context(self.service)
         yield
         if context is not None:
             self._listener.renew_tls(context)
@@ -142,28 +140,14 @@ def _tls_files(service: RtrService) -> dict[str, Content]:
 
 
 def _endpoints(service: RtrService) -> list[Endpoint]:
-    tls = server_context(service) if service.tls_listen else None
+    tls = _server_context(service) if service.tls_listen else None
     return [
         *(Endpoint(*split_address(address)) for address in service.listen),
         *(Endpoint(*split_address(address), tls) for address in service.tls_listen),
     ]
 
 
-def server_context(service: RtrService) -> "SSLContext":
-    import ssl
+def _server_context(service: RtrService) -> "SSLContext":
+    from rpki_supervisor.transports.tls import server_context  # only TLS pays for importing ssl
 
-    assert service.cert_file is not None
-    context, field = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "cert_file"
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    try:
-        # Without a password, OpenSSL would ask on the terminal for that of an encrypted key.
-        context.load_cert_chain(service.cert_file, service.key_file, password="")
-        if service.client_ca_file is not None:
-            field, context.verify_mode = "client_ca_file", ssl.CERT_REQUIRED
-            context.load_verify_locations(service.client_ca_file)
-    except OSError as error:
-        what = "cannot be loaded with its key" if field == "cert_file" else "cannot be loaded"
-        raise ConfigurationError.of(
-            [Problem(("service", "rtr", field), f"{what}: {describe(error)}")]
-        ) from None
-    return context
+    return server_context(service)

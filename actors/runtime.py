@@ -12,13 +12,21 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
-from rpki_supervisor.actors.announcer import Announce, Announcer, Logbook, log_safely
+from rpki_supervisor.actors.announcer import Announce, Announcer
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.board import Board, Published
 from rpki_supervisor.actors.builder import ViewBuilder
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig, Ticket, require_config
+from rpki_supervisor.actors.changes import (
+    ApplyConfig,
+    ConfigReceipt,
+    PatchConfig,
+    Ticket,
+    require_change,
+    require_config,
+)
 from rpki_supervisor.actors.config_actor import ConfigActor, Prepare
 from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.logbook import Logbook, log_safely
 from rpki_supervisor.actors.messages import News, RefreshSources, Settle, Wake
 from rpki_supervisor.actors.preparation import plan, prepare_start
 from rpki_supervisor.actors.publisher import snapshot_of
@@ -177,12 +185,9 @@ class Runtime:
 
         `has_callbacks` says that the future goes to the user, whose callbacks must not run on an actor.
         """
+        require_change(change)
         if isinstance(change, PatchConfig):
             return self.attached().submit(change)
-        if not isinstance(change, ApplyConfig):
-            raise TypeError(
-                f"the message must be an ApplyConfig or a PatchConfig, not a {type(change).__name__}"
-            )
         self._take_slot()
         return self._propose(change, self._slot.release, has_callbacks)
 

@@ -1,6 +1,7 @@
-"""The one source of timers."""
+"""The one source of timers, and how long to wait before another try."""
 
 import math
+import random
 import threading
 from collections.abc import Callable, Hashable
 
@@ -48,3 +49,8 @@ class Scheduler:
             self._stopped = True
             self._timers.clear()
             self._changed.notify()
+
+
+def backoff(failures: int, longest: float) -> float:
+    """About a second after the first failure, doubling up to `longest`. Jitter keeps a fleet out of step."""
+    return min(2.0 ** min(failures - 1, 30), longest) * random.uniform(0.75, 1.0)

@@ -5,9 +5,7 @@ which the actor can give up on. It starts no second attempt while that thread li
 """
 
 import math
-import random
 import threading
-import traceback
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,11 +15,11 @@ from typing import Any, Generic, TypeVar
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.messages import Relay, Settle, SourceActivity, SourceFailed, Stamped
+from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema import JsonSource, Limits, RtrSource, Source
-from rpki_supervisor.config.secret import MASK, secrets_of
-from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.config.secret import scrubbed
 from rpki_supervisor.model.memory import LARGE, return_free_memory
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text import describe_failure, printable
 from rpki_supervisor.transports.cancel import Cancel
 
 S = TypeVar("S", RtrSource, JsonSource)
@@ -69,25 +67,6 @@ class Ended(Order):
 
     result: Any
     error: str | None
-
-
-def backoff(failures: int, longest: float) -> float:
-    """About a second after the first failure, doubling up to `longest`. Jitter keeps a fleet out of step."""
-    return min(2.0 ** min(failures - 1, 30), longest) * random.uniform(0.75, 1.0)
-
-
-def scrubbed(text: str, source: Source) -> str:
-    for secret in secrets_of(source):
-        text = text.replace(secret, MASK)
-    return text
-
-
-def describe_failure(error: BaseException) -> str:
-    """Our own errors say all; of another, a bug, the place is what helps."""
-    if isinstance(error, RpkiError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    return f"{type(error).__name__} in {frames[-1].name}: {error}" if frames else repr(error)
 
 
 class SourceActor(Actor[Order], Generic[S]):

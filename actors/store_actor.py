@@ -11,18 +11,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from rpki_supervisor.actors.announcer import log_safely
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.source import backoff, describe_failure
+from rpki_supervisor.actors.logbook import log_safely
+from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.store_content import Identities, content_of
 from rpki_supervisor.actors.warm_start import warmed
 from rpki_supervisor.actors.world import World
 from rpki_supervisor.config.schema import Persistence
-from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, Problem
+from rpki_supervisor.model.errors import PersistenceError, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text import describe_failure, printable
 from rpki_supervisor.store.backend import StoreBackend
 from rpki_supervisor.store.sqlite import SqliteBackend
 from rpki_supervisor.store.times import Moment
@@ -47,7 +47,7 @@ class StoreActor(Actor[None]):
         backend = SqliteBackend(settings.path) if settings.backend is None else settings.backend
         if isinstance(backend, type) or not isinstance(backend, StoreBackend):
             message = "needs an object with open(), read(), write(), set_aside() and close()"
-            raise ConfigurationError.of([Problem(("persistence", "backend"), message)])
+            raise refusal(("persistence", "backend"), message)
         self._context, self._settings = context, settings
         self._writer = StoreWriter(backend, context.board.last.world.revision.store_id, self._warn)
         self._identities = Identities()

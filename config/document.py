@@ -14,8 +14,8 @@ from rpki_supervisor.config.saving import edits_since, stored_values
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.config.section import KeyPath
 from rpki_supervisor.config.service import ServiceConfig
-from rpki_supervisor.config.tree import Changes, form_at, get, parse_path, put, refusal
-from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.config.tree import Changes, form_at, get, parse_path, put
+from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
 
 
 @dataclass(frozen=True)

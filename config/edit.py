@@ -25,10 +25,9 @@ from rpki_supervisor.config.tree import (
     leaves,
     parse_path,
     put,
-    refusal,
 )
 from rpki_supervisor.config.vault import Vault, reference_in
-from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
+from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text import printable
 
 

@@ -32,11 +32,10 @@ from rpki_supervisor.config.tree import (
     leaves,
     parse_path,
     put,
-    refusal,
 )
 from rpki_supervisor.config.typed_text import from_text
 from rpki_supervisor.config.vault import reference_in, within
-from rpki_supervisor.model.errors import Problem
+from rpki_supervisor.model.errors import Problem, refusal
 from rpki_supervisor.model.text import printable
 
 ENV_PREFIX = "RPKI_SUPERVISOR_"

@@ -12,7 +12,7 @@ from rpki_supervisor.config.secret import is_url
 from rpki_supervisor.config.section import Form, settings_of, unknown_name
 from rpki_supervisor.config.sources import JsonSource, RtrSource, Source, Ssh, Tls
 from rpki_supervisor.config.typed_text import from_text
-from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text import printable
 
 _TRANSPORTS: dict[str, type[Tls | Ssh] | None] = {"rtr": None, "rtr+tls": Tls, "rtr+ssh": Ssh}
@@ -36,21 +36,17 @@ def sources_at(locations: Iterable[str | os.PathLike[str] | Source]) -> list[Sou
     return sources
 
 
-def _refusal(message: str, *path: str) -> ConfigurationError:
-    return ConfigurationError.of([Problem(path, message)])
-
-
 def _parse(location: str | os.PathLike[str]) -> Source:
     if not isinstance(location, str | os.PathLike):
-        raise _refusal(_EXPECTED)
+        raise refusal((), _EXPECTED)
     text = os.fspath(location)
     scheme = text.partition("://")[0].lower()
     if not is_url(text) or scheme in ("http", "https"):
         if isinstance(location, str) and re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):[0-9]{1,5}", text):
-            raise _refusal(f"write rtr://{text} for a cache, or ./{text} for a file")
+            raise refusal((), f"write rtr://{text} for a cache, or ./{text} for a file")
         return JsonSource(id="new", location=text)
     if scheme not in _TRANSPORTS:
-        raise _refusal(_EXPECTED)
+        raise refusal((), _EXPECTED)
     try:
         url = urlsplit(text)
         port = url.port
@@ -58,23 +54,23 @@ def _parse(location: str | os.PathLike[str]) -> Source:
         pass
     else:
         return _rtr_source(url, port)
-    raise _refusal(
-        "should have a valid host and port; an IPv6 address goes in brackets, as in rtr://[::1]:323"
+    raise refusal(
+        (), "should have a valid host and port; an IPv6 address goes in brackets, as in rtr://[::1]:323"
     )
 
 
 def _rtr_source(url: SplitResult, port: int | None) -> RtrSource:
     transport = _TRANSPORTS[url.scheme]
     if url.path not in ("", "/") or url.fragment:
-        raise _refusal("an RTR URL has no path or fragment")
+        raise refusal((), "an RTR URL has no path or fragment")
     if url.username is not None and transport is not Ssh:
-        raise _refusal("only rtr+ssh:// takes a user or a password")
+        raise refusal((), "only rtr+ssh:// takes a user or a password")
     own, inner = _parameters(url.query, transport)
     login = {"username": url.username, "password": url.password}
     inner |= {name: unquote(value) for name, value in login.items() if value}
     if transport is Ssh and not inner.keys() & {"known_hosts", "host_keys"}:
-        raise _refusal(
-            "the host is always verified: add ?known_hosts=FILE or ?host_keys=SHA256:...", "known_hosts"
+        raise refusal(
+            ("known_hosts",), "the host is always verified: add ?known_hosts=FILE or ?host_keys=SHA256:..."
         )
     if transport:
         own[transport.__name__.lower()] = transport(**inner)
@@ -95,13 +91,13 @@ def _parameters(query: str, transport: type | None) -> tuple[dict[str, Any], dic
     for parameter in filter(None, query.split("&")):
         name, equals, text = parameter.partition("=")
         if not equals:
-            raise _refusal("each query parameter should be name=value")
+            raise refusal((), "each query parameter should be name=value")
         if name not in owners:
-            raise _refusal(unknown_name(name, owners), printable(name, 40))
+            raise refusal((printable(name, 40),), unknown_name(name, owners))
         fields = own if owners[name] is RtrSource else inner
         value = from_text(owners[name], name, unquote(text))
         if name in fields and not isinstance(value, list):
-            raise _refusal("is given twice", name)
+            raise refusal((name,), "is given twice")
         fields[name] = fields.get(name, []) + value if isinstance(value, list) else value
     return own, inner
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from copy import deepcopy
 
-from rpki_supervisor.config.tree import Tree, refusal
+from rpki_supervisor.config.tree import Tree
+from rpki_supervisor.model.errors import refusal
 
 MIGRATIONS: list[Callable[[Tree], None]] = []
 """The first step changes a file's tree of version 1 into version 2, in place, and so on.

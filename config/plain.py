@@ -12,8 +12,8 @@ from rpki_supervisor.config.build import AGES, NEVER, Builder
 from rpki_supervisor.config.schema import ClientConfig, Source
 from rpki_supervisor.config.secret import Secret, redact_url
 from rpki_supervisor.config.section import Form, KeyPath, Section, settings_of, stated
-from rpki_supervisor.config.tree import Tree, is_source, refusal
-from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.config.tree import Tree, is_source
+from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
 from rpki_supervisor.model.slurm import Slurm
 
 UNCHANGED = "<unchanged>"

@@ -10,8 +10,9 @@ from rpki_supervisor.config.reading import Reading, holds_credential, map_paths
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.config.section import Form, KeyPath
 from rpki_supervisor.config.service import ServiceConfig
-from rpki_supervisor.config.tree import Tree, differences, form_at, get, leaves, put, refusal
+from rpki_supervisor.config.tree import Tree, differences, form_at, get, leaves, put
 from rpki_supervisor.config.vault import reference_in, within
+from rpki_supervisor.model.errors import refusal
 
 
 def edits_since(reading: Reading | None, client: ClientConfig, service: ServiceConfig) -> dict[KeyPath, Any]:

@@ -91,6 +91,13 @@ def secrets_of(source: "Source") -> tuple[str, ...]:
     return tuple(sorted(found - {""}, key=lambda text: (-len(text), text)))
 
 
+def scrubbed(text: str, source: "Source") -> str:
+    """`text` with a mask in place of each credential of `source`."""
+    for secret in secrets_of(source):
+        text = text.replace(secret, MASK)
+    return text
+
+
 def _url_secrets(location: str) -> Iterator[str]:
     if not is_url(location):
         return

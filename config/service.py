@@ -10,6 +10,9 @@ from rpki_supervisor.config import values as v
 from rpki_supervisor.config.section import Effect, Form, Section, section, setting
 from rpki_supervisor.model.errors import Problem
 
+MAX_BODY_BYTES = 64 * 2**20
+NORMAL_LAG = 3600.0
+
 
 def split_address(address: str) -> tuple[str, int]:
     """The host and port of `127.0.0.1:8323` or `[::1]:8323`. Raises `ValueError`."""
@@ -68,9 +71,11 @@ class HttpService(Section):
     """The read-only HTTP API, its metrics and its status page."""
 
     listen: tuple[Address, ...] = setting(Effect.SERVICE, "Addresses, such as `127.0.0.1:8323`.")
-    max_body_bytes: v.Count = setting(Effect.SERVICE, "The largest request body.", default=64 * 2**20)
+    max_body_bytes: v.Count = setting(Effect.SERVICE, "The largest request body.", default=MAX_BODY_BYTES)
     normal_lag: v.Seconds = setting(
-        Effect.SERVICE, "How long sources may differ on a record before the metrics count it.", default=3600.0
+        Effect.SERVICE,
+        "How long sources may differ on a record before the metrics count it.",
+        default=NORMAL_LAG,
     )
 
     def _problems(self) -> Iterator[Problem]:

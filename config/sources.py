@@ -175,8 +175,7 @@ class RtrSource(Section):
     def endpoint(self) -> str:
         """Where the source is, safe to show."""
         scheme = "rtr+tls" if self.tls else "rtr+ssh" if self.ssh else "rtr"
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{scheme}://{host}:{self.effective_port}"
+        return f"{scheme}://{v.join_address(self.host, self.effective_port)}"
 
     @property
     def capabilities(self) -> frozenset[RecordClass]:

@@ -22,7 +22,7 @@ from rpki_supervisor.config.section import (
 )
 from rpki_supervisor.config.service import ServiceConfig
 from rpki_supervisor.config.typed_text import annotations_of, bare
-from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.errors import refusal
 
 Tree = dict[str, Any]
 Changes = Mapping[Any, Any]
@@ -114,10 +114,6 @@ def is_source(path: KeyPath) -> bool:
 def is_table(path: KeyPath, value: Any) -> bool:
     """A reference such as `{env = "NAME"}` is one value, though it is written as a table."""
     return isinstance(value, Mapping) and form_at(path) not in (Form.SECRET, Form.LOCATION)
-
-
-def refusal(path: KeyPath, message: str, origin: str | None = None) -> ConfigurationError:
-    return ConfigurationError.of([Problem(path, message, origin)])
 
 
 def parse_path(path: str | KeyPath) -> KeyPath:

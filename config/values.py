@@ -91,6 +91,11 @@ def host(value: Any) -> str:
     return str(value)
 
 
+def join_address(host: str, port: int) -> str:
+    """Such as `127.0.0.1:8323` or `[::1]:8323`."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def _location(value: Any) -> str:
     location = _path(value)
     if not is_url(location):

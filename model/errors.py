@@ -112,3 +112,8 @@ class ClosedError(RpkiError):
     """The object was closed, has died, or belongs to another process."""
 
     code = "closed"
+
+
+def refusal(path: tuple[str, ...], message: str, origin: str | None = None) -> ConfigurationError:
+    """The error for a single problem of a configuration."""
+    return ConfigurationError.of([Problem(path, message, origin)])

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.freshness import utc_text
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.times import utc_text
 from rpki_supervisor.model.vrp_block import NEVER, Block
 from rpki_supervisor.model.vrp_table import VrpTable
 

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Protocol
 
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.source_state import LARGE_SET, DocumentInfo, Generation, SourceData
+from rpki_supervisor.model.times import utc_text
 
 PRUNE_INTERVAL = 2.0
 """Records that expire within this many seconds are withdrawn in one batch."""
@@ -137,11 +137,6 @@ def _least_date(new: DocumentInfo, held: SourceData | None, now: float) -> float
     if name and (held.deadline <= now or (before and name.follows(before))):
         return -math.inf
     return held.document.generation.time
-
-
-def utc_text(utc: float) -> str:
-    """RFC 3339, to the second."""
-    return datetime.fromtimestamp(min(max(utc, 0), 253402300799), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _after(start: float, seconds: float | None) -> float:

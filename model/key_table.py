@@ -7,14 +7,17 @@ from rpki_supervisor.model.records import RouterKey
 from rpki_supervisor.model.serial import expect
 
 
+def key_order(record: RouterKey) -> tuple[bytes, int, bytes, int]:
+    """What router keys are sorted by, in a table and on the wire."""
+    return record.ski, len(record.key), record.key, record.asn
+
+
 class RouterKeyTable(RecordTable[RouterKey]):
     """Iterates in the order in which RTR sends keys: by SKI, key length, key and AS number."""
 
     EMPTY: ClassVar["RouterKeyTable"]
 
-    @staticmethod
-    def _key(record: RouterKey) -> tuple[bytes, int, bytes, int]:
-        return record.ski, len(record.key), record.key, record.asn
+    _key = staticmethod(key_order)
 
     @staticmethod
     def _merge(first: RouterKey, second: RouterKey) -> RouterKey:

@@ -26,6 +26,13 @@ class RecordClass(StrEnum):
     ASPAS = "aspas"
 
 
+CLASS_NOUNS: Final = {
+    RecordClass.VRPS: "VRPs",
+    RecordClass.ROUTER_KEYS: "router keys",
+    RecordClass.ASPAS: "ASPAs",
+}
+
+
 @total_ordering
 @dataclass(frozen=True, slots=True, init=False)
 class Vrp:
@@ -137,6 +144,11 @@ class Aspa:
         _set(self, "expires", _checked_expiry(expires))
 
 
+def vrp_of_roa(prefix: str, asn: AsnLike, max_length: int | None) -> Vrp:
+    """As in a ROA, the max length is that of the prefix unless given. Raises `InvalidInputError`."""
+    return Vrp(prefix, parse_prefix(prefix)[2] if max_length is None else max_length, asn)
+
+
 def record_to_dict(record: Vrp | RouterKey | Aspa) -> dict[str, Any]:
     """Its fields as JSON values; bytes are in hex."""
     values = ((name, getattr(record, name)) for name in record.__slots__)
@@ -161,3 +173,11 @@ def _checked_expiry(expires: float | None) -> float | None:
     if isinstance(expires, bool) or not isinstance(expires, int | Real) or not 0 <= expires < 2**63:
         raise InvalidInputError(f"expires must be a time in Unix seconds, not {shown(expires)}")
     return int(expires) if isinstance(expires, Integral) else float(expires)
+
+
+def record_classes(names: Iterable[str]) -> frozenset[RecordClass]:
+    """The classes that a `required` argument names. Raises `InvalidInputError`."""
+    try:
+        return frozenset(map(RecordClass, [names] if isinstance(names, str) else names))
+    except ValueError as error:
+        raise InvalidInputError(f"required: {error}; the classes are {', '.join(RecordClass)}") from None

@@ -73,7 +73,5 @@ class SnapshotId(str):
     def follows(self, other: "SnapshotId") -> bool:
         """Whether it was published after `other`, in the same epoch."""
         ours, theirs = self.config_revision, other.config_revision
-        return (ours.store_id, ours.epoch) == (
-            theirs.store_id,
-            theirs.epoch,
-        ) and self.sequence > other.sequence
+        same_epoch = (ours.store_id, ours.epoch) == (theirs.store_id, theirs.epoch)
+        return same_epoch and self.sequence > other.sequence

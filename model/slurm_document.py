@@ -12,7 +12,7 @@ from rpki_supervisor.model.asns import parse_asn
 from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.errors import InvalidInputError, Problem
 from rpki_supervisor.model.prefixes import BITS, format_prefix, parse_prefix
-from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey, Vrp
+from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey, Vrp, vrp_of_roa
 from rpki_supervisor.model.text import printable
 
 FILTERS = "validationOutputFilters"
@@ -98,10 +98,6 @@ def _providers(value: object) -> list[int]:
     return asns
 
 
-def _vrp(prefix: str, asn: int, max_length: int | None) -> Vrp:
-    return Vrp(prefix, parse_prefix(prefix)[2] if max_length is None else max_length, asn)
-
-
 def _aspa(customer: int, providers: list[int]) -> Aspa:
     if customer in providers:
         raise InvalidInputError(f"AS{customer} is among its own providers")
@@ -139,7 +135,7 @@ _ARRAYS = (
     _Array(FILTERS, "aspaFilters", 2, AspaFilter, ("customerAsn",), (), AspaFilter),
     _Array(
         ASSERTIONS, "prefixAssertions", 1, Vrp, ("prefix", "asn"), ("maxPrefixLength",),
-        _vrp, lambda vrp: (vrp.prefix, vrp.asn, vrp.max_length),
+        vrp_of_roa, lambda vrp: (vrp.prefix, vrp.asn, vrp.max_length),
     ),
     _Array(
         ASSERTIONS, "bgpsecAssertions", 1, RouterKey, ("SKI", "asn", "routerPublicKey"), (),

@@ -17,15 +17,13 @@ from rpki_supervisor.model.explain import Explanation, explain
 from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.paths import PathLike, Paths
 from rpki_supervisor.model.prefixes import PrefixLike
-from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.serial import checking, expect, pack, unpack
 from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
 from rpki_supervisor.model.view import View
 from rpki_supervisor.model.vrp_table import VrpTable
-
-_NOUNS = {RecordClass.VRPS: "VRPs", RecordClass.ROUTER_KEYS: "router keys", RecordClass.ASPAS: "ASPAs"}
 
 
 class Snapshot:
@@ -274,6 +272,6 @@ class Snapshot:
         why = self._why_empty or "no source has supplied any"
         if self.capabilities and not self._why_empty:
             why = "the sources in use supply only " + " and ".join(
-                map(_NOUNS.__getitem__, sorted(self.capabilities))
+                map(CLASS_NOUNS.__getitem__, sorted(self.capabilities))
             )
-        raise DataUnavailableError(f"no usable {_NOUNS[name]}: {why}")
+        raise DataUnavailableError(f"no usable {CLASS_NOUNS[name]}: {why}")

@@ -17,6 +17,8 @@ LARGE_SET = 1000
 """From this many VRPs on, a sudden loss is a fault and not an edit."""
 SHRUNK_BELOW = 0.75
 PEAK_MEMORY = 24 * 3600.0
+SIGHTINGS_KEPT = 4096
+"""How many sources and locations have the `Generation` of their last document remembered."""
 
 
 @dataclass(frozen=True, slots=True)

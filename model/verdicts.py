@@ -11,7 +11,6 @@ from rpki_supervisor.model.revision import SnapshotId
 
 VALID_CODE: Final = 0
 NOT_FOUND_CODE: Final = 1
-UNKNOWN_CODE: Final = 1
 INVALID_CODE: Final = 2
 ERROR_CODE: Final = 255
 ERROR_LABEL: Final = "error"

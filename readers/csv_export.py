@@ -9,9 +9,9 @@ from typing import Final, NamedTuple, TextIO
 from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.times import parse_time
 from rpki_supervisor.readers.result import Document
 from rpki_supervisor.readers.tally import Tally
-from rpki_supervisor.readers.times import parse_time
 from rpki_supervisor.readers.vrp_collector import Memo, VrpCollector, VrpSlice, vrp_fault
 
 SLICE_CHARACTERS = 64 << 10

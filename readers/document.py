@@ -6,10 +6,10 @@ from typing import Final, Protocol, runtime_checkable
 
 from rpki_supervisor.model.dataset import Payload
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.times import parse_time
 from rpki_supervisor.readers.csv_export import read_csv
 from rpki_supervisor.readers.result import Document
 from rpki_supervisor.readers.tally import Tally, check_record_limit
-from rpki_supervisor.readers.times import parse_time
 
 __all__ = ["Document", "JsonReader", "document_of", "read_document"]
 

@@ -13,6 +13,7 @@ from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.times import parse_time
 from rpki_supervisor.readers.json_cursor import JsonCursor, too_deep
 from rpki_supervisor.readers.json_records import (
     AspaEntry,
@@ -24,7 +25,6 @@ from rpki_supervisor.readers.json_records import (
 )
 from rpki_supervisor.readers.result import Document
 from rpki_supervisor.readers.tally import Tally
-from rpki_supervisor.readers.times import parse_time
 from rpki_supervisor.readers.vrp_collector import VrpCollector, VrpSlice
 
 T = TypeVar("T")

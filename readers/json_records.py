@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 from rpki_supervisor.model.asns import parse_asn
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey
-from rpki_supervisor.readers.times import LATEST, parse_time
+from rpki_supervisor.model.times import LATEST, parse_time
 
 Expiry = Annotated[int, Meta(ge=0, le=LATEST)] | None
 

@@ -11,6 +11,7 @@ from rpki_supervisor.actors.changes import (
     ConfigReceipt,
     CurrentConfig,
     PatchConfig,
+    require_change,
     require_config,
 )
 from rpki_supervisor.actors.following import Events, nothing_within
@@ -55,12 +56,10 @@ class AdminClient:
 
     def ask(self, message: ApplyConfig | PatchConfig, timeout: float | None = None) -> ConfigReceipt:
         """As `Supervisor.ask`. Objects of this process, such as transports and providers, cannot be sent."""
+        require_change(message)
         if isinstance(message, PatchConfig):
             changes = [[parse_path(path), plain_setting(value)] for path, value in message.changes.items()]
             operation, given = "patch", {"changes": changes}
-        elif not isinstance(message, ApplyConfig):
-            kind = type(message).__name__
-            raise TypeError(f"the message must be an ApplyConfig or a PatchConfig, not a {kind}")
         elif message.transports is not None or message.readers is not None:
             raise ConfigurationError("transports and readers cannot be bound from another process")
         else:

@@ -18,8 +18,8 @@ from zmq.utils import z85
 from rpki_supervisor.config.disk import Content, locked, write_private
 from rpki_supervisor.config.layers import parse_toml
 from rpki_supervisor.config.service import AdminService
-from rpki_supervisor.config.tree import Tree, refusal
-from rpki_supervisor.model.errors import ConfigurationError
+from rpki_supervisor.config.tree import Tree
+from rpki_supervisor.model.errors import ConfigurationError, refusal
 from rpki_supervisor.model.text import printable
 
 _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")

@@ -12,7 +12,6 @@ from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConf
 from rpki_supervisor.actors.preparation import check_revision
 from rpki_supervisor.actors.readiness import source_snapshot
 from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.actors.source import describe_failure
 from rpki_supervisor.actors.subscriptions import Feed
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.plain import from_tree, to_tree
@@ -20,7 +19,7 @@ from rpki_supervisor.config.tree import format_path, parse_path
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text import describe_failure, printable
 from rpki_supervisor.remote.admin_wire import pack_error, pack_result, plain_event, unpack_request
 
 log = logging.getLogger(__name__)

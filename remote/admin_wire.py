@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rpki_supervisor.config.secret import Secret
+from rpki_supervisor.config.plain import revealed
 from rpki_supervisor.model import errors
 from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.errors import ConfigurationError, Problem, ResourceLimitError, RpkiError
@@ -88,7 +88,7 @@ def plain_setting(value: Any) -> Any:
         return [plain_setting(item) for item in (value if isinstance(value, list | tuple) else sorted(value))]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.reveal() if isinstance(value, Secret) else value
+    return revealed(value)
 
 
 @dataclass

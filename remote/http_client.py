@@ -10,7 +10,6 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.actors.readiness import record_classes
 from rpki_supervisor.config.schema import Tls
 from rpki_supervisor.model.asns import AsnLike, OriginLike, parse_origin
 from rpki_supervisor.model.aspa import PathExplanation, Role, parse_neighbor
@@ -22,6 +21,7 @@ from rpki_supervisor.model.explain import Explanation
 from rpki_supervisor.model.paths import PathLike, Paths, path_text
 from rpki_supervisor.model.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.queries import Queries
+from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.routes import OnError, Routes, refuse_marked
 from rpki_supervisor.model.snapshot import Snapshot

@@ -9,18 +9,17 @@ from contextlib import nullcontext
 from typing import Self
 from weakref import WeakSet, ref
 
-from rpki_supervisor.actors.announcer import log_safely
 from rpki_supervisor.actors.listeners import Listeners
-from rpki_supervisor.actors.readiness import record_classes
-from rpki_supervisor.actors.source import describe_failure
+from rpki_supervisor.actors.logbook import log_safely
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError
 from rpki_supervisor.model.freshness import PRUNE_INTERVAL
 from rpki_supervisor.model.queries import Queries
+from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text import describe_failure, printable
 from rpki_supervisor.remote.shared_state import Adopted, Copy, adopt, copy_of, judged, nothing_yet, status_of
 from rpki_supervisor.store.sqlite import SqliteReader, Stamp
 

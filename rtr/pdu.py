@@ -175,11 +175,6 @@ def read_aspa(pdu: Pdu) -> tuple[int, Aspa | None]:
     raise pdu.fault(ErrorCode.ASPA_PROVIDER_LIST_ERROR, f"the ASPA of AS{customer} {problem}")
 
 
-def key_order(key: RouterKey) -> tuple[bytes, int, bytes, int]:
-    """What router keys are sorted by on the wire."""
-    return key.ski, len(key.key), key.key, key.asn
-
-
 def _pdu(version: int, kind: PduType, field: int = 0, body: bytes = b"") -> bytes:
     return HEADER.pack(version, kind, field, HEADER.size + len(body)) + body
 

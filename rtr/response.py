@@ -8,20 +8,12 @@ from numpy.typing import NDArray
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.key_table import RouterKeyTable, key_order
 from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import prefix_pdus
-from rpki_supervisor.rtr.pdu import (
-    ErrorCode,
-    Pdu,
-    PduType,
-    ProtocolError,
-    key_order,
-    read_aspa,
-    read_router_key,
-)
+from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError, read_aspa, read_router_key
 from rpki_supervisor.rtr.prefix_pdus import FAMILIES, Bodies, PrefixRun, fault_at
 
 _Table = TypeVar("_Table", VrpTable, RouterKeyTable, AspaTable)

@@ -8,12 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rpki_supervisor.model.dataset import Dataset, Delta
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.serial import pack, unpack
-from rpki_supervisor.model.vrp_block import NEVER, Block
+from rpki_supervisor.model.vrp_block import Block
 from rpki_supervisor.model.vrp_table import VrpTable
 
 
@@ -66,16 +65,12 @@ def _under_another_ta(old: Block, new: Block) -> Block:
     return new.take(np.flatnonzero(before != (0 if new.ta is None else new.ta)))
 
 
-def _expiries(block: Block) -> NDArray[np.uint32]:
-    return np.full(len(block), NEVER, np.uint32) if block.expires is None else block.expires
-
-
 def _expiry_patch(old: Block, new: Block) -> bytes | None:
     """The gaps between the rows that changed, then their expiries. Both run in stretches, and pack well."""
-    rows = np.flatnonzero(_expiries(old) != _expiries(new))
+    rows = np.flatnonzero(old.expiries() != new.expiries())
     if not len(rows):
         return None
-    columns = np.concatenate([np.diff(rows, prepend=0), _expiries(new).take(rows)])
+    columns = np.concatenate([np.diff(rows, prepend=0), new.expiries().take(rows)])
     return zlib.compress(columns.astype("<u4").tobytes(), 3)
 
 
@@ -83,6 +78,6 @@ def _patched(block: Block, patch: bytes | None) -> Block:
     if patch is None:
         return block
     gaps, values = np.frombuffer(zlib.decompress(patch), "<u4").reshape(2, -1)
-    expires = _expiries(block).copy()
+    expires = block.expiries().copy()
     expires[gaps.cumsum(dtype=np.intp)] = values
     return replace(block, expires=expires)

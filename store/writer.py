@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.slurm import Slurm
-from rpki_supervisor.model.source_state import Generation
+from rpki_supervisor.model.source_state import SIGHTINGS_KEPT, Generation
 from rpki_supervisor.store.backend import DamagedStoreError, StoreBackend
 from rpki_supervisor.store.chains import Chain, extended, load_chains
 from rpki_supervisor.store.head import (
@@ -21,7 +21,6 @@ from rpki_supervisor.store.head import (
 from rpki_supervisor.store.parts import add_part
 from rpki_supervisor.store.times import Moment
 
-_SIGHTINGS_KEPT = 4096
 _DATE_STEP = 1.0
 """A date that was set by more than this is written down, even if nothing else has changed."""
 
@@ -110,7 +109,7 @@ class StoreWriter:
         holds, parts = self.holds, dict[str, bytes]()
         old = holds.head
         older = [item for item in holds.sightings.items() if item[0] not in content.sightings]
-        sightings = dict([*older, *content.sightings.items()][-_SIGHTINGS_KEPT:])
+        sightings = dict([*older, *content.sightings.items()][-SIGHTINGS_KEPT:])
         if content.slurm is None:
             slurm = None
         elif old is not None and content.slurm == holds.slurm:

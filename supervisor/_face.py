@@ -7,13 +7,14 @@ from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.actors.board import Board, Published
 from rpki_supervisor.actors.changes import CurrentConfig
-from rpki_supervisor.actors.readiness import is_ready, record_classes, source_snapshot
+from rpki_supervisor.actors.readiness import is_ready, not_ready, source_snapshot
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.model.asns import OriginLike
 from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.queries import Queries
+from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
@@ -107,6 +108,5 @@ class Face(Queries):
     def _ready(self, state: Published | None, timeout: float, source: str | None) -> Status:
         status = self.get_status()
         if state is None:
-            what = "no group has the required data" if source is None else f"source {source} is not ready"
-            raise TimeoutError(f"{what} after {timeout:g} s: {status.describe_sources()}")
+            raise TimeoutError(f"{not_ready(source)} after {timeout:g} s: {status.describe_sources()}")
         return status

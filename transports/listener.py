@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.rtr.history import Edition
@@ -24,7 +23,7 @@ from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.router_link import IpAddress, RouterLink
-from rpki_supervisor.transports.tcp import keep_alive
+from rpki_supervisor.transports.tcp import keep_alive, listen_on
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -354,12 +353,3 @@ class RtrListener:
         self._links.remove(link)
         level = logging.INFO if reason in (_HUNG_UP, _CLOSING, _ON_REQUEST) else logging.WARNING
         log.log(level, "router %s disconnected: %s", link, reason)
-
-
-def listen_on(host: str, port: int) -> socket.socket:
-    """A listening socket. Raises `TransportError`."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise TransportError(f"cannot listen on {host} port {port}: {describe(error)}") from error

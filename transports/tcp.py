@@ -139,3 +139,12 @@ def _begin(family: socket.AddressFamily, address: Any) -> socket.socket:
         sock.close()
         raise OSError(code, os.strerror(code))
     return sock
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    """A listening socket. Raises `TransportError`."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise TransportError(f"cannot listen on {host} port {port}: {describe(error)}") from error

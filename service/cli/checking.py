@@ -14,8 +14,7 @@ import numpy as np
 
 from rpki_supervisor.model.aspa import Role
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.prefixes import parse_prefix
-from rpki_supervisor.model.records import RecordClass, Vrp
+from rpki_supervisor.model.records import RecordClass, Vrp, vrp_of_roa
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.verdicts import ERROR_CODE, Verdicts
@@ -47,7 +46,7 @@ def parse_roa(text: str) -> Vrp:
     if found is None:
         raise InvalidInputError(f"'{printable(text, 80)}' is not a ROA such as '192.0.2.0/24-26 AS64496'")
     prefix, max_length, asn = found.groups()
-    return Vrp(prefix, int(max_length or parse_prefix(prefix)[2]), asn)
+    return vrp_of_roa(prefix, asn, None if max_length is None else int(max_length))
 
 
 def run_check(job: Check, options: DataOptions) -> int:

@@ -144,7 +144,8 @@ def show(
 ) -> None:
     """Show each value and where it comes from, with secrets masked. Works on an invalid config."""
     from rpki_supervisor.config.showing import shown_values
-    from rpki_supervisor.config.tree import format_path, parse_path, refusal
+    from rpki_supervisor.config.tree import format_path, parse_path
+    from rpki_supervisor.model.errors import refusal
 
     reading = _read(config, overrides)
     if not reading.layers:

@@ -17,7 +17,7 @@ from rpki_supervisor.model.errors import (
     NotRunningError,
 )
 from rpki_supervisor.model.freshness import outlived
-from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STARTUP_TIMEOUT = 30.0
-_NEEDED = {RecordClass.VRPS: "VRPs", RecordClass.ROUTER_KEYS: "router keys", RecordClass.ASPAS: "ASPAs"}
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,9 @@ def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:
     """One line on why a source does not answer, or is not healthy."""
     if source.state == "not-loaded":
         why = f"still {source.activity} when the time was up (--timeout)"
-    elif source.usable and (lacking := [_NEEDED[name] for name in sorted(need) if name not in source.counts]):
+    elif source.usable and (
+        lacking := [CLASS_NOUNS[name] for name in sorted(need) if name not in source.counts]
+    ):
         why = f"it supplies no {' or '.join(lacking)}"
     else:
         why = (source.problem or source.state).replace("ignore_expiry", "--ignore-expiry")
@@ -196,7 +197,7 @@ def _as_of(options: DataOptions) -> float | None:
         return None
     if options.ignore_expiry:
         raise UsageError("give --as-of or --ignore-expiry, not both")
-    from rpki_supervisor.readers.times import parse_time
+    from rpki_supervisor.model.times import parse_time
 
     try:
         return parse_time(options.as_of)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rpki_supervisor.config.disk import Content, Files
+from rpki_supervisor.config.layers import CONFIG_VARIABLE
 from rpki_supervisor.config.reading import Inputs, Reading
 from rpki_supervisor.config.service import AdminService, ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError
@@ -21,7 +22,7 @@ _ADMIN_TABLE = re.compile(rb"^[ \t]*\[service\.admin\].*?(?=^[ \t]*\[|\Z)", re.M
 
 
 def has_config(configs: Sequence[Path] | None) -> bool:
-    return bool(configs or os.environ.get("RPKI_SUPERVISOR_CONFIG"))
+    return bool(configs or os.environ.get(CONFIG_VARIABLE))
 
 
 def service_of(configs: Sequence[Path] | None) -> ServiceConfig:

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.actors.rtr_server import RtrServer, server_context
+from rpki_supervisor.actors.rtr_server import RtrServer
 from rpki_supervisor.actors.runtime import Runtime
 from rpki_supervisor.config.schema import ClientConfig
 from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig, split_address
+from rpki_supervisor.config.values import join_address
 from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, RpkiError, TransportError
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.transports.listener import listen_on
+from rpki_supervisor.transports.tcp import listen_on
+from rpki_supervisor.transports.tls import server_context
 
 if TYPE_CHECKING:
     from rpki_supervisor.remote.admin_server import AdminServer
@@ -54,9 +56,7 @@ class Parts:
     def addresses(self) -> dict[str, tuple[str, ...]]:
         """What each listener is bound to."""
         bound = {
-            name: tuple(
-                f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in server.addresses
-            )
+            name: tuple(join_address(*address) for address in server.addresses)
             for name, (_, server) in self._listeners.items()
         }
         return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})

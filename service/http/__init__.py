@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from rpki_supervisor.config.service import MAX_BODY_BYTES, NORMAL_LAG
 from rpki_supervisor.model.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -11,10 +12,6 @@ if TYPE_CHECKING:
     from prometheus_client.registry import Collector
 
     from rpki_supervisor._face import Face
-
-
-_MAX_BODY_BYTES = 64 * 2**20
-_NORMAL_LAG = 3600.0
 
 
 def require_extra(*modules: str) -> None:
@@ -29,8 +26,8 @@ def require_extra(*modules: str) -> None:
 def create_app(
     supervisor: "Face | Callable[[], Face]",
     *,
-    max_body_bytes: int = _MAX_BODY_BYTES,
-    normal_lag: float = _NORMAL_LAG,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    normal_lag: float = NORMAL_LAG,
 ) -> "FastAPI":
     """The API as an ASGI application for asyncio, which a host may mount under any path.
 
@@ -50,7 +47,7 @@ def create_app(
 def metrics_collector(
     supervisor: "Face | Callable[[], Face]",
     *,
-    normal_lag: float = _NORMAL_LAG,
+    normal_lag: float = NORMAL_LAG,
     labels: Mapping[str, str] | None = None,
 ) -> "Collector":
     """The metrics, for a host's own registry: `REGISTRY.register(metrics_collector(supervisor))`.

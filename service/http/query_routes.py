@@ -9,8 +9,7 @@ from starlette.responses import Response
 
 from rpki_supervisor.model.aspa import PathExplanation
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.prefixes import parse_prefix
-from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.records import Vrp, vrp_of_roa
 from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.verdicts import PathValidity, Verdicts
@@ -141,8 +140,7 @@ def _vrps(roas: list[shapes.Roa], member: str) -> list[Vrp]:
     vrps = []
     for row, roa in enumerate(roas):
         try:
-            longest = parse_prefix(roa.prefix)[2] if roa.max_length is None else roa.max_length
-            vrps.append(Vrp(roa.prefix, longest, roa.asn))
+            vrps.append(vrp_of_roa(roa.prefix, roa.asn, roa.max_length))
         except InvalidInputError as error:
             raise InvalidInputError(f"{member}[{row}]: {error}") from None
     return vrps

@@ -8,8 +8,8 @@ from starlette.responses import Response
 
 from rpki_supervisor.model.asns import parse_asn
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.freshness import utc_text
 from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.times import utc_text
 from rpki_supervisor.model.verdicts import Validity
 from rpki_supervisor.service.http.backend import backend_of
 from rpki_supervisor.service.http.openapi import documented

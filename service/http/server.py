@@ -1,6 +1,5 @@
 """The API on listeners of its own, served from one thread."""
 
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,8 +7,9 @@ from typing import Self
 
 from rpki_supervisor._face import Face
 from rpki_supervisor.config.service import HttpService, split_address
+from rpki_supervisor.config.values import join_address
 from rpki_supervisor.service.http import create_app, require_extra
-from rpki_supervisor.transports.listener import listen_on
+from rpki_supervisor.transports.tcp import listen_on
 
 _CLOSE_SECONDS = 5.0
 
@@ -33,7 +33,7 @@ class HttpServer:
             sockets = [undo.enter_context(listen_on(*split_address(text))) for text in service.listen]
             self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in sockets)
             """The host and port of each listener, with the port that the system chose for port 0."""
-            self.urls = tuple(map(_url, sockets))
+            self.urls = tuple(f"http://{join_address(*address)}" for address in self.addresses)
             self._serving = Serving(self.app, sockets)
             self._thread = threading.Thread(target=self._serving.run, name="rpki-http", daemon=True)
             self._thread.start()
@@ -55,8 +55,3 @@ class HttpServer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

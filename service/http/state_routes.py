@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
+from rpki_supervisor.actors.readiness import not_ready
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.status import Status
@@ -53,8 +54,7 @@ async def readiness(
     look, _ = face._readiness(wait, classes, source)
     state = await await_for(look, face._board.listening, wait)
     if state is None:
-        what = "no group has the required data" if source is None else f"source {source} is not ready"
-        raise DataUnavailableError(f"{what}: {face.get_status().describe_sources()}")
+        raise DataUnavailableError(f"{not_ready(source)}: {face.get_status().describe_sources()}")
     return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
 
 

@@ -4,7 +4,7 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from rpki_supervisor import DataUnavailableError, JsonSource, Limits, SnapshotGone, Supervisor, Vrp
-from rpki_supervisor.model.freshness import utc_text
+from rpki_supervisor.model.times import utc_text
 from rpki_supervisor.testing import ManualClock
 from tests.support.http import refusal
 from tests.support.peers import Process, rtrdump, triples

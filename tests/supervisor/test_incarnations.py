@@ -158,7 +158,7 @@ def test_a_log_filter_that_raises_stops_no_actor(start):
     def refuse(record):
         raise SystemExit
 
-    logger = logging.getLogger("rpki_supervisor.actors.announcer")
+    logger = logging.getLogger("rpki_supervisor.actors.logbook")
     logger.setLevel(logging.INFO)
     logger.addFilter(refuse)
     try:

@@ -1,4 +1,4 @@
-"""Points in time, as exports and users write them."""
+"""Points in time, as exports and users write them, and as we do."""
 
 import re
 from datetime import UTC, date, datetime, time
@@ -34,3 +34,8 @@ def parse_time(value: object) -> float:
     if isinstance(moment, Real) and not isinstance(moment, bool) and not moment < 0 and moment <= LATEST:
         return float(moment)
     raise InvalidInputError(f"{shown(value)} is not a time: give Unix seconds or 2026-01-31T12:00:00Z")
+
+
+def utc_text(utc: float) -> str:
+    """RFC 3339, to the second."""
+    return datetime.fromtimestamp(min(max(utc, 0), LATEST), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
