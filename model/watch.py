@@ -130,11 +130,6 @@ class WatchedRoutes:
     def has_data(self) -> bool:
         return self._has_data
 
-    @property
-    def codes(self) -> NDArray[np.uint8]:
-        """A copy of the current verdicts, as in a batch result; all `NO_DATA_CODE` while there is no data."""
-        return self._codes.copy()
-
     def update(self, snapshot: Snapshot, delta: Delta | None = None) -> RouteChanges:
         """Move on to `snapshot`. `delta` leads there from the last one; without it all routes are checked.
 
