@@ -10,7 +10,8 @@ from rpki_supervisor.actors.source import Attempt, Ended, Order, Refresh, Retune
 from rpki_supervisor.config.schema import RtrSource
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.source_state import SourceData
-from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
+from rpki_supervisor.rtr.client import Action, Close, Failed, RtrClient, Send, Synced
+from rpki_supervisor.rtr.client_state import ClientOptions, Resume
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.connect import connect
 from rpki_supervisor.transports.custom import ConnectedTransport

@@ -4,7 +4,8 @@ import pytest
 
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Session
-from rpki_supervisor.rtr.client import ClientOptions, Close, Failed, Resume, RtrClient, Send
+from rpki_supervisor.rtr.client import Close, Failed, RtrClient, Send
+from rpki_supervisor.rtr.client_state import ClientOptions, Resume
 from tests.rtr.wire import (
     SESSION,
     A,
