@@ -10,7 +10,7 @@ from rpki_supervisor.config.document import ConfigDocument
 from rpki_supervisor.config.live import LiveConfig
 from rpki_supervisor.model.errors import ConfigurationError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Watcher:
@@ -88,10 +88,10 @@ class Watcher:
         try:
             self._on_error(error)
         except Exception:
-            logger.exception("the watcher's on_error failed")
+            log.exception("the watcher's on_error failed")
 
     def _log(self, error: Exception) -> None:
         # A broken file fails at every poll, and is worth one line.
         if str(error) != self._logged:
             self._logged = str(error)
-            logger.error("following the config files failed: %s", "; ".join(self._logged.splitlines()))
+            log.error("following the config files failed: %s", "; ".join(self._logged.splitlines()))

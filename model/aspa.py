@@ -13,9 +13,9 @@ from rpki_supervisor.model.asns import AsnLike, parse_asn
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.columns import is_null, shown
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.paths import PathLike, parse_path
+from rpki_supervisor.model.packing import checking
+from rpki_supervisor.model.paths import AsPathLike, parse_path
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.serial import checking
 from rpki_supervisor.model.verdicts import PathValidity
 
 
@@ -110,7 +110,7 @@ def parse_neighbor(value: object) -> int | None:
 
 
 def explain_path(
-    aspas: AspaTable, path: PathLike, role: Role | str, neighbor: AsnLike | None, snapshot_id: SnapshotId
+    aspas: AspaTable, path: AsPathLike, role: Role | str, neighbor: AsnLike | None, snapshot_id: SnapshotId
 ) -> PathExplanation:
     asns, _, flaw = parse_path(path)
     role, sender = Role.parse(role), parse_neighbor(neighbor)

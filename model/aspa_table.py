@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
+from rpki_supervisor.model.packing import expect
 from rpki_supervisor.model.record_table import RecordTable, longer_lived
 from rpki_supervisor.model.records import Aspa
-from rpki_supervisor.model.serial import expect
 
 
 class AspaTable(RecordTable[Aspa]):

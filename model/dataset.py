@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.key_table import RouterKeyTable
+from rpki_supervisor.model.packing import checking, expect, pack, unpack
 from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
-from rpki_supervisor.model.serial import checking, expect, pack, unpack
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.vrp_table import VrpTable
 

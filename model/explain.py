@@ -6,11 +6,11 @@ from typing import Any
 
 from rpki_supervisor.model.asns import OriginLike, parse_origin
 from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.packing import checking
 from rpki_supervisor.model.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.serial import checking
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.verdicts import Validity
 

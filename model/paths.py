@@ -14,7 +14,7 @@ from rpki_supervisor.model.columns import Column, as_list, shown
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.routes import OnError, check_on_error, refuse_marked
 
-PathLike: TypeAlias = str | Iterable[Any]
+AsPathLike: TypeAlias = str | Iterable[Any]
 
 _SEGMENT = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,{}()\[\]]+|[^\s,]")
 _AS_SET = "{}"

@@ -9,7 +9,7 @@ from rpki_supervisor.model.aspa import PathExplanation, Role
 from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.explain import Explanation
-from rpki_supervisor.model.paths import PathLike, Paths
+from rpki_supervisor.model.paths import AsPathLike, Paths
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
@@ -51,12 +51,14 @@ class Queries(ABC):
             pass
         return self._ask(Snapshot.validate_many, prefixes, origins, errors=errors)
 
-    def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:
+    def verify_path(
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
+    ) -> PathValidity:
         """The ASPA verification state of one AS path. See `Snapshot.verify_path`."""
         return self._ask(Snapshot.verify_path, path, role, neighbor)
 
     def explain_path(
-        self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathExplanation:
         """A path's verdict with the offending hops. See `Snapshot.explain_path`."""
         return self._ask(Snapshot.explain_path, path, role, neighbor)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import ResourceLimitError
+from rpki_supervisor.model.packing import checking, expect
 from rpki_supervisor.model.records import Aspa, RouterKey
-from rpki_supervisor.model.serial import checking, expect
 
 R = TypeVar("R", RouterKey, Aspa)
 

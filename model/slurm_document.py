@@ -21,7 +21,7 @@ ASSERTIONS = "locallyAddedAssertions"
 MOST_PROBLEMS = 1000
 """Reading stops at this many, since each takes far more memory than the text that caused it."""
 
-Path = tuple[str, ...]
+Place = tuple[str, ...]
 
 
 class PrefixFilter(NamedTuple):
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
     rule: Rule
     file: str | None
-    path: Path
+    path: Place
 
 
 def _number(value: object) -> int:
@@ -165,10 +165,10 @@ class DocumentReader:
             if section in top:
                 self._read_section(top[section], section, version)
 
-    def _complain(self, path: Path, message: str) -> None:
+    def _complain(self, path: Place, message: str) -> None:
         self.problems.append(Problem(path, message, self._file))
 
-    def _members(self, value: object, path: Path, required: Path, optional: Path = ()) -> dict[str, Any]:
+    def _members(self, value: object, path: Place, required: Place, optional: Place = ()) -> dict[str, Any]:
         """The known members of an object."""
         if not isinstance(value, dict):
             self._complain(path, "must be a JSON object")
@@ -192,7 +192,7 @@ class DocumentReader:
             else:
                 self._complain((section, name), "must be an array")
 
-    def _read_entry(self, value: object, path: Path, array: _Array) -> None:
+    def _read_entry(self, value: object, path: Place, array: _Array) -> None:
         clean = len(self.problems)
         members = self._members(value, path, array.required, (*array.optional, "comment"))
         for name in members:
@@ -213,7 +213,7 @@ class DocumentReader:
             self._complain((*path, names[-1]), str(error))
 
 
-def _unknown(name: str, known: Path) -> str:
+def _unknown(name: str, known: Place) -> str:
     if name in ("aspaFilters", "aspaAssertions") and not any(k.startswith("aspa") for k in known):
         return "needs slurmVersion 2"
     by_lower = {member.lower(): member for member in known}

@@ -15,12 +15,12 @@ from rpki_supervisor.model.dataset import Dataset, Delta, Record
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.explain import Explanation, explain
 from rpki_supervisor.model.key_table import RouterKeyTable
-from rpki_supervisor.model.paths import PathLike, Paths
+from rpki_supervisor.model.packing import checking, expect, pack, unpack
+from rpki_supervisor.model.paths import AsPathLike, Paths
 from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.routes import OnError, Routes
-from rpki_supervisor.model.serial import checking, expect, pack, unpack
 from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
 from rpki_supervisor.model.view import View
 from rpki_supervisor.model.vrp_table import VrpTable
@@ -143,7 +143,9 @@ class Snapshot:
             self._refuse(RecordClass.VRPS)
         return self._view.vrp_index.validate_many(prefixes, origins, errors=errors, snapshot_id=self._id)
 
-    def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:
+    def verify_path(
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
+    ) -> PathValidity:
         """The ASPA verification state of an AS path, neighbor first and origin last.
 
         `role` is what the neighbor is to us. If `neighbor` is given the path must start with it,
@@ -152,7 +154,7 @@ class Snapshot:
         return self.explain_path(path, role, neighbor).verdict
 
     def explain_path(
-        self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathExplanation:
         """As `verify_path`, with the reason and the offending hops."""
         return aspa.explain_path(self.aspas, path, role, neighbor, self._id)

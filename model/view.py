@@ -10,9 +10,9 @@ from rpki_supervisor.model.aspa_index import AspaIndex
 from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.dataset import TABLE_TYPES, Dataset, Delta
 from rpki_supervisor.model.errors import ConfigurationError, InvalidInputError
+from rpki_supervisor.model.packing import checking, expect
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.serial import checking, expect
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.vrp_block import Block
 from rpki_supervisor.model.vrp_table import VrpTable

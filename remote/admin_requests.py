@@ -20,7 +20,7 @@ from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncR
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.text import describe_failure, printable
-from rpki_supervisor.remote.admin_wire import pack_error, pack_result, plain_event, unpack_request
+from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_result, unpack_request
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class Requests:
             step = wait_for(subscriber.feed.poll, subscriber.feed.listening, wait)
         except ClosedError:
             raise ResyncRequired("the supervisor was closed or rebuilt, so its epoch is over") from None
-        return None if step is None else plain_event(step.event)
+        return None if step is None else event_to_plain(step.event)
 
 
 def _revision(given: Arguments) -> ConfigRevision:

@@ -14,10 +14,10 @@ from rpki_supervisor.model import errors
 from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.errors import ConfigurationError, Problem, ResourceLimitError, RpkiError
 from rpki_supervisor.model.events import Reason, SnapshotEvent
+from rpki_supervisor.model.packing import checking, expect, pack, unpack
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.serial import checking, expect, pack, unpack
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_REQUEST_TABLES = 250_000
@@ -104,7 +104,7 @@ class _EventHead:
     expires_at: float | None
 
 
-def plain_event(event: SnapshotEvent) -> list[Any]:
+def event_to_plain(event: SnapshotEvent) -> list[Any]:
     head = _EventHead(*(getattr(event, field.name) for field in fields(_EventHead)))
     return [to_plain(head), event.delta.to_plain()]
 

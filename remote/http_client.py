@@ -18,7 +18,7 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError, SnapshotGone
 from rpki_supervisor.model.explain import Explanation
-from rpki_supervisor.model.paths import PathLike, Paths, path_text
+from rpki_supervisor.model.paths import AsPathLike, Paths, path_text
 from rpki_supervisor.model.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
@@ -85,11 +85,13 @@ class RemoteClient(Queries):
         )
         return Verdicts(Validity, codes, name, routes.errors)
 
-    def verify_path(self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None) -> PathValidity:
+    def verify_path(
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
+    ) -> PathValidity:
         return self.explain_path(path, role, neighbor).verdict
 
     def explain_path(
-        self, path: PathLike, role: Role | str, neighbor: AsnLike | None = None
+        self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathExplanation:
         query = {"path": path_text(path), "role": Role.parse(role), "neighbor": parse_neighbor(neighbor)}
         return PathExplanation.from_dict(self._server.json("api/v1/explain-path", query))

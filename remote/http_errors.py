@@ -37,7 +37,7 @@ _STATUSES: dict[type[RpkiError], int] = {
 _BY_CODE = {kind.code: kind for kind in _STATUSES}
 
 
-def status_of(error: RpkiError) -> int:
+def http_status_of(error: RpkiError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 

@@ -10,11 +10,11 @@ from rpki_supervisor.model.aspa import Role
 from rpki_supervisor.model.aspa_index import PathBatch
 from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.errors import ResourceLimitError
+from rpki_supervisor.model.packing import checking, expect, pack, unpack
 from rpki_supervisor.model.paths import Paths
 from rpki_supervisor.model.prefixes import Prefixes
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.routes import Routes
-from rpki_supervisor.model.serial import checking, expect, pack, unpack
 from rpki_supervisor.model.verdicts import INVALID_CODE
 from rpki_supervisor.model.watch import Cause, RouteChanges, RouteEvent
 

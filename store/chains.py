@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.serial import unpack
+from rpki_supervisor.model.packing import unpack
 from rpki_supervisor.model.vrp_columns import unchecked_block
 from rpki_supervisor.model.vrp_table import VrpTable
 from rpki_supervisor.store.parts import Read, add_part, decoding, read_part, size_of

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rpki_supervisor.model.dataset import Dataset, Delta
+from rpki_supervisor.model.packing import pack, unpack
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.serial import pack, unpack
 from rpki_supervisor.model.vrp_block import Block
 from rpki_supervisor.model.vrp_table import VrpTable
 

@@ -19,7 +19,7 @@ from rpki_supervisor.readers.document import read_document
 from rpki_supervisor.readers.result import Document
 from rpki_supervisor.transports.fetch import Budget, read_file
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def load_snapshot(
@@ -62,5 +62,5 @@ def _read(path: str | os.PathLike[str], limits: Limits) -> Document:
         raise InvalidInputError(f"{name}: {error}") from None
     if document.skipped:
         problems = "; ".join(document.problems)
-        logger.warning("%s: skipped %d malformed records: %s", name, document.skipped, problems)
+        log.warning("%s: skipped %d malformed records: %s", name, document.skipped, problems)
     return document

@@ -21,7 +21,7 @@ from rpki_supervisor.transports.ssh_stream import ChannelStream, describe_ssh_er
 from rpki_supervisor.transports.stream import watchdog
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUBSYSTEM = "rpki-rtr"
 _PARAMIKO_LOG = f"{__name__}.paramiko"
@@ -29,7 +29,7 @@ _PARAMIKO_LOG = f"{__name__}.paramiko"
 
 def _demote(record: logging.LogRecord) -> bool:
     """paramiko logs a traceback as errors for each failure, which the source reports once anyway."""
-    logger.debug("paramiko: %s", printable(record.getMessage()))
+    log.debug("paramiko: %s", printable(record.getMessage()))
     return False
 
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.model.watch import RouteChanges
-from rpki_supervisor.remote.http_errors import error_to_dict, status_of
+from rpki_supervisor.remote.http_errors import error_to_dict, http_status_of
 
 JSON = "application/json"
 
@@ -37,7 +37,7 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
 
 
 def error_reply(error: RpkiError) -> Response:
-    status = status_of(error)
+    status = http_status_of(error)
     return json_reply(error_to_dict(error), status, {"retry-after": "1"} if status in (429, 503) else None)
 
 
