@@ -63,6 +63,7 @@ class RtrServer:
 
     @property
     def routers(self) -> tuple[RouterInfo, ...]:
+        """Those connected now, oldest first."""
         return self._listener.routers()
 
     def retune(self, service: RtrService) -> bool:

@@ -39,10 +39,12 @@ class ConfigDocument:
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """The files that it was loaded from, in the order of their layers."""
         return self.reading.inputs.paths if self.reading else ()
 
     @property
     def warnings(self) -> tuple[Problem, ...]:
+        """What is doubtful in it, but no reason to refuse it."""
         return tuple(self.reading.warnings) if self.reading else ()
 
     @property

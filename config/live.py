@@ -71,6 +71,7 @@ class Rule:
     path: str = ""
 
     def problems(self, document: ConfigDocument) -> Iterator[Problem]:
+        """One problem if the rule does not hold, or raises; else none."""
         try:
             if self.holds(document):
                 return
@@ -124,10 +125,14 @@ class LiveConfig:
 
     @property
     def current(self) -> ConfigDocument:
+        """The last version that was loaded and committed. Does not block."""
         return self._current
 
     def attach(self, supervisor: Configurable) -> Self:
-        """From now on, commit each version to `supervisor`. If it runs another config, that is a change."""
+        """From now on, commit each version to `supervisor`. If it runs another config, that is a change.
+
+        Waits for a reload or a patch under way. Raises `ClosedError` if the supervisor is closed.
+        """
         with self.lock:
             target = supervisor._attach_files(self)
             if target is not self._target:

@@ -23,6 +23,7 @@ class Secret:
         self._text = text
 
     def reveal(self) -> str:
+        """The credential itself."""
         return self._text
 
     def __eq__(self, other: object) -> bool:

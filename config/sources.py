@@ -169,6 +169,7 @@ class RtrSource(Section):
 
     @property
     def effective_port(self) -> int:
+        """`port`, or else the transport's default."""
         return self.port or (324 if self.tls else 22 if self.ssh else 323)
 
     @property
@@ -238,6 +239,7 @@ class JsonSource(Section):
 
     @property
     def is_url(self) -> bool:
+        """False if `location` is the path of a file."""
         return is_url(self.location)
 
     @property

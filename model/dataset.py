@@ -158,10 +158,12 @@ class Delta:
 
     @property
     def size(self) -> int:
+        """The number of records on both sides."""
         return self.added.size + self.removed.size
 
     @property
     def nbytes(self) -> int:
+        """An estimate of the memory held."""
         return self.added.nbytes + self.removed.nbytes
 
     def __bool__(self) -> bool:
@@ -184,6 +186,7 @@ class Delta:
         return cls(Dataset.from_plain(added), Dataset.from_plain(removed))
 
     def to_bytes(self) -> bytes:
+        """The serialised form, for another process or machine."""
         return pack("delta", self.to_plain())
 
     @classmethod

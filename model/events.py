@@ -43,18 +43,22 @@ class SnapshotEvent:
 
     @property
     def added(self) -> Dataset:
+        """The records that came."""
         return self.delta.added
 
     @property
     def removed(self) -> Dataset:
+        """The records that went."""
         return self.delta.removed
 
     @property
     def config_revision(self) -> ConfigRevision:
+        """That of the new snapshot."""
         return self.snapshot_id.config_revision
 
     @property
     def epoch(self) -> str:
+        """Names one start of the supervisor. Sequences of different epochs do not compare."""
         return self.config_revision.epoch
 
     @property
@@ -64,6 +68,7 @@ class SnapshotEvent:
 
     @property
     def previous_revision(self) -> ConfigRevision:
+        """That of the snapshot before."""
         return self.previous_snapshot_id.config_revision
 
 

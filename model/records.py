@@ -85,6 +85,7 @@ class Vrp:
 
     @property
     def network(self) -> Network:
+        """The prefix as an `ipaddress` network."""
         return ipaddress.ip_network(self.prefix)
 
     @property

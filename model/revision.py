@@ -33,6 +33,7 @@ class ConfigRevision:
         return f"{self.store_id}-{self.epoch}-{self.revision}"
 
     def next(self) -> "ConfigRevision":
+        """The revision that the next commit of this epoch gets."""
         return replace(self, revision=self.revision + 1)
 
     @classmethod
@@ -63,6 +64,7 @@ class SnapshotId(str):
 
     @property
     def config_revision(self) -> ConfigRevision:
+        """That of the config under which the snapshot was made."""
         return ConfigRevision.parse(self.partition(".")[0])
 
     @property

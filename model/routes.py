@@ -80,6 +80,7 @@ class Routes:
 
     @classmethod
     def concat(cls, parts: Sequence["Routes"]) -> "Routes":
+        """The routes of `parts`, one after another. Marked rows stay marked."""
         marked: dict[int, str] = {}
         start = 0
         for part in parts:

@@ -86,6 +86,7 @@ class Slurm:
 
     @property
     def assertions(self) -> Dataset:
+        """The records that the rules add."""
         return self._assertions
 
     def filtered_vrps(self, vrps: VrpTable) -> VrpTable:

@@ -62,10 +62,12 @@ class Snapshot:
 
     @property
     def snapshot_id(self) -> SnapshotId:
+        """Its name, which every explanation and batch result from it repeats."""
         return self._id
 
     @property
     def config_revision(self) -> ConfigRevision:
+        """That of the config under which it was made."""
         return self._id.config_revision
 
     @property
@@ -95,28 +97,34 @@ class Snapshot:
 
     @property
     def expired(self) -> bool:
+        """Whether its deadline has passed, so that it answers no more."""
         return self._now() >= self._deadline
 
     @property
     def group(self) -> str | None:
+        """The id of the group whose view it is; `None` without data, and for one source or an archive."""
         return self._group
 
     @property
     def source_ids(self) -> tuple[str, ...]:
+        """The sources that its records come from."""
         return self._source_ids
 
     @property
     def vrps(self) -> VrpTable:
+        """Its VRPs. Raises `DataUnavailableError`."""
         vrps: VrpTable = self._table(RecordClass.VRPS)
         return vrps
 
     @property
     def router_keys(self) -> RouterKeyTable:
+        """Its router keys. Raises `DataUnavailableError`."""
         keys: RouterKeyTable = self._table(RecordClass.ROUTER_KEYS)
         return keys
 
     @property
     def aspas(self) -> AspaTable:
+        """Its ASPAs. Raises `DataUnavailableError`."""
         aspas: AspaTable = self._table(RecordClass.ASPAS)
         return aspas
 

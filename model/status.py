@@ -58,10 +58,12 @@ class SourceStatus:
 
     @property
     def healthy(self) -> bool:
+        """Whether `state` is `healthy`."""
         return self.state == "healthy"
 
     @property
     def usable(self) -> bool:
+        """Whether it has unexpired data, healthy or not."""
         return self.state in ("healthy", "degraded")
 
     def describe(self) -> str:
@@ -159,6 +161,7 @@ class Status:
     left_off: tuple[LeftOff, ...] = ()
 
     def describe_sources(self) -> str:
+        """One line on what each source is doing."""
         return "; ".join(source.describe() for source in self.sources.values()) or "there are no sources"
 
     def to_dict(self) -> dict[str, Any]:

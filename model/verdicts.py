@@ -78,6 +78,7 @@ class Verdicts(Generic[V]):
 
     @property
     def codes(self) -> NDArray[np.uint8]:
+        """The code of each row, as an array."""
         rows = self._rows
         if isinstance(rows, list):
             rows = self._rows = np.frombuffer(bytearray(map(_CODES.__getitem__, rows)), np.uint8)

@@ -117,7 +117,7 @@ class AdminClient:
         return AdminEvents(self._link.another(), self.timeout)
 
     def close(self) -> None:
-        """Hang up. It may be called again."""
+        """Hang up; a call under way raises `ClosedError`. Blocks briefly; may be called again."""
         self._link.close()
 
     def __enter__(self) -> Self:

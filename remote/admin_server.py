@@ -61,6 +61,7 @@ class AdminServer:
     @classmethod
     def embedded(cls, runtime: Runtime, service: AdminService) -> Self:
         # The list of keys is read at each request, wherever the host has gone by then.
+        """One that is closed with the supervisor of `runtime`. Raises as the constructor does."""
         server = cls(lambda: runtime, anchored(service, os.getcwd()) if service.key_file else service)
         runtime.context.ledger.set_limit(service.record_limit)
         server._on_close = partial(runtime.disown, server.close)

@@ -66,9 +66,11 @@ class RemoteClient(Queries):
         self._closing = threading.Event()
 
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+        """As `Supervisor.validate`. Blocks for one request."""
         return Validity(self._server.json("api/v1/validate", _route(prefix, origin))["verdict"])
 
     def explain(self, prefix: PrefixLike, origin: OriginLike) -> Explanation:
+        """As `Supervisor.explain`. Blocks for one request."""
         return Explanation.from_dict(self._server.json("api/v1/explain", _route(prefix, origin)))
 
     def validate_many(
@@ -88,11 +90,13 @@ class RemoteClient(Queries):
     def verify_path(
         self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathValidity:
+        """As `Supervisor.verify_path`. Blocks for one request."""
         return self.explain_path(path, role, neighbor).verdict
 
     def explain_path(
         self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None
     ) -> PathExplanation:
+        """As `Supervisor.explain_path`. Blocks for one request."""
         query = {"path": path_text(path), "role": Role.parse(role), "neighbor": parse_neighbor(neighbor)}
         return PathExplanation.from_dict(self._server.json("api/v1/explain-path", query))
 
@@ -125,7 +129,7 @@ class RemoteClient(Queries):
         return held
 
     def get_status(self) -> Status:
-        """The server's status."""
+        """The server's status. Blocks for one request."""
         return Status.from_dict(self._server.json("api/v1/status"))
 
     def compare(self, *sources: str, limit: int = 100) -> dict[str, Any]:

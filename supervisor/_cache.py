@@ -209,7 +209,7 @@ class RtrCache:
         self._running = False
 
     def start(self) -> None:
-        """Listen again on the same port, with the same session and history."""
+        """Listen again on the same port, with the same session and history. Raises `TransportError`."""
         if not self._running:
             self._listen_again(self._listener.edition)
 
@@ -219,6 +219,7 @@ class RtrCache:
         self._listen_again(self._new_session((self.session_id + pdus.HIGHEST_VERSION + 1) % 2**16))
 
     def close(self) -> None:
+        """Hang up and stop listening. Blocks until its thread has ended; may be called again."""
         self.stop()
 
     def __enter__(self) -> Self:

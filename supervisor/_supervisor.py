@@ -134,7 +134,10 @@ class Supervisor(Face):
         )
 
     def refresh(self, source: str | None = None) -> None:
-        """Have one source, or all, query or poll now, also if waiting to retry. Does not block."""
+        """Have one source, or all, query or poll now, also if waiting to retry.
+
+        Does not block. An unknown id raises `InvalidInputError`.
+        """
         self._runtime.refresh(source)
 
     def flush(self, timeout: float | None = None) -> ConfigRevision | None:
