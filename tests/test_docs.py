@@ -1,20 +1,47 @@
-"""The manual is true: its Python runs, its links lead somewhere, and it lists every public name."""
+"""The manual is true: its examples run or load, its links lead somewhere, and it lists every public name."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import rpki_supervisor
+from rpki_supervisor.service.cli.app import app
+from tests import api_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
+def blocks(page, language):
+    text = page.read_text(encoding="utf-8")
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
 def python_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
+
+
+def commands_of(page):
+    """The arguments of each `rpki-supervisor` command, in shell blocks and in running text."""
+    shell = "".join(blocks(page, "sh|console")).replace("\\\n", " ")
+    lines = re.findall(r"(?:^|[ /])rpki-supervisor ([^|&\n]*)", shell, re.MULTILINE)
+    lines += re.findall(r"`rpki-supervisor ([^`]*)`", page.read_text(encoding="utf-8"))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def unknown_words(arguments):
+    command, words = typer.main.get_command(app), list(arguments)
+    while hasattr(command, "commands") and words and not words[0].startswith("-"):
+        if words[0] not in command.commands:
+            return words[:1]
+        command = command.commands[words.pop(0)]
+    options = {"--help", *(name for parameter in command.params for name in parameter.opts)}
+    return [word for word in words if re.match(r"--?\w", word) and word.partition("=")[0] not in options]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
@@ -43,3 +70,34 @@ def test_every_public_name_can_be_imported_and_no_other():
     for name in rpki_supervisor.__all__:
         assert getattr(rpki_supervisor, name).__doc__, name
     assert not hasattr(rpki_supervisor, "Runtime")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")], ids=lambda page: page.name)
+def test_the_config_files_of_a_page_load(page, tmp_path):
+    for block in blocks(page, "toml"):
+        whole = block if "[groups" in block else "groups = {}\n" + block
+        (tmp_path / "page.toml").write_text(whole, encoding="utf-8")
+        assert not rpki_supervisor.load_config(tmp_path / "page.toml", env={}).warnings
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_and_their_options_exist(page):
+    for arguments in commands_of(page):
+        assert not unknown_words(arguments), arguments
+
+
+def test_a_misspelt_command_or_option_would_be_noticed():
+    assert unknown_words(["config", "put"]) == ["put"]
+    assert unknown_words(["config", "set", "-c", "a.toml", "--forced"]) == ["--forced"]
+
+
+def test_the_api_reference_is_current_and_has_every_public_name():
+    text = api_page.PAGE.read_text(encoding="utf-8")
+    assert text == api_page.page(), "run: python -m tests.api_page"
+    assert set(rpki_supervisor.__all__) <= set(re.findall(r"^### (.*)", text, re.MULTILINE))
+
+
+def test_the_readme_lists_every_page_and_the_manual_every_example():
+    readme, manual = (ROOT / "README.md").read_text("utf-8"), "".join(p.read_text("utf-8") for p in PAGES)
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [file.name for file in ROOT.glob("examples/*.*") if f"examples/{file.name})" not in manual] == []
