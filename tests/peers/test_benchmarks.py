@@ -55,7 +55,6 @@ def test_one_wrong_verdict_fails_the_run(monkeypatch, capsys):
 
     def wrong_once(*arguments, **options):
         answer = validate_many(*arguments, **options)
-        answer.codes = answer.codes.copy()
         answer.codes[7] ^= 1
         return answer
 
