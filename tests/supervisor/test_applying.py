@@ -1,6 +1,7 @@
 """The way of a config change: revisions, conflicts, cancellation and receipts."""
 
 import threading
+import weakref
 from concurrent.futures import wait
 from dataclasses import FrozenInstanceError, replace
 
@@ -31,6 +32,7 @@ from tests.support.running import (
     caught_up,
     config,
     group,
+    many,
     single,
     until,
     verdict,
@@ -290,3 +292,50 @@ def test_queries_see_no_error_and_no_mixed_state_through_a_thousand_changes(star
             thread.join()
     assert faults == [] and len(rounds) > 100
     assert sup.get_config().revision.revision == 1001 and steady.connections == 1
+
+
+def test_updates_that_come_as_fast_as_views_are_built_do_not_starve_a_change(start, cache):
+    a, b = cache([A]), cache([B])
+    sup = start(config(group("x", 1, a.source("a")), group("y", 2, b.source("b"))))
+    all_healthy(sup)
+    builds, records = Detour(sup, lambda m: isinstance(m, Built)), many(5)
+
+    def update(vrp):
+        arrivals = Detour(sup, lambda m: isinstance(m, EndOfData))
+        a.update(add=[vrp])
+        arrivals.wait_for(EndOfData)
+        arrivals.deliver()
+
+    update(C)
+    builds.wait_for(Built)
+    proposal = Detour(sup, lambda m: isinstance(m, Commit))
+    future = submit(sup, single(a.source("a"), b.source("b")))
+    proposal.wait_for(Commit)
+    proposal.deliver()
+    for vrp in records:
+        builds.wait_for(Built)
+        update(vrp)
+        builds.deliver(and_hold_more=True)
+    assert future.done()
+    builds.deliver()
+    caught_up(sup, "a", a)
+    assert set(sup.snapshot().vrps) == {A, B, C, *records}
+
+
+def test_a_cancelled_change_lets_go_of_what_it_had_prepared(start, cache):
+    class Factory:
+        def connect(self, source, timeout):
+            raise AssertionError
+
+    a, b, factory, freed = cache([A]), cache([B]), Factory(), threading.Event()
+    sup = start(config(group("x", 1, a.source("a")), group("y", 2, b.source("b"))))
+    revision = all_healthy(sup).config_revision
+    builds = Detour(sup, lambda m: isinstance(m, Built))
+    new = single(a.source("a"), b.source("b"), b.source("c"))
+    future = sup.ask(ApplyConfig(new, revision, transports={"c": factory}), block=False)
+    weakref.finalize(factory, freed.set)
+    del factory
+    builds.wait_for(Built)
+    assert not freed.is_set()
+    assert future.cancel() and freed.wait(5)
+    builds.deliver()

@@ -1,10 +1,12 @@
 """The user's transports and readers, and the rules that bind them to sources."""
 
 import socket
+import threading
 
 import pytest
 
 from rpki_supervisor import ConfigurationError, ConnectedTransport, Payload
+from rpki_supervisor.transports.cancel import Cancel
 from tests.support.running import (
     A,
     B,
@@ -138,3 +140,53 @@ def test_a_refused_change_leaves_its_stream_open_and_a_closed_one_is_refused(sta
         assert stream.usable
     with pytest.raises(ConfigurationError, match="used or closed"):
         apply(sup, transports={"a": stream})
+
+
+def test_calls_into_a_shared_factory_take_turns_and_the_wait_counts_against_the_timeout(start, cache, clock):
+    a, calls, entered, proceed = cache([A]), [], threading.Event(), threading.Event()
+
+    class Gated(Redirect):
+        def connect(self, source, timeout):
+            calls.append((source.id, timeout))
+            entered.set()
+            assert proceed.wait(20)
+            return super().connect(source, timeout)
+
+    factory, first = Gated(a), a.source("first", connect_timeout=60)
+    sup = start(single(first), transports={"first": factory})
+    try:
+        assert entered.wait(10)
+        sources = first, a.source("hasty", connect_timeout=5), a.source("patient", connect_timeout=60)
+        apply(sup, single(*sources), transports={source.id: factory for source in sources})
+        for id in ("hasty", "patient"):
+            until(sup, id, activity="connecting")
+        clock.advance(5)
+        assert "connect_timeout" in until(sup, "hasty", state="failed", activity="waiting").last_error
+        assert [id for id, _ in calls] == ["first"]
+    finally:
+        proceed.set()
+    until(sup, "patient", state="healthy")
+    assert calls[1][0] == "patient" and calls[1][1] < 60
+
+
+def test_a_binding_goes_when_its_source_becomes_another_kind(start, cache, tmp_path):
+    a = cache([A])
+    sup = start(single(a.source("a")), transports={"a": Redirect(a)})
+    apply(sup, single(json_source("a", tmp_path / "a.json", [B])))
+    all_healthy(sup)
+    assert set(sup.snapshot().vrps) == {B}
+
+
+def test_a_connected_transport_has_one_owner_even_before_its_first_use(start, cache):
+    a = cache([A])
+    sup = start(single())
+    with socket.create_connection((a.host, a.port)) as sock:
+        stream = ConnectedTransport(sock)
+        with pytest.raises(ConfigurationError, match="one source only"):
+            apply(sup, single(a.source("a"), a.source("b")), transports={"a": stream, "b": stream})
+        with sup._runtime.context.turns.alone_with(stream, Cancel()):  # so that it cannot be taken yet
+            apply(sup, single(a.source("a")), transports={"a": stream})
+            with pytest.raises(ConfigurationError, match="needs a new one"):
+                apply(sup, single(a.source("a", trust_profile_id="other")))
+        all_healthy(sup)
+        sup.close()

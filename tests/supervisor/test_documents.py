@@ -136,16 +136,17 @@ def test_a_record_is_withdrawn_at_its_own_expiry_even_if_the_date_is_set_back(ru
     assert (verdict(sup, A), event.reason, list(event.removed)) == ("not-found", "expired", [A])
 
 
-def test_a_document_expires_whole_once_too_many_of_its_records_have(run, path, clock):
+@pytest.mark.parametrize(("size", "tolerated"), [(5001, 1000), (12_000, 1200)])
+def test_a_document_expires_whole_once_too_many_of_its_records_have(run, path, clock, size, tolerated):
     now = int(clock.wall())
-    ends = [100] * 1000 + [200] + [DAY] * 4000
+    ends = [100] * tolerated + [200] + [DAY] * (size - tolerated - 1)
     write_export(
-        path, [replace(v, expires=now + end) for v, end in zip(many(5001), ends, strict=True)], generated=now
+        path, [replace(v, expires=now + end) for v, end in zip(many(size), ends, strict=True)], generated=now
     )
     sup = run()
     all_healthy(sup)
     clock.advance(199)
-    assert len(sup.snapshot().vrps) == 4001
+    assert len(sup.snapshot().vrps) == size - tolerated
     clock.advance(1)
     assert not sup.get_status().ready
 
@@ -189,3 +190,8 @@ def test_the_same_bytes_under_a_new_etag_are_downloaded_once(start, stack, clock
         clock.advance(60)
     until(sup, "a", updates=1, next_try=clock.wall() + 60)
     assert sent == [200, 304, 200, 304, 304]
+
+
+def test_a_document_may_be_ahead_by_the_clock_tolerance(run, path, clock):
+    write_export(path, [A], generated=clock.wall() + 299)
+    assert all_healthy(run()).sources["a"].generated_at == int(clock.wall() + 299)

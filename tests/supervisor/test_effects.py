@@ -1,5 +1,7 @@
 """What each kind of change does to the running sources."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -211,3 +213,35 @@ def test_a_later_group_gets_the_start_window_in_force_when_it_is_added(start, ca
     assert wait_for_status(sup, lambda s: s.groups["new"].healthy).active_group == "old"
     clock.advance(60)
     assert sup.get_status().active_group == "new"
+
+
+def test_a_wait_under_way_keeps_its_own_terms_and_a_later_one_takes_the_new(start, cache, monkeypatch):
+    a, waiting = cache([A], max_version=1), threading.Event()
+    sup = start(single(required={"vrps", "aspas"}, startup_timeout=20))
+    listening = sup._board.listening
+    monkeypatch.setattr(sup._board, "listening", lambda wake: waiting.set() or listening(wake))
+    with ThreadPoolExecutor(1) as pool:
+        earlier = pool.submit(sup.wait_ready)
+        assert waiting.wait(10)
+        apply(sup, startup_timeout=0, required={"vrps"})
+        with pytest.raises(TimeoutError, match="after 0 s"):
+            sup.wait_ready()
+        apply(sup, groups=single(a.source("a")).groups)
+        sup.wait_ready(10)
+        with pytest.raises(TimeoutError):
+            earlier.result(0.1)
+        apply(sup, groups=single(cache([A]).source("b")).groups)
+        assert "aspas" in earlier.result(10).counts
+
+
+def test_a_handover_does_not_make_a_failed_source_look_healthy(start, cache):
+    a, b, successor = cache([A]), cache([B]), cache([C])
+    spare = group("spare", 2, b.source("b"))
+    sup = start(config(group("main", 1, a.source("a"), failback_delay=0), spare))
+    all_healthy(sup)
+    a.stop()
+    until(sup, "a", state="degraded")
+    with successor.hold():
+        apply(sup, config(group("main", 1, successor.source("a"), failback_delay=0), spare), handover=60)
+        status = sup.get_status()
+        assert status.sources["a"].handover and status.active_group == "spare"

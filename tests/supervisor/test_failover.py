@@ -262,3 +262,13 @@ def test_a_cache_that_shuts_down_for_good_takes_its_data_along(start, cache):
     a.stop(flush=True)
     until(sup, "a", state="expired")
     assert (verdict(sup, A), verdict(sup, B)) == ("not-found", "valid")
+
+
+def test_a_small_set_may_shrink_and_even_go(start, cache):
+    a = cache(many(999))
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    a.set(many(1))
+    assert caught_up(sup, "a", a).healthy
+    a.set([])
+    assert caught_up(sup, "a", a).errors == 0 and len(sup.snapshot().vrps) == 0

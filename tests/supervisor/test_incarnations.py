@@ -115,6 +115,7 @@ def test_a_reader_that_never_returns_is_reported_and_counted_and_blocks_nothing_
         assert "request_timeout" in until(sup, "x", state="failed").last_error
         clock.advance(5)
         until(sup, "x", activity="blocked")
+        assert "reader of source x" in map(str, sup.get_status().retiring_workers)
 
         apply(sup, groups=single(fine.source("fine")).groups)
         wait_for_status(sup, lambda s: [str(w) for w in s.retiring_workers] == ["reader of source x"])
@@ -247,3 +248,26 @@ def test_a_forked_child_is_pointed_elsewhere_and_an_unclosed_supervisor_lets_pyt
     path = write_export(tmp_path / "a.json", [A])
     done = subprocess.run([sys.executable, "-c", PROGRAM, path], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.returncode) == ("True valid ()\nvalid\n", 0)
+
+
+def test_no_incarnation_is_used_twice(start, cache):
+    a = cache([A])
+    sup, seen = start(single()), []
+    for ids in ("x", "", "x", "xy", "y", "xy"):
+        added = apply(sup, single(*map(a.source, ids))).added_source_ids
+        seen += [sup.get_status().sources[id].incarnation for id in added]
+    assert len(set(seen)) == len(seen) == 4
+
+
+def test_a_source_that_keeps_crashing_waits_longer_each_time(start, cache, clock):
+    sup = start(single(cache([A]).source("a")))
+    first = all_healthy(sup).sources["a"].incarnation
+    poison = Retune(sup.get_config().config.sources["a"], None, 1)
+    for n, wait in enumerate((1, 2, 4, 8)):
+        sup._runtime.context.report(Relay("a", first + n, poison))
+        until(
+            sup,
+            "a",
+            incarnation=first + n + 1,
+            next_try=pytest.approx(clock.wall() + wait * 0.875, abs=wait * 0.13),
+        )

@@ -1,12 +1,18 @@
 """Limits are refused below what is in use, and input past one never costs the last good data."""
 
 import gc
+import threading
 
 import pytest
 
-from rpki_supervisor import ClientConfig, Limits, ResourceLimitError, SnapshotGone, Supervisor
+from rpki_supervisor import ApplyConfig, ClientConfig, Limits, ResourceLimitError, SnapshotGone, Supervisor
+from rpki_supervisor.actors import loading
+from rpki_supervisor.actors.messages import Commit
+from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
+    Detour,
+    GatedReader,
     all_healthy,
     apply,
     caught_up,
@@ -104,3 +110,83 @@ def test_retention_evicts_the_oldest_token_and_less_of_it_ends_more(start, cache
     for token in tokens[:2]:
         with pytest.raises(SnapshotGone):
             find(token)
+
+
+def test_retention_evicts_by_size_too_and_refuses_no_update(start, cache):
+    a = cache(many(20_000))
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    apply(sup, limits=Limits(max_retained_bytes=sup.snapshot().view.nbytes * 5 // 2))
+    find, tokens = sup._runtime.snapshot_for_token, []
+    for count in (20_001, 20_002, 20_003, 20_004):
+        tokens.append(find(sup.snapshot().snapshot_id).snapshot_id)
+        a.set(many(count))
+        caught_up(sup, "a", a)
+    assert [len(find(token).vrps) for token in tokens[2:]] == [20_002, 20_003]
+    with pytest.raises(SnapshotGone):
+        find(tokens[1])
+
+
+def test_what_is_taken_up_during_the_preparation_counts_at_the_commit(start):
+    sup = start(ClientConfig())
+    detour = Detour(sup, lambda m: isinstance(m, Commit))
+    change = ApplyConfig(ClientConfig(limits=Limits(max_subscriptions=1)), sup.get_config().revision)
+    future = sup.ask(change, block=False)
+    detour.wait_for(Commit)
+    with sup.subscribe(), sup.subscribe():
+        detour.deliver()
+        with pytest.raises(ResourceLimitError, match="max_subscriptions"):
+            future.result(5)
+
+
+@pytest.mark.parametrize("name", ["max_queued_events", "max_queued_bytes"])
+def test_unread_events_count_and_outlast_the_refusal(start, cache, name):
+    a = cache([A])
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    with sup.subscribe() as slow, sup.subscribe() as quick:
+        for count in (1, 2, 3):
+            a.update(add=many(count))
+            quick.get(5)
+        with pytest.raises(ResourceLimitError, match=f"{name} would be 1, below"):
+            apply(sup, limits=Limits(**{name: 1}))
+        assert list(slow.get(5).added) == many(1)
+
+
+def test_only_so_many_documents_are_parsed_at_once_and_those_count(start, clock, tmp_path, monkeypatch):
+    entered, proceed, read = threading.Semaphore(0), threading.Event(), loading.read_document
+
+    def gated(*args, **options):
+        entered.release()
+        assert proceed.wait(20)
+        return read(*args, **options)
+
+    monkeypatch.setattr(loading, "read_document", gated)
+    path = write_export(tmp_path / "a.json", [A])
+    sup = start(single(*(json_source(id, path) for id in "abc"), limits=Limits(max_parses=2)))
+    try:
+        assert entered.acquire(timeout=10) and entered.acquire(timeout=10)
+        with pytest.raises(ResourceLimitError, match="max_parses would be 1, below the 2 "):
+            apply(sup, limits=Limits(max_parses=1))
+        assert not entered.acquire(timeout=0.1)
+    finally:
+        proceed.set()
+    all_healthy(sup)
+
+
+def test_threads_that_have_not_ended_count_and_close_waits_as_long_as_is_now_configured(start, tmp_path):
+    readers = {id: GatedReader() for id in "ab"}
+    sources = (json_source(id, tmp_path / id, [], format="custom") for id in readers)
+    sup = start(single(*sources, cleanup_timeout=0), readers=readers)
+    try:
+        assert all(reader.entered.acquire(timeout=10) for reader in readers.values())
+        apply(sup, groups=(), cleanup_timeout=20)
+        wait_for_status(sup, lambda s: [w.task for w in s.retiring_workers] == ["reader"] * 2)
+        with pytest.raises(ResourceLimitError, match="max_retiring_workers would be 1, below"):
+            apply(sup, limits=Limits(max_retiring_workers=1))
+        readers["a"].proceed.set()
+        threading.Timer(0.1, readers["b"].proceed.set).start()
+        assert sup.close() == ()
+    finally:
+        for reader in readers.values():
+            reader.proceed.set()

@@ -126,10 +126,12 @@ class Detour:
         with self._changed:
             assert self._changed.wait_for(lambda: any(isinstance(m, kind) for m in self.held), 10), kind
 
-    def deliver(self):
-        """Send what was held, hold nothing from now on, and return what was sent."""
+    def deliver(self, *, and_hold_more=False):
+        """Send what was held, and return it."""
         with self._changed:
-            held, self.held, self._wanted = self.held, [], lambda message: False
+            held, self.held = self.held, []
+            if not and_hold_more:
+                self._wanted = lambda message: False
             for message in held:
                 self._send(message)
         return held

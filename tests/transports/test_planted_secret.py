@@ -128,3 +128,10 @@ def test_web_servers_that_fail_or_repeat_the_request(caplog):
         ports = [stack.enter_context(serving(answering(reply))) for reply in replies]
         ports.append(stack.enter_context(refusing_port()))
         assert_keeps_secret([source for port in ports for source in web_sources(port)], caplog, works=False)
+
+
+def test_a_skipped_record_that_repeats_the_credential(caplog):
+    rows = [{"prefix": f"10.0.{n}.0/24", "maxLength": 24, "asn": 1} for n in range(200)]
+    body = json.dumps({"roas": [*rows, {"prefix": PASSWORD, "maxLength": 24, "asn": 1}]})
+    with serving(answering(f"HTTP/1.1 200 OK\r\n\r\n{body}")) as port:
+        assert_keeps_secret(web_sources(port), caplog, works=True)
