@@ -49,7 +49,7 @@ class Change(NamedTuple):
 def run(seed, steps, folder):
     """Returns how often each kind of thing happened. A failure names the seed and the last steps."""
     no_jitter = SimpleNamespace(uniform=lambda low, high: high)
-    with ExitStack() as stack, mock.patch("rpki_supervisor.actors.source.random", no_jitter):
+    with ExitStack() as stack, mock.patch("rpki_supervisor.actors.scheduler.random", no_jitter):
         driver = Driver(random.Random(seed), stack, folder)
         try:
             for _ in range(steps):
