@@ -117,7 +117,7 @@ class Dataset:
     def to_plain(self) -> list[Any]:
         """Lists, numbers and bytes, for a larger msgpack message."""
         return [
-            None if self.vrps is None else self.vrps.to_columns(),
+            None if self.vrps is None else self.vrps.to_plain(),
             None if self.router_keys is None else self.router_keys.to_rows(),
             None if self.aspas is None else self.aspas.to_rows(),
         ]
@@ -128,7 +128,7 @@ class Dataset:
         with checking("data set"):
             vrps, keys, aspas = expect(plain, list)
             return cls(
-                None if vrps is None else VrpTable.from_columns(expect(vrps, dict)),
+                None if vrps is None else VrpTable.from_plain(expect(vrps, dict)),
                 None if keys is None else RouterKeyTable.from_rows(keys),
                 None if aspas is None else AspaTable.from_rows(aspas),
             )

@@ -14,8 +14,8 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.prefixes import Prefixes, PrefixLike, parse_prefix, parse_prefixes
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.vrp_block import NEVER, Block, Rows, code_type, pack_key
-from rpki_supervisor.model.vrp_columns import block_from_columns, block_to_columns
 from rpki_supervisor.model.vrp_frame import frame_columns
+from rpki_supervisor.model.vrp_plain import block_from_plain, block_to_plain
 
 __all__ = ["Rows", "VrpTable"]
 
@@ -89,15 +89,15 @@ class VrpTable:
         return cls(block(4), block(6))
 
     @classmethod
-    def from_columns(cls, columns: Mapping[str, Any]) -> "VrpTable":
-        """The inverse of `to_columns`. Checks everything, and raises `InvalidInputError`."""
+    def from_plain(cls, columns: Mapping[str, Any]) -> "VrpTable":
+        """The inverse of `to_plain`. Checks everything, and raises `InvalidInputError`."""
         if not isinstance(columns, Mapping):
             raise InvalidInputError("the VRP table is damaged: it is not a mapping")
-        return cls(block_from_columns(4, columns.get("ipv4")), block_from_columns(6, columns.get("ipv6")))
+        return cls(block_from_plain(4, columns.get("ipv4")), block_from_plain(6, columns.get("ipv6")))
 
-    def to_columns(self) -> dict[str, Any]:
+    def to_plain(self) -> dict[str, Any]:
         """The serialised form, the same on every machine. For a data frame, see `columns`."""
-        return {f"ipv{block.family}": block_to_columns(block) for block in self.blocks}
+        return {f"ipv{block.family}": block_to_plain(block) for block in self.blocks}
 
     def columns(self) -> dict[str, Any]:
         """The VRPs as `pandas.DataFrame`, `polars.DataFrame` and `pyarrow.table` take them.

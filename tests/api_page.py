@@ -62,7 +62,7 @@ INTERNAL = {
     "SnapshotId": "of",
     "ConfigurationError": "of",
     "ConfigurationConflictError": "of",
-    "VrpTable": "from_rows from_prefixes from_columns to_columns block rows apply expiry_times",
+    "VrpTable": "from_rows from_prefixes from_plain to_plain block rows apply expiry_times",
     "AspaTable": "from_rows to_rows apply expiry_times",
     "RouterKeyTable": "from_rows to_rows apply expiry_times",
 }

@@ -127,12 +127,12 @@ def test_trust_anchors_and_expiries_stay_with_their_records():
 def test_there_may_be_more_trust_anchors_than_a_byte_counts():
     vrps = [Vrp("10.0.0.0/8", 8, asn, f"ta{asn}") for asn in range(400)]
     table = VrpTable.union([VrpTable.of(vrps[:200]), VrpTable.of(vrps[200:])])
-    assert notes(VrpTable.from_columns(table.to_columns())) == notes(vrps)
+    assert notes(VrpTable.from_plain(table.to_plain())) == notes(vrps)
 
 
 @pytest.mark.parametrize("table", [EMPTY, NOTED])
 def test_a_table_survives_pickling_and_serialising(table):
-    stored = VrpTable.from_columns(msgpack.unpackb(msgpack.packb(table.to_columns())))
+    stored = VrpTable.from_plain(msgpack.unpackb(msgpack.packb(table.to_plain())))
     for copy in (pickle.loads(pickle.dumps(table)), stored):
         assert copy == table and notes(copy) == notes(table)
 
@@ -153,10 +153,10 @@ def test_a_table_survives_pickling_and_serialising(table):
     ],
 )
 def test_damaged_columns_are_refused(field, damage, cause):
-    columns = NOTED.to_columns()
+    columns = NOTED.to_plain()
     columns["ipv4"][field] = damage(columns["ipv4"][field])
     with pytest.raises(InvalidInputError, match=cause):
-        VrpTable.from_columns(columns)
+        VrpTable.from_plain(columns)
 
 
 def test_only_vrps_make_a_table():

@@ -11,7 +11,7 @@ from rpki_supervisor.model.prefixes import BITS
 from rpki_supervisor.model.vrp_block import LAYOUTS, Block, code_type
 
 
-def block_to_columns(block: Block) -> dict[str, Any]:
+def block_to_plain(block: Block) -> dict[str, Any]:
     return {
         "keys": block.data,
         "ta": None if block.ta is None else block.ta.tobytes(),
@@ -20,8 +20,8 @@ def block_to_columns(block: Block) -> dict[str, Any]:
     }
 
 
-def block_from_columns(family: int, columns: object) -> Block:
-    """Raises `InvalidInputError` unless `columns` is what `block_to_columns` could have made."""
+def block_from_plain(family: int, columns: object) -> Block:
+    """Raises `InvalidInputError` unless `columns` is what `block_to_plain` could have made."""
     try:
         return _checked(unchecked_block(family, columns))
     except ValueError as error:
