@@ -46,7 +46,7 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK
 from rpki_supervisor.testing import RtrCache
 
 assert Moment.of(SYSTEM_CLOCK).scale
-# Enough for the paths that large tables take: huge pages, and handing memory back.
+# Enough for a large response, after which memory is handed back.
 vrps = [Vrp(f"10.{n >> 9}.{n >> 1 & 255}.{n % 2 * 128}/25", 25, 64496) for n in range(60_000)]
 
 
