@@ -295,3 +295,9 @@ def test_an_edit_that_names_an_idle_pipe_is_refused_and_holds_nothing_up(file, w
     os.mkfifo(file.with_name("pw"))
     edit(file, "# max_version = 1", 'ssh = { known_hosts = "hosts", password = { file = "pw" } }')
     assert not watcher.poll() and "ssh.password: should not be empty" in str(errors[0])
+
+
+def test_a_poll_raises_nothing_even_if_on_error_does(file, caplog):
+    watcher = Watcher(LiveConfig(file), settle=0, on_error=lambda error: 1 / 0)
+    edit(file, "3323", '"x"')
+    assert not watcher.poll() and "ZeroDivisionError" in caplog.text

@@ -44,7 +44,7 @@ def test_the_reserved_variable_names_the_file(file, monkeypatch):
     with pytest.raises(ConfigurationError, match="no config file is named"):
         load_config()
     monkeypatch.setenv("RPKI_SUPERVISOR_CONFIG", str(file))
-    assert load_config().paths == (file,)
+    assert load_config().paths == (file,) and not load_config().warnings
 
 
 def test_text_takes_the_type_of_its_field(file):

@@ -323,3 +323,12 @@ def test_processes_that_edit_at_once_lose_nothing(file):
         y.stdin.close()
     assert (x.returncode, y.returncode) == (0, 0)
     assert len(load_config(file).client.sources) == 33
+
+
+def test_a_secret_from_the_environment_is_saved_as_a_reference_when_it_is_copied(file):
+    file.write_text(file.read_text() + f'[{B}.ssh]\nknown_hosts = "hosts"\n')
+    variable = "RPKI_SUPERVISOR_groups__main__sources__b__ssh__password"
+    document = load_config(file, env={variable: "hunter2"})
+    with_source(document, "a", ssh=document.client.sources["b"].ssh).save()
+    saved = tomllib.loads(file.read_text())["groups"]["main"]["sources"]
+    assert saved["a"]["ssh"]["password"] == {"env": variable} and "password" not in saved["b"]["ssh"]

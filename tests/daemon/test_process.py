@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from rpki_supervisor import AdminClient, ApplyConfig, ClientConfig, RtrSource, Supervisor
+from rpki_supervisor.service.daemon import process
 from rpki_supervisor.testing import RtrCache
 from tests.support.cli import COMMAND, run
 from tests.support.daemons import ADMIN, Served, config_text, edit, free_port, records, status_when
@@ -237,3 +238,11 @@ def test_commands_find_the_daemon_while_its_file_is_broken(tmp_path, file):
             refused = run("reload", "-c", file)
             assert refused.status == 1 and str(file) in refused.err
     assert "not valid TOML" in run("status", "-c", file).err
+
+
+def test_files_are_watched_only_on_request(file, monkeypatch):
+    asked = []
+    monkeypatch.setattr(process, "serve", lambda start, watch_interval, **_: asked.append(watch_interval))
+    for words in ((), ("--watch",)):
+        assert run("serve", "-c", file, *words).status == 0
+    assert asked == [None, 2]

@@ -239,7 +239,7 @@ def test_a_store_that_does_not_work_is_not_made_required(start, file):
 
 def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(start, file, router, monkeypatch):
     port, real = free_port(), Supervisor.start
-    _, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\n')
+    daemon, admin = start(table("rtr", port), '[persistence]\npath = "state.db"\n')
 
     def failing(config):
         if config.clock_tolerance == 1:
@@ -251,6 +251,7 @@ def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(star
     with pytest.raises(PersistenceError):
         admin.reload()
     assert admin.get_config().config.clock_tolerance == 300 and admin.get_status().pending_reload
+    assert daemon.supervisor.flush() == admin.get_config().revision
     assert verdict(router(port), A) == "valid"
 
 

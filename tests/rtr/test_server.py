@@ -107,7 +107,7 @@ def test_equal_records_keep_their_serial_and_routers_share_one_encoding():
 
 
 def test_a_new_session_does_not_repeat_session_id_and_serial():
-    assert len({Edition.blank(2).session(2) for _ in range(100)}) == 100
+    assert len({Edition.blank(2).session(2) for _ in range(2000)}) == 2000
 
 
 def test_a_forgotten_serial_or_a_foreign_session_gets_cache_reset():

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rpki_supervisor import DataUnavailableError, JsonSource
+from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
     B,
@@ -195,3 +196,23 @@ def test_the_same_bytes_under_a_new_etag_are_downloaded_once(start, stack, clock
 def test_a_document_may_be_ahead_by_the_clock_tolerance(run, path, clock):
     write_export(path, [A], generated=clock.wall() + 299)
     assert all_healthy(run()).sources["a"].generated_at == int(clock.wall() + 299)
+
+
+def test_a_failed_poll_is_tried_again_soon_and_then_ever_later_up_to_the_poll_interval(start, path, clock):
+    sup = start(single(json_source("a", path, poll_interval=6)))
+    for longest in (1, 2, 4, 6, 6):
+        status = wait_for_status(sup, lambda s: (s.sources["a"].next_try or 0) > clock.wall())
+        wait = status.sources["a"].next_try - clock.wall()
+        assert 0.74 * longest < wait < longest + 0.001
+        clock.advance(wait + 0.001)
+
+
+def test_records_that_expire_one_after_another_go_at_most_seconds_late(run, path, clock):
+    now = int(clock.wall())
+    write_export(path, [replace(v, expires=now + 100 + n) for n, v in enumerate(many(20))], generated=now)
+    sup = run()
+    all_healthy(sup)
+    clock.advance(99)
+    for expired in range(1, 10):
+        clock.advance(1)
+        assert 20 - expired <= len(sup.snapshot().vrps) <= 20 - expired + 3

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 
 from rpki_supervisor import Aspa, ClientConfig, DataUnavailableError, Slurm
+from rpki_supervisor.rtr.pdu import ErrorCode
 from rpki_supervisor.testing import wait_for_status
+from tests.rtr.wire import error, pdu
 from tests.support.running import (
     A,
     B,
@@ -18,6 +20,7 @@ from tests.support.running import (
     config,
     group,
     json_source,
+    many,
     single,
     until,
     verdict,
@@ -245,3 +248,23 @@ def test_a_handover_does_not_make_a_failed_source_look_healthy(start, cache):
         apply(sup, config(group("main", 1, successor.source("a"), failback_delay=0), spare), handover=60)
         status = sup.get_status()
         assert status.sources["a"].handover and status.active_group == "spare"
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_successor_is_not_judged_by_the_data_that_was_handed_over(start, clock, tmp_path, count):
+    old = write_export(tmp_path / "old.json", many(1000), generated=clock.wall())
+    new = write_export(tmp_path / "new.json", many(count), generated=clock.wall() - 60)
+    sup = start(single(json_source("a", old)))
+    all_healthy(sup)
+    apply(sup, single(json_source("a", new)), handover=600)
+    status = until(sup, "a", updates=1)
+    assert (status.counts["vrps"], status.errors, status.healthy) == (count, 0, bool(count))
+
+
+def test_a_successor_that_shuts_down_does_not_take_the_handed_over_data_along(start, cache):
+    a, successor = cache([A]), cache([B])
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    successor.reply_with(pdu(2, 3) + error(ErrorCode.CACHE_SHUTDOWN), close=True)
+    apply(sup, single(successor.source("a")), handover=600)
+    assert until(sup, "a", errors=1).handover and verdict(sup, A) == "valid"

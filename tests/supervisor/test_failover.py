@@ -141,7 +141,9 @@ def test_a_dead_cache_is_retried_for_ever_with_growing_waits(start, cache, clock
             a.start()
         clock.advance(waits[-1] + 0.001)
     assert 0.7 < waits[0] <= 1.001 and waits[:7] == sorted(waits[:7]) and 74 < waits[-1] <= 100.001
-    until(sup, "a", state="healthy")
+    until(sup, "a", state="healthy", activity="idle")
+    kill(sup, "a", a)
+    assert sup.get_status().sources["a"].next_try <= clock.wall() + 1.001
     assert len({backoff(1, 600) for _ in range(5)}) > 1
 
 

@@ -128,8 +128,9 @@ def test_broken_local_rules_stop_a_start_but_neither_the_old_rules_nor_updates(
     a.update(add=[B])
     caught_up(sup, "a", a)
     assert set(sup.snapshot().vrps) == {B} and sup.get_status().pending_reload
-    with pytest.raises(ConfigurationError, match=r"local\.json"):
-        LiveConfig(file, env={})
+    for allow_degraded in (False, True):
+        with pytest.raises(ConfigurationError, match=r"local\.json"):
+            LiveConfig(file, env={}, allow_degraded=allow_degraded)
 
 
 @pytest.mark.parametrize(
