@@ -1,5 +1,6 @@
 """An immutable set of BGPsec router keys."""
 
+import base64
 from typing import Any, ClassVar
 
 from rpki_supervisor.model.packing import expect
@@ -38,3 +39,12 @@ class RouterKeyTable(RecordTable[RouterKey]):
 
 
 RouterKeyTable.EMPTY = RouterKeyTable({})
+
+
+def from_base64(text: str) -> bytes | None:
+    """A key or an SKI in either alphabet, padded or not. None if it is not base64."""
+    text = text.rstrip("=").replace("-", "+").replace("_", "/")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        return None

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from itertools import islice
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from rpki_supervisor.model.asns import parse_asn
 from rpki_supervisor.model.columns import shown
 from rpki_supervisor.model.errors import InvalidInputError, Problem
+from rpki_supervisor.model.key_table import from_base64
 from rpki_supervisor.model.prefixes import BITS, format_prefix, parse_prefix
 from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey, Vrp, vrp_of_roa
 from rpki_supervisor.model.text import printable
@@ -75,10 +75,9 @@ def _prefix(value: object) -> str:
 
 def _base64(value: object) -> bytes:
     # The RFC wants the URL-safe alphabet and no padding, but files in use have all four spellings.
-    text = _text(value).rstrip("=")
-    if not re.fullmatch(r"[A-Za-z0-9+/_-]+", text) or len(text) % 4 == 1:
+    if not (decoded := from_base64(_text(value))):
         raise InvalidInputError(f"{shown(value)} is not base64")
-    return base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
+    return decoded
 
 
 def _ski(value: object) -> bytes:

@@ -3,7 +3,6 @@
 Structs are outside the garbage collector's view: they hold no cycles, and come by the million.
 """
 
-import base64
 from collections.abc import Sequence
 from typing import Annotated, Any, Final, Generic, TypeVar
 
@@ -12,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from rpki_supervisor.model.asns import parse_asn
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.key_table import from_base64
 from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey
 from rpki_supervisor.model.times import LATEST, parse_time
 
@@ -128,10 +128,8 @@ def expiry_of(sources: Sources) -> int | None:
 
 
 def _from_base64(text: str, what: str) -> bytes:
-    """Either alphabet, padded or not."""
     if not text:
         raise InvalidInputError(f"the {what} is missing")
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        raise InvalidInputError(f"the {what} is not base64") from None
+    if not (decoded := from_base64(text)):
+        raise InvalidInputError(f"the {what} is not base64")
+    return decoded

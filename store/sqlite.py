@@ -133,7 +133,7 @@ class SqliteReader:
 def _connected(path: str, options: str) -> Iterator[sqlite3.Connection]:
     uri = f"{Path(path).as_uri()}?{options}"
     try:
-        with closing(sqlite3.connect(uri, _BUSY_TIMEOUT, isolation_level=None, uri=True)) as db:
+        with closing(sqlite3.connect(uri, timeout=_BUSY_TIMEOUT, isolation_level=None, uri=True)) as db:
             db.text_factory = lambda text: text.decode(errors="replace")
             yield db
     except sqlite3.Error as error:
