@@ -332,3 +332,9 @@ def test_a_secret_from_the_environment_is_saved_as_a_reference_when_it_is_copied
     with_source(document, "a", ssh=document.client.sources["b"].ssh).save()
     saved = tomllib.loads(file.read_text())["groups"]["main"]["sources"]
     assert saved["a"]["ssh"]["password"] == {"env": variable} and "password" not in saved["b"]["ssh"]
+
+
+def test_a_mask_is_not_saved_even_where_validation_is_waived(file):
+    changes = {f"{B}.ssh": {"known_hosts": "hosts", "password": "********"}}
+    with pytest.raises(ConfigurationError, match="mask"), editing(Inputs.of(file), changes) as edit:
+        edit.save()

@@ -184,9 +184,9 @@ def test_threads_that_have_not_ended_count_and_close_waits_as_long_as_is_now_con
         wait_for_status(sup, lambda s: [w.task for w in s.retiring_workers] == ["reader"] * 2)
         with pytest.raises(ResourceLimitError, match="max_retiring_workers would be 1, below"):
             apply(sup, limits=Limits(max_retiring_workers=1))
-        readers["a"].proceed.set()
-        threading.Timer(0.1, readers["b"].proceed.set).start()
-        assert sup.close() == ()
     finally:
         for reader in readers.values():
             reader.proceed.set()
+    workers, waits = sup._runtime.context.workers, []
+    workers.join = lambda timeout, join=workers.join: waits.append(timeout) or join(timeout)
+    assert sup.close() == () and 10 < waits[0] <= 20
