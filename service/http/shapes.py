@@ -28,9 +28,8 @@ def decode(body: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidInputError(
-            f"the body is not the JSON of a {shape.__name__}: {printable(str(error))}"
-        ) from None
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error))
+        raise InvalidInputError(f"the body is not the JSON of a {shape.__name__}: {cause}") from None
 
 
 class RouteList(Struct, forbid_unknown_fields=True):
