@@ -45,6 +45,8 @@ def build_app(backend: Backend) -> FastAPI:
 
 
 async def _our_error(_: Request, error: RpkiError) -> Response:
+    # The frames hold the request's body, and through a future the error itself, until a collection.
+    error.__traceback__ = error.__context__ = None
     return error_reply(error)
 
 
