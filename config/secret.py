@@ -96,7 +96,15 @@ def scrubbed(text: str, source: "Source") -> str:
     """`text` with a mask in place of each credential of `source`."""
     for secret in secrets_of(source):
         text = text.replace(secret, MASK)
-    return text
+    # A quotation that was cut short may end in the greater part of one.
+    *cut, last = text.split("...")
+    return "...".join([*(_without_start(part, secrets_of(source)) for part in cut), last])
+
+
+def _without_start(text: str, secrets: tuple[str, ...]) -> str:
+    lengths = range(min(len(text), max(map(len, secrets), default=0)), 3, -1)
+    found = next((n for n in lengths if any(secret.startswith(text[-n:]) for secret in secrets)), 0)
+    return text[:-found] + MASK if found else text
 
 
 def _url_secrets(location: str) -> Iterator[str]:

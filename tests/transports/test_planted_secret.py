@@ -40,12 +40,12 @@ def answering(reply):
     return handle
 
 
-def web_sources(port, scheme="http", **fields):
+def web_sources(port, scheme="http", secret=PASSWORD, **fields):
     place = f"{HOST}:{port}/vrps.json"
     return [
-        JsonSource(id="a", location=f"{scheme}://user:{PASSWORD}@{place}", **fields),
-        JsonSource(id="a", location=f"{scheme}://{place}?token={PASSWORD}", **fields),
-        JsonSource(id="a", location=f"{scheme}://{place}", headers={"X-Key": f"Bearer {PASSWORD}"}, **fields),
+        JsonSource(id="a", location=f"{scheme}://user:{secret}@{place}", **fields),
+        JsonSource(id="a", location=f"{scheme}://{place}?token={secret}", **fields),
+        JsonSource(id="a", location=f"{scheme}://{place}", headers={"X-Key": f"Bearer {secret}"}, **fields),
     ]
 
 
@@ -130,8 +130,9 @@ def test_web_servers_that_fail_or_repeat_the_request(caplog):
         assert_keeps_secret([source for port in ports for source in web_sources(port)], caplog, works=False)
 
 
-def test_a_skipped_record_that_repeats_the_credential(caplog):
+@pytest.mark.parametrize("rest", ["", "-too-long-to-be-quoted-whole" * 20])
+def test_a_skipped_record_that_repeats_the_credential(caplog, rest):
     rows = [{"prefix": f"10.0.{n}.0/24", "maxLength": 24, "asn": 1} for n in range(200)]
-    body = json.dumps({"roas": [*rows, {"prefix": PASSWORD, "maxLength": 24, "asn": 1}]})
+    body = json.dumps({"roas": [*rows, {"prefix": PASSWORD + rest, "maxLength": 24, "asn": 1}]})
     with serving(answering(f"HTTP/1.1 200 OK\r\n\r\n{body}")) as port:
-        assert_keeps_secret(web_sources(port), caplog, works=True)
+        assert_keeps_secret(web_sources(port, secret=PASSWORD + rest), caplog, works=True)
