@@ -17,6 +17,7 @@ from rpki_supervisor.service.http import (
     watch_routes,
 )
 from rpki_supervisor.service.http.backend import Backend
+from rpki_supervisor.service.http.lanes import without_frames
 from rpki_supervisor.service.http.openapi import DescribedApp
 from rpki_supervisor.service.http.page import mount_page
 from rpki_supervisor.service.http.replies import error_reply, json_reply
@@ -45,9 +46,7 @@ def build_app(backend: Backend) -> FastAPI:
 
 
 async def _our_error(_: Request, error: RpkiError) -> Response:
-    # The frames hold the request's body, and through a future the error itself, until a collection.
-    error.__traceback__ = error.__context__ = None
-    return error_reply(error)
+    return error_reply(without_frames(error))
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
-from rpki_supervisor.model.errors import ResourceLimitError
+from rpki_supervisor.model.errors import ResourceLimitError, RpkiError
 
 T = TypeVar("T")
 
@@ -66,9 +66,17 @@ class Threads:
             yield chunk
 
 
+def without_frames(error: RpkiError) -> RpkiError:
+    """Its frames hold the request's body and, through a future, the error: only a collection frees those."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
 def _work(work: Callable[[], T], outcome: Future[T]) -> None:
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(work())
+        except RpkiError as error:
+            outcome.set_exception(without_frames(error))
         except BaseException as error:
             outcome.set_exception(error)
