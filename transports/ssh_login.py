@@ -84,11 +84,11 @@ def _private_key(text: str, password: Secret | None) -> paramiko.PKey | str:
     load = serialization.load_ssh_private_key if openssh else serialization.load_pem_private_key
     try:
         return _for_paramiko(load(text.encode(), None))
-    except (TypeError, ValueError, UnsupportedAlgorithm) as error:
-        if "password" not in str(error).lower():
-            return "is not a private key in OpenSSH or PEM format"
-    if password is None:
-        return "is encrypted, and ssh.key_password is not set"
+    except (ValueError, UnsupportedAlgorithm):
+        return "is not a private key in OpenSSH or PEM format"
+    except TypeError:
+        if password is None:
+            return "is encrypted, and ssh.key_password is not set"
     try:
         return _for_paramiko(load(text.encode(), password.reveal().encode()))
     except UnsupportedAlgorithm:
