@@ -178,4 +178,10 @@ def _splice(old: Forest, new: Forest, runs: list[vrp_keys.Run]) -> Forest:
 
 
 def _join(runs: list[vrp_keys.Run], old: Any, new: Any) -> NDArray[Any]:
-    return np.frombuffer(bytearray().join(vrp_keys.pieces(old, new, runs)), old.dtype)
+    # numpy asks for huge pages, which spare most page faults; copying by memoryview keeps the GIL.
+    joined = np.empty(sum(run.stop - run.start for run in runs), old.dtype)
+    out, at = joined.data, 0
+    for piece in vrp_keys.pieces(old, new, runs):
+        out[at : at + len(piece)] = piece
+        at += len(piece)
+    return joined
