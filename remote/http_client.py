@@ -45,7 +45,8 @@ class RemoteClient(Queries):
     cannot be reached raises an error that is both `DataUnavailableError` and `TransportError`; one with too
     much under way, `ResourceLimitError`. Any thread may use it, and so may a forked child.
 
-    `timeout` bounds each wait for the server. `tls` and `headers` are for a proxy in front of it.
+    `timeout` bounds each request, to the end of its reply. A reply past `max_reply_bytes` raises
+    `ResourceLimitError`. `tls` and `headers` are for a proxy in front of the server.
     Making one opens no connection; a bad `url` raises `ConfigurationError`.
     """
 
@@ -54,11 +55,12 @@ class RemoteClient(Queries):
         url: str,
         *,
         timeout: float = 30.0,
+        max_reply_bytes: int = 2**30,
         tls: Tls | None = None,
         headers: Mapping[str, str] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self._server = Connection(url, timeout, tls, headers or {})
+        self._server = Connection(url, timeout, tls, headers or {}, max_reply_bytes)
         self._clock = clock or SYSTEM_CLOCK
         self._rows_a_request = _ROWS_A_REQUEST
         self._downloaded: dict[str | None, tuple[str | None, Snapshot]] = {}
@@ -167,9 +169,7 @@ class RemoteClient(Queries):
         refuse_marked(routes.errors, "raise")
         silence = max(self._server.timeout, 2 * wire.HEARTBEAT_SECONDS)
         body = wire.routes_to_bytes(routes)
-        watch = RemoteRouteWatch(
-            self._server.request("api/v1/watch", body=body, timeout=silence, stream=True), routes
-        )
+        watch = RemoteRouteWatch(self._server.stream("api/v1/watch", body, silence), routes)
         self._watches.add(watch)
         return watch
 

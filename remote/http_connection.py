@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote, urlencode
 
@@ -16,6 +17,7 @@ from rpki_supervisor.config.schema import Tls
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError
 from rpki_supervisor.model.text import printable
 from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable, error_from_dict
+from rpki_supervisor.remote.http_reply import Reply, read_reply, with_deadlines
 from rpki_supervisor.remote.http_wire import BINARY
 from rpki_supervisor.transports.http import cause_of
 from rpki_supervisor.transports.tls import client_context
@@ -26,7 +28,9 @@ _KEPT_OPEN = 32
 class Connection:
     """Any thread may use it, and so may a forked child."""
 
-    def __init__(self, url: str, timeout: float, tls: Tls | None, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, url: str, timeout: float, tls: Tls | None, headers: Mapping[str, str], max_reply_bytes: int
+    ) -> None:
         try:
             parts = urllib3.util.parse_url(url)
         except LocationParseError:
@@ -38,7 +42,7 @@ class Connection:
         self._root = (parts.path or "").rstrip("/")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
         """Without credentials."""
-        self.timeout = timeout
+        self.timeout, self._max_reply_bytes = timeout, max_reply_bytes
         login = urllib3.make_headers(
             basic_auth=parts.auth and unquote(parts.auth), basic_auth_encoding="utf-8"
         )
@@ -49,7 +53,7 @@ class Connection:
         if parts.scheme == "https":
             self._options |= {"ssl_context": client_context(tls), "server_hostname": tls and tls.server_name}
         self._closed = False
-        self._pid, self._pool = os.getpid(), self._new_pool()
+        self._pid, self._pool = os.getpid(), with_deadlines(self._new_pool())
 
     def _new_pool(self) -> HTTPConnectionPool:
         return urllib3.connection_from_url(self.url, **self._options)
@@ -66,28 +70,37 @@ class Connection:
         body: bytes | None = None,
         etag: str | None = None,
         timeout: float | None = None,
-        stream: bool = False,
-    ) -> BaseHTTPResponse:
+    ) -> Reply:
         """A reply of 200, or 304 to `etag`. Raises the server's error, or `ServerUnavailable`."""
         given = urlencode({name: value for name, value in (query or {}).items() if value is not None})
-        headers = self._headers | ({} if body is None else {"content-type": BINARY})
-        if etag is not None:
-            headers["if-none-match"] = etag
-        try:
-            response = self._send(
-                method="GET" if body is None else "POST",
-                url=f"{self._root}/{path}?{given}".rstrip("?"),
-                body=body,
-                headers=headers,
-                timeout=timeout or self.timeout,
-                preload_content=not stream,
-            )
-            if response.status == 200 or (response.status == 304 and etag is not None):
+        deadline = time.monotonic() + (timeout or self.timeout)
+
+        def attempt() -> Reply:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimedOut
+            target = f"{path}?{given}".rstrip("?")
+            response = self._send(self._pool, target, body, etag, urllib3.Timeout(total=left))
+            return read_reply(response, self._max_reply_bytes)
+
+        with self._our_errors():
+            if self._pid != os.getpid():  # on the parent's connections we would read the parent's answers
+                self._pool, self._pid = with_deadlines(self._new_pool()), os.getpid()
+            try:
+                reply = attempt()
+            except ProtocolError:
+                # The server may close an idle connection just as we use it. No request changes anything.
+                reply = attempt()
+        if reply.status == 200 or (reply.status == 304 and etag is not None):
+            return reply
+        raise self._refusal(reply)
+
+    def stream(self, path: str, body: bytes, silence: float) -> BaseHTTPResponse:
+        """A reply of 200 that has no end, on a connection of its own. Raises as `request` does."""
+        with self._our_errors(), self._new_pool() as pool:
+            response = self._send(pool, path, body, None, urllib3.Timeout(connect=silence, read=silence))
+            if response.status == 200:
                 return response
-            raise self._refusal(response)
-        except HTTPError as error:
-            self.check_open()
-            raise self.unavailable(_cause(error)) from None
+            raise self._refusal(read_reply(response, self._max_reply_bytes))
 
     def json(self, path: str, query: Mapping[str, object] | None = None, timeout: float | None = None) -> Any:
         try:
@@ -95,16 +108,38 @@ class Connection:
         except (json.JSONDecodeError, UnicodeDecodeError):
             raise self.unavailable("its reply is not JSON") from None
 
-    def _send(self, **request: Any) -> BaseHTTPResponse:
+    @contextmanager
+    def _our_errors(self) -> Iterator[None]:
         self.check_open()
-        if self._pid != os.getpid():  # on the parent's connections we would read the parent's answers
-            self._pool, self._pid = self._new_pool(), os.getpid()
-        # The server may close an idle connection just as we use it. No request changes anything.
-        with suppress(ProtocolError):
-            return self._pool.urlopen(retries=False, redirect=False, **request)
-        return self._pool.urlopen(retries=False, redirect=False, **request)
+        try:
+            yield
+        except HTTPError as error:
+            self.check_open()
+            raise self.unavailable(_cause(error)) from None
 
-    def _refusal(self, response: BaseHTTPResponse) -> Exception:
+    def _send(
+        self,
+        pool: HTTPConnectionPool,
+        target: str,
+        body: bytes | None,
+        etag: str | None,
+        timeout: urllib3.Timeout,
+    ) -> BaseHTTPResponse:
+        headers = self._headers | ({} if body is None else {"content-type": BINARY})
+        if etag is not None:
+            headers["if-none-match"] = etag
+        return pool.urlopen(
+            "GET" if body is None else "POST",
+            f"{self._root}/{target}",
+            body,
+            headers,
+            retries=False,
+            redirect=False,
+            timeout=timeout,
+            preload_content=False,
+        )
+
+    def _refusal(self, response: Reply) -> Exception:
         error = None
         with suppress(ValueError):
             error = error_from_dict(json.loads(response.data))

@@ -17,6 +17,7 @@ from rpki_supervisor import (
     JsonSource,
     Limits,
     RemoteClient,
+    ResourceLimitError,
     ResyncRequired,
     Tls,
     TransportError,
@@ -26,6 +27,7 @@ from rpki_supervisor.remote import http_wire as wire
 from tests.support.programs import free_port
 from tests.support.running import A, B, apply, caught_up, single, until
 from tests.support.stores import output_of
+from tests.support.web import WebServer
 
 ROWS = 500
 
@@ -136,6 +138,49 @@ def test_a_silent_server_or_a_wrong_path_is_named(api, connect):
         connect(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.05).get_status()
     with pytest.raises(TransportError, match="/elsewhere: HTTP 404"):
         connect(api.url + "/elsewhere").get_status()
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+def endless(start, piece, pause=0):
+    def script(request):
+        request.wfile.write(start)
+        while not request.server.closing.wait(pause):
+            request.wfile.write(piece)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    "start",
+    [OK + b"A: ", OK + b"\r\n", OK + b"Transfer-Encoding: chunked\r\n\r\n"],
+    ids=["header", "body", "chunk"],
+)
+def test_a_dripping_reply_meets_the_timeout(connect, start):
+    with WebServer(endless(start, b"1", 0.01)) as server, pytest.raises(TransportError, match="timed out"):
+        connect(server.url, timeout=0.2).get_status()
+
+
+LARGE_REPLIES = {
+    "endless": endless(OK + b"\r\n", b" " * 65536),
+    "announced": endless(OK + b"Content-Length: 99999999999\r\n\r\n", b" ", 1),
+    "compressed": lambda request: request.answer(gzip.compress(b" " * 2**22), Content_Encoding="gzip"),
+    "a refusal": endless(b"HTTP/1.1 503 No\r\n\r\n", b" " * 65536),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_REPLIES)
+def test_a_reply_that_is_too_large_is_refused(connect, name):
+    with WebServer(LARGE_REPLIES[name]) as server, pytest.raises(ResourceLimitError, match="max_reply_bytes"):
+        connect(server.url, max_reply_bytes=2**20).get_status()
+
+
+def test_a_client_goes_on_after_a_reply_that_was_too_large(api, connect):
+    remote = connect(api.url, max_reply_bytes=400)
+    with pytest.raises(ResourceLimitError, match="max_reply_bytes"):
+        remote.get_status()
+    assert remote.validate(A.prefix, A.asn) is Validity.VALID
 
 
 def test_a_proxy_is_verified_and_gets_the_credentials(connect, tmp_path):
