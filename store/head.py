@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.slurm import Slurm
 from rpki_supervisor.model.source_state import DocumentInfo, Generation, SourceData, SourceState
@@ -38,6 +38,7 @@ class StoredDocument(Struct, frozen=True):
     dialect: str
     skipped: int
     utc_offset: float
+    snapshot_id: str | None = None
 
 
 class StoredData(Struct, frozen=True):
@@ -173,7 +174,12 @@ def stored_data(data: SourceData) -> StoredData:
         None
         if info is None
         else StoredDocument(
-            _dated(info.generation), info.served_digest, info.dialect, info.skipped, info.utc_offset
+            _dated(info.generation),
+            info.served_digest,
+            info.dialect,
+            info.skipped,
+            info.utc_offset,
+            info.snapshot_id and str(info.snapshot_id),
         ),
         data.notes,
     )
@@ -223,6 +229,7 @@ def _data_from(data: StoredData, records: Dataset, shift: Shift) -> SourceData:
             info.dialect,
             info.skipped,
             info.utc_offset - shift.by,
+            snapshot_id=None if info.snapshot_id is None else SnapshotId(info.snapshot_id),
         ),
         notes=data.notes,
     )

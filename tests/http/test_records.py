@@ -3,9 +3,17 @@ from email.utils import parsedate_to_datetime
 
 import pytest
 
-from rpki_supervisor import DataUnavailableError, JsonSource, Limits, SnapshotGone, Supervisor, Vrp
+from rpki_supervisor import (
+    DataUnavailableError,
+    JsonSource,
+    Limits,
+    Persistence,
+    SnapshotGone,
+    Supervisor,
+    Vrp,
+)
 from rpki_supervisor.model.times import utc_text
-from rpki_supervisor.testing import ManualClock
+from rpki_supervisor.testing import ManualClock, wait_for_status
 from tests.support.http import refusal
 from tests.support.peers import Process, rtrdump, triples
 from tests.support.programs import free_port, need
@@ -26,6 +34,7 @@ from tests.support.running import (
     verdict,
     write_export,
 )
+from tests.support.stores import loaded
 
 EXPORT = "/api/v1/export.json"
 
@@ -178,6 +187,19 @@ def test_a_supervisor_downstream_follows_a_failover_to_older_data(failed_over, s
     path.write_text(after)
     source = poll(downstream, "up")
     assert (source.healthy, source.age, list(downstream.snapshot().vrps)) == (True, 3600, [B])
+
+
+def test_a_supervisor_downstream_still_follows_it_after_a_restart(failed_over, start, tmp_path):
+    (before, after), path = failed_over, tmp_path / "export.json"
+    path.write_text(before)
+    stored = single(
+        json_source("up", path), persistence=Persistence(tmp_path / "state.db"), cleanup_timeout=20
+    )
+    loaded(start(stored)).close()
+    path.write_text(after)
+    downstream = start(stored)
+    wait_for_status(downstream, lambda status: list(downstream.snapshot().vrps) == [B])
+    assert downstream.get_status().sources["up"].errors == 0
 
 
 @pytest.mark.parametrize("name", ["{revision}.1", "another-start-1.999"])
