@@ -138,6 +138,8 @@ class Slurm:
 
 
 def _read_json(file: Path) -> object:
+    if file.is_fifo():  # opening it would wait for a writer, and a reload could not read it again
+        raise ValueError("it is a pipe; save the rules in a file")
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:

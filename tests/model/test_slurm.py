@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import pickle
 
 import pytest
@@ -170,6 +171,13 @@ def test_a_bad_entry_is_refused_by_file_entry_and_member(load, array, entry, sai
 def test_a_bad_document_is_refused(load, content, said):
     with pytest.raises(ConfigurationError, match=said):
         load(content)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_without_waiting_for_a_writer(tmp_path):
+    os.mkfifo(tmp_path / "rules")
+    with pytest.raises(ConfigurationError, match=r"rules: .*it is a pipe"):
+        Slurm.load(tmp_path / "rules")
 
 
 def test_a_missing_or_huge_file_is_refused(load, tmp_path, monkeypatch):
