@@ -5,11 +5,14 @@ import threading
 
 import pytest
 
-from rpki_supervisor import ConfigurationError, ConnectedTransport, Payload
+from rpki_supervisor import ApplyConfig, ConfigurationError, ConnectedTransport, Payload, RtrSource, Ssh, Tls
+from rpki_supervisor.actors.messages import Commit
+from rpki_supervisor.testing import wait_for_status
 from rpki_supervisor.transports.cancel import Cancel
 from tests.support.running import (
     A,
     B,
+    Detour,
     GatedReader,
     all_healthy,
     apply,
@@ -19,6 +22,8 @@ from tests.support.running import (
     until,
     verdict,
 )
+
+HOST_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIElTsFUyNyHK3I4cJCKc2AHfYw5f+GNifUu6CF/OpV0f"
 
 
 class Redirect:
@@ -190,3 +195,37 @@ def test_a_connected_transport_has_one_owner_even_before_its_first_use(start, ca
                 apply(sup, single(a.source("a", trust_profile_id="other")))
         all_healthy(sup)
         sup.close()
+
+
+def test_preparing_a_change_calls_none_of_the_users_code(start, cache, tmp_path):
+    calls = []
+
+    class Spy:
+        def __call__(self, *_):
+            calls.append(threading.current_thread().name)
+            raise OSError
+
+        connect = read = __call__
+
+    server, sup = cache([A]), start(single())
+    new = single(
+        server.source("transport"),
+        RtrSource(id="tls", host=server.host, port=server.port, tls=Tls(context_provider=Spy())),
+        RtrSource(
+            id="ssh",
+            host=server.host,
+            port=server.port,
+            ssh=Ssh(credential_provider=Spy(), host_keys=(HOST_KEY,)),
+        ),
+        json_source("reader", tmp_path / "a", [A], format="custom"),
+    )
+    bindings = {"transports": {"transport": Spy()}, "readers": {"reader": Spy()}}
+    assert len(sup.plan_config(new, **bindings).added_source_ids) == 4
+    detour = Detour(sup, lambda message: isinstance(message, Commit))
+    receipt = sup.ask(ApplyConfig(new, sup.get_config().revision, **bindings), block=False)
+    detour.wait_for(Commit)
+    assert (calls, server.connections) == ([], 0)
+    detour.deliver()
+    assert receipt.result(10).changed
+    wait_for_status(sup, lambda status: all(source.errors for source in status.sources.values()))
+    assert len(calls) == 4
