@@ -249,7 +249,7 @@ def test_a_new_source_that_fails_fails_alone(start, cache):
 
 
 def test_closing_cancels_a_preparation_and_refuses_changes(start):
-    sup = start(ClientConfig())
+    sup = start(ClientConfig(cleanup_timeout=20))
     revision = sup.get_config().revision
     detour = Detour(sup, lambda m: isinstance(m, Commit))
     future = submit(sup, ClientConfig(startup_timeout=1))

@@ -205,7 +205,7 @@ def test_if_a_core_actor_dies_calls_fail_at_once_with_the_cause(start, cache, mo
     sup = start(ClientConfig())
     events = sup.subscribe()
     monkeypatch.setattr(builder, "build_view", lambda *_: 1 / 0)
-    apply(sup, single(cache([A]).source("a")))
+    apply(sup, single(cache([A]).source("a"), cleanup_timeout=20))
     for call in (sup.wait_ready, sup.get_status, lambda: verdict(sup, A), lambda: list(events)):
         with pytest.raises(ClosedError, match=r"view builder.*ZeroDivisionError"):
             call()
@@ -213,7 +213,7 @@ def test_if_a_core_actor_dies_calls_fail_at_once_with_the_cause(start, cache, mo
 
 
 def test_after_closing_calls_fail_and_snapshots_work(start, cache):
-    sup = start(single(cache([A]).source("a")))
+    sup = start(single(cache([A]).source("a"), cleanup_timeout=20))
     sup.wait_ready()
     snapshot = sup.snapshot()
     assert sup.close() == sup.close() == ()

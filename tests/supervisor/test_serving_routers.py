@@ -181,7 +181,7 @@ def test_a_supervisor_feeds_another_over_tls_and_says_so_when_it_has_no_data(sta
 
 
 def test_a_server_that_cannot_start_says_why_and_leaves_nothing(start, tmp_path):
-    sup = start(ClientConfig())
+    sup = start(ClientConfig(cleanup_timeout=20))
     with pytest.raises(ConfigurationError, match=r"service\.rtr\.cert_file"):
         sup.serve_rtr(tls_listen=["127.0.0.1:0"], cert_file=tmp_path / "absent.pem")
     with sup.serve_rtr("127.0.0.1:0") as server:

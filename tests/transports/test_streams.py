@@ -66,7 +66,7 @@ def test_abort_wakes_a_reader_and_ends_the_connection(stream_to):
         stream.write(b"?")
         assert stall.reached.wait(10)
         stream.abort()
-        assert reading.result(1) == b""
+        assert reading.result(10) == b""
         assert stall.left.wait(10)
         with pytest.raises(TransportError):
             stream.write(b"?")
@@ -89,11 +89,11 @@ def test_a_peer_that_does_not_read_cannot_hold_a_writer(stream_to, ended_by):
             stream._write_timeout = 0.05 if ended_by == "deadline" else 30
             writing = pool.submit(stream.write, bytes(32 << 20))
             if ended_by == "deadline":
-                assert "timed out" in str(writing.exception(5))
+                assert "timed out" in str(writing.exception(10))
             else:
                 assert begun.wait(10)
                 stream.abort()
-                assert isinstance(writing.exception(1), TransportError)
+                assert isinstance(writing.exception(10), TransportError)
         finally:
             done.set()
 

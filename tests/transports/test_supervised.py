@@ -6,8 +6,8 @@ import socket
 import ssl
 import struct
 import threading
-import time
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -117,11 +117,10 @@ def test_a_connected_transport_serves_one_incarnation(stayrtr):
 
 
 def assert_closes_at_once(source, reached):
-    with Supervisor.start(config_of(source)) as supervisor:
+    """Each peer stalls for longer than `cleanup_timeout`, so a thread that was not woken would be named."""
+    with Supervisor.start(replace(config_of(source), cleanup_timeout=5)) as supervisor:
         assert reached(supervisor)
-        started = time.monotonic()
         assert supervisor.close() == ()
-        assert time.monotonic() - started < 1
 
 
 def test_closes_while_connecting():

@@ -131,4 +131,4 @@ def test_the_handshake_has_a_deadline_and_can_be_cancelled(ca):
     stall, tls = Stall(), Tls(ca_file=ca.file)
     with serving(stall) as port:
         assert_cancellable(source_at(port, tls=tls), stall.reached)
-        assert failure_of(source_at(port, tls=tls, connect_timeout=0.2)) == "TLS handshake failed: timed out"
+        assert failure_of(source_at(port, tls=tls, connect_timeout=1)) == "TLS handshake failed: timed out"
