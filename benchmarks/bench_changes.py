@@ -36,6 +36,8 @@ def delta_seconds(work: Workload, tables: list[Table]) -> float:
         added, removed = made_up.delta(work.vrps, next(numbers))
         tables[0] = tables[0] - removed + added
         probe = Probe.of(sum(tables[1:], tables[0]).unique(), added + removed)
+        ((prefix, _, origin),) = added[:1].triples()
+        check("valid before the delta", supervisor.validate(prefix, origin) is Validity.VALID, False)
         sent = caches[0].update(added, removed)
         seconds = time_of_valid(supervisor, added) - sent
         probe.check(supervisor)

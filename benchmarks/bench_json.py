@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchmarks.measure import Probe, Row, check, if_installed, in_fresh_process
 from benchmarks.peers import StayRtr
 from benchmarks.processes import memory_of
-from benchmarks.workload import Workload, first_answer
+from benchmarks.workload import Workload, first_answer, first_answer_of_program
 from rpki_supervisor import ClientConfig
 
 
@@ -29,4 +29,6 @@ def run(work: Workload) -> Iterator[Row]:
     seconds, peak = map(statistics.median, zip(*ours, strict=True))
     their_seconds, their_peak = map(statistics.median, zip(*theirs, strict=True)) if theirs else (None, None)
     yield Row("JSON export to first answer", seconds, "StayRTR", their_seconds, better=8)
+    whole = work.median(lambda: first_answer_of_program(str(work.export), work.probe))
+    yield Row("JSON export from process start, imports included", whole, "StayRTR", their_seconds)
     yield Row("peak memory of a JSON load", peak, "StayRTR", their_peak, better=3, unit="B")

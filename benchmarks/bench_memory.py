@@ -10,6 +10,7 @@ from benchmarks.processes import memory_of
 from benchmarks.replay import Replay
 from benchmarks.workload import Workload, config_of, first_answer, synced
 from rpki_supervisor import ClientConfig
+from rpki_supervisor.model.memory import return_free_memory
 
 
 def resident() -> int:
@@ -20,6 +21,7 @@ def resident() -> int:
 def growth(config: ClientConfig, probe: Probe, tiny_config: ClientConfig, tiny_probe: Probe) -> float:
     # A tiny sync first loads the code, which is not what is measured.
     first_answer(tiny_config, tiny_probe)
+    return_free_memory()  # else a large sync would hand back the garbage of the imports, and be credited
     before = resident()
     with synced(config) as supervisor:
         probe.first_answer(supervisor)

@@ -7,7 +7,7 @@ from benchmarks.measure import Row, check, if_installed, timed
 from benchmarks.processes import MissingPeerError
 from benchmarks.table import INVALID, NOT_FOUND, VALID, Column, Table
 from benchmarks.workload import Workload, config_of, synced
-from rpki_supervisor import Routes, Supervisor, Validity
+from rpki_supervisor import ClientConfig, Routes, Supervisor, Validity
 
 CODES = {Validity.VALID: VALID, Validity.NOT_FOUND: NOT_FOUND, Validity.INVALID: INVALID}
 Validate = Callable[[str, int], Any]
@@ -43,15 +43,24 @@ def pytricia_validator(vrps: Table) -> Validate:
     return validate
 
 
+def first_batch(config: ClientConfig, routes: Table, codes: Column, parsed: bool) -> float:
+    """RTRlib goes through the routes once in a new process, so we are timed on our first pass too."""
+    lists = routes.prefixes(), routes.asn.tolist()
+    columns = (Routes.parse(*lists),) if parsed else lists
+    with synced(config) as supervisor:
+        return timed(
+            lambda: supervisor.validate_many(*columns), lambda got: check("validate_many", got.codes, codes)
+        )
+
+
 def whole_table(work: Workload, supervisor: Supervisor) -> Iterator[Row]:
-    prefixes, origins = work.routes.prefixes(), work.routes.asn.tolist()
-    ours, theirs = (
-        work.batch(supervisor, work.codes, Routes.parse(prefixes, origins)),
-        work.rtrlib(lambda run: run.lookups),
-    )
+    again = work.batch(supervisor, work.codes, Routes.parse(work.routes.prefixes(), work.routes.asn))
+    question = config_of([work.cache]), work.routes, work.codes
+    ours, theirs = work.fresh(first_batch, *question, True), work.rtrlib(lambda run: run.lookups)
     yield Row("`validate_many`, parsed routes, shuffled", ours, "RTRlib, look-ups", theirs, better=20)
+    yield Row("the same batch, repeated in a running process", again, "its first time", ours)
     ours, theirs = (
-        work.batch(supervisor, work.codes, prefixes, origins),
+        work.fresh(first_batch, *question, False),
         work.rtrlib(lambda run: run.parsing + run.lookups),
     )
     yield Row(

@@ -7,7 +7,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,6 +77,13 @@ def load_together(server: Process, port: int, count: int, response: bytes) -> tu
         return time.perf_counter() - start, most
 
 
+@contextmanager
+def our_server(work: Workload) -> Iterator[tuple[Process, int]]:
+    command = sys.executable, "-m", "benchmarks.bench_routers", work.cache.url
+    with Process(*command, cwd=Path(__file__).parent.parent) as server:
+        yield server, int(server.wait_for(r"^listening (\d+)")[1])
+
+
 def run(work: Workload) -> Iterator[Row]:
     expected = sorted_pdus(prefix_pdus(work.vrps))
 
@@ -84,14 +91,20 @@ def run(work: Workload) -> Iterator[Row]:
         with StayRtr(work.vrps.triples(), refresh=3600) as peer:
             return work.median(lambda: full_load(peer.port, expected)[0])
 
-    command = sys.executable, "-m", "benchmarks.bench_routers", work.cache.url
-    with Process(*command, cwd=Path(__file__).parent.parent) as server:
-        port = int(server.wait_for(r"^listening (\d+)")[1])
-        ours = work.median(lambda: full_load(port, expected)[0])
+    def first_load() -> float:
+        """We encode a set once, when it is published. StayRTR does so in each load."""
+        with our_server(work) as (server, port):
+            return float(server.wait_for(r"^encoded in (\S+)")[1]) + full_load(port, expected)[0]
+
+    first = work.median(first_load)
+    with our_server(work) as (server, port):
         _, response = full_load(port, expected)
+        later = work.median(lambda: full_load(port, expected)[0])
         alone, memory_for_one = load_together(server, port, 1, response)
         together, memory = load_together(server, port, ROUTERS, response)
-    yield Row("one router's full load", ours, "StayRTR", if_installed(from_stayrtr), better=20)
+    theirs = if_installed(from_stayrtr)
+    yield Row("one router's full load, encoding the set included", first, "StayRTR", theirs, better=20)
+    yield Row("each further router's full load", later, "StayRTR", theirs, better=20)
     name = f"while {ROUTERS} routers load at once"
     yield Row(f"the server's memory {name}", memory, "with one router", memory_for_one, within=1.1, unit="B")
     yield Row(f"time for each router {name}, checksums included", together / ROUTERS, "one alone", alone)
@@ -99,5 +112,8 @@ def run(work: Workload) -> Iterator[Row]:
 
 if __name__ == "__main__":
     with synced(ClientConfig.of(sys.argv[1])) as supervisor:
-        print("listening", supervisor.serve_rtr("127.0.0.1:0").addresses[0][1], flush=True)
+        began = time.perf_counter()
+        addresses = supervisor.serve_rtr("127.0.0.1:0").addresses
+        print("encoded in", time.perf_counter() - began)
+        print("listening", addresses[0][1], flush=True)
         sys.stdin.read()

@@ -1,4 +1,7 @@
-"""A full sync, from `Supervisor.start` to the first answer. BIRD is timed from its start to End of Data."""
+"""A full sync, from `Supervisor.start` to the first answer, and from BIRD's "Started" to its End of Data.
+
+So neither is charged for loading its program, except in the row that says so.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,14 +9,16 @@ from collections.abc import Iterator
 from benchmarks.measure import Row, check, if_installed
 from benchmarks.peers import Bird
 from benchmarks.replay import Replay
-from benchmarks.workload import Workload, config_of, first_answer
+from benchmarks.workload import Workload, config_of, first_answer, first_answer_of_program
 
 
-def bird_sync(work: Workload, cache: Replay) -> float | None:
+def bird_sync(work: Workload, cache: Replay, *, whole_process: bool = False) -> float | None:
     def once() -> float:
         with Bird(cache.port) as bird:
+            bird.wait_for("Started")
+            start = bird.started_at if whole_process else time.perf_counter()
             bird.wait_synced()
-            seconds = time.perf_counter() - bird.started_at
+            seconds = time.perf_counter() - start
             check("the number of VRPs in BIRD", bird.count(), len(work.vrps))
         return seconds
 
@@ -24,6 +29,9 @@ def run(work: Workload) -> Iterator[Row]:
     yield Row(
         "full RTR sync, in address order", work.full_sync, "BIRD", bird_sync(work, work.cache), better=2
     )
+    ours = work.median(lambda: first_answer_of_program(work.cache.url, work.probe))
+    theirs = bird_sync(work, work.cache, whole_process=True)
+    yield Row("full RTR sync from process start, imports included", ours, "BIRD", theirs)
     with Replay(work.vrps.shuffled()) as cache:
         ours = work.fresh(first_answer, config_of([cache]), work.probe)
         yield Row(

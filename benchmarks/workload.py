@@ -1,6 +1,8 @@
 """The data of one run, and the figures that several subjects compare with. Each is made on first use."""
 
 import statistics
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ from typing import Any
 
 from benchmarks import made_up, real
 from benchmarks.measure import PATIENCE, Probe, check, if_installed, in_fresh_process, timed
+from benchmarks.processes import Process
 from benchmarks.replay import Replay
 from benchmarks.rtrlib import RtrlibRun, rtrlib_validate
 from benchmarks.table import Column, Table, verdicts
@@ -48,6 +51,28 @@ def first_answer(config: ClientConfig, probe: Probe) -> float:
             return supervisor
 
         return timed(start, probe.check)
+
+
+_PROGRAM = """
+import sys
+from rpki_supervisor import ClientConfig, Supervisor
+location, prefix, origin, patience = sys.argv[1:]
+with Supervisor.start(ClientConfig.of(location)) as supervisor:
+    supervisor.wait_ready(timeout=float(patience))
+    verdict = supervisor.validate(prefix, int(origin))
+    print("answer", verdict.code, len(supervisor.snapshot().vrps), flush=True)
+"""
+
+
+def first_answer_of_program(location: str, probe: Probe) -> float:
+    """Seconds from starting Python to the first answer, with the imports that `first_answer` omits."""
+    with Process(
+        sys.executable, "-c", _PROGRAM, location, probe.prefixes[0], probe.origins[0], PATIENCE
+    ) as it:
+        answer = it.wait_for(r"^answer (\d+) (\d+)", timeout=PATIENCE).groups()
+        seconds = time.perf_counter() - it.started_at
+    check("the first answer and the number of VRPs", tuple(map(int, answer)), (probe.codes[0], probe.vrps))
+    return seconds
 
 
 @dataclass
