@@ -1,20 +1,15 @@
-"""Records as the JSON and CSV of rpki-client, which other software reads too.
-
-VRPs are written without a Python step each: the cells of many rows are laid side by side in a matrix of
-bytes, padded with NULs, and the NULs are then taken out.
-"""
+"""Records as the JSON and CSV of rpki-client, which other software reads too."""
 
 import base64
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rpki_supervisor.model.column_format import Padded, decimal, joined, padded, prefix_parts, small
 from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.revision import SnapshotId
@@ -22,9 +17,6 @@ from rpki_supervisor.model.text import printable
 from rpki_supervisor.model.times import utc_text
 from rpki_supervisor.model.vrp_block import NEVER, Block
 from rpki_supervisor.model.vrp_table import VrpTable
-
-_Cells: TypeAlias = NDArray[np.uint8]
-"""A row of bytes for each VRP."""
 
 _CHUNK_ROWS = 16_384
 _MAX_TA_LENGTH = 200
@@ -101,73 +93,35 @@ def _chunks(vrps: VrpTable) -> Iterator[Block]:
 
 def _json_vrps(block: Block) -> bytes:
     rows = block.rows()
-    return _joined(
+    prefix = prefix_parts(block.family, rows.address, rows.length)
+    return joined(
         len(block),
-        [b',\n{"asn":', _decimal(rows.asn), b',"prefix":"', *_prefixes(block), b'","maxLength":'],
-        [_small(rows.max_length), *_anchors(block, lambda name: b',"ta":' + _json(name[:_MAX_TA_LENGTH]))],
+        [b',\n{"asn":', decimal(rows.asn), b',"prefix":"', *prefix, b'","maxLength":'],
+        [small(rows.max_length), *_anchors(block, lambda name: b',"ta":' + _json(name[:_MAX_TA_LENGTH]))],
         [*_expiries(block, b',"expires":'), b"}"],
     )
 
 
 def _csv_vrps(block: Block) -> bytes:
     rows = block.rows()
-    return _joined(
+    prefix = prefix_parts(block.family, rows.address, rows.length)
+    return joined(
         len(block),
-        [b"AS", _decimal(rows.asn), b",", *_prefixes(block), b",", _small(rows.max_length), b","],
+        [b"AS", decimal(rows.asn), b",", *prefix, b",", small(rows.max_length), b","],
         [*_anchors(block, lambda name: csv_cell(name).encode()), b",", *_expiries(block, b""), b"\n"],
     )
 
 
-def _joined(rows: int, *groups: Sequence[bytes | _Cells]) -> bytes:
-    parts = [
-        np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part
-        for group in groups
-        for part in group
-    ]
-    matrix = np.concatenate([np.broadcast_to(part, (rows, part.shape[-1])) for part in parts], axis=1)
-    return matrix.tobytes().translate(None, b"\0")
-
-
-def _cells(texts: NDArray[np.bytes_]) -> _Cells:
-    return texts.view(np.uint8).reshape(len(texts), -1)
-
-
-@cache
-def _numerals() -> NDArray[np.bytes_]:
-    """The numbers below 10,000, then the same with leading zeros, then nothing."""
-    return np.array([form % number for form in (b"%d", b"%04d") for number in range(10_000)] + [b""])
-
-
-def _small(numbers: NDArray[Any]) -> _Cells:
-    return _cells(_numerals().take(numbers))[:, :3]
-
-
-def _decimal(column: NDArray[Any]) -> _Cells:
-    numbers = column.astype(np.int64)
-    leading = numbers[:, None] // np.array([10**8, 10**4, 1])
-    groups = np.where(leading >= 10_000, leading % 10_000 + 10_000, leading)
-    groups[:, :2][leading[:, :2] == 0] = -1
-    return _cells(_numerals().take(groups))
-
-
-def _prefixes(block: Block) -> list[bytes | _Cells]:
-    if block.family == 6:
-        return [_cells(np.array(block.prefixes().texts(), np.bytes_))]
-    rows = block.rows()
-    a, b, c, d = (_small(rows.address >> shift & 255) for shift in (24, 16, 8, 0))
-    return [a, b".", b, b".", c, b".", d, b"/", _small(rows.length)]
-
-
-def _anchors(block: Block, cell: Callable[[str], bytes]) -> list[_Cells]:
+def _anchors(block: Block, cell: Callable[[str], bytes]) -> list[Padded]:
     if block.ta is None:
         return []
     used, codes = np.unique(block.ta, return_inverse=True)
     names = [block.ta_names[code] for code in used.tolist()]
-    return [_cells(np.array([b"" if name is None else cell(name) for name in names]).take(codes))]
+    return [padded(np.array([b"" if name is None else cell(name) for name in names]).take(codes))]
 
 
-def _expiries(block: Block, label: bytes) -> list[_Cells]:
+def _expiries(block: Block, label: bytes) -> list[Padded]:
     if block.expires is None:
         return []
     stated = (block.expires != NEVER)[:, None]
-    return [np.frombuffer(label, np.uint8) * stated, _decimal(block.expires) * stated]
+    return [np.frombuffer(label, np.uint8) * stated, decimal(block.expires) * stated]

@@ -9,6 +9,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.column_format import joined, prefix_parts
 from rpki_supervisor.model.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts
 from rpki_supervisor.model.columns import Cells, Column, as_cells, shown, slices
 from rpki_supervisor.model.errors import InvalidInputError
@@ -28,6 +29,7 @@ HIGH_MASKS: Final = np.array([2**64 - 2 ** max(64 - n, 0) for n in range(256)], 
 LOW_MASKS: Final = np.array([2**64 - 2 ** min(max(128 - n, 0), 64) for n in range(256)], np.uint64)
 
 _PACKED: Final = np.dtype([("address", ">u8", 2), ("family", "u1"), ("length", "u1")])
+_FORMATTED_AT_ONCE: Final = 16_384
 _IP_TYPES: Final = (
     ipaddress.IPv4Network,
     ipaddress.IPv6Network,
@@ -58,12 +60,19 @@ pack_address: Final = _strict_pton()
 
 def split_prefix(value: object) -> tuple[int, int, int]:
     """Family (4 or 6), address as written, and length. Raises `InvalidInputError`."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    elif not isinstance(value, str):
-        if not isinstance(value, _IP_TYPES):
+    if not isinstance(value, str):
+        # Exact types, since an interface is an address with a length. A zone is left to be refused as text.
+        if type(value) is ipaddress.IPv4Network:
+            return 4, int(value.network_address), value.prefixlen
+        if type(value) is ipaddress.IPv6Network and not value.network_address.scope_id:
+            return 6, int(value.network_address), value.prefixlen
+        if type(value) is ipaddress.IPv4Address:
+            return 4, int(value), 32
+        if type(value) is ipaddress.IPv6Address and not value.scope_id:
+            return 6, int(value), 128
+        if not isinstance(value, (bytes, *_IP_TYPES)):
             raise InvalidInputError(f"{shown(value)} is not an IP prefix: give text or an ipaddress network")
-        value = str(value)
+        value = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     text, slash, digits = value.strip().partition("/")
     family = 6 if ":" in text else 4
     try:
@@ -158,11 +167,27 @@ class Prefixes:
 
     def texts(self) -> list[str]:
         """Canonical text for each row; a malformed one is empty."""
+        if len(self) >= VECTORISED_FROM:
+            texts: list[str] = []
+            for part in slices(len(self), _FORMATTED_AT_ONCE):
+                texts += self.take(part)._vectorised_texts()
+            return texts
         columns = self.family.tolist(), self.high.tolist(), self.low.tolist(), self.length.tolist()
         return [
             format_prefix(family, high >> 32 if family == 4 else high << 64 | low, length) if family else ""
             for family, high, low, length in zip(*columns, strict=True)
         ]
+
+    def _vectorised_texts(self) -> list[str]:
+        texts = np.full(len(self), "", object)
+        for family in BITS:
+            if len(rows := np.flatnonzero(self.family == family)):
+                parts = prefix_parts(family, self.addresses(family, rows), self.length[rows])
+                found = joined(len(rows), parts, [b" "]).decode().split()
+                if len(found) == len(self):
+                    return found
+                texts[rows] = found
+        return list(texts)
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
         return self.family, self.high, self.low, self.length, self.host_bits
@@ -183,6 +208,8 @@ def parse_prefix_texts(texts: Texts) -> Prefixes:
 
 def _scan(cells: Cells) -> Scanned:
     if len(cells) < VECTORISED_FROM or (isinstance(cells, np.ndarray) and cells.dtype.kind != "S"):
+        return _scan_each(cells)
+    if isinstance(cells, list) and all(isinstance(cell, _IP_TYPES) for cell in cells[:: len(cells) // 16]):
         return _scan_each(cells)
     return _scan_texts(Texts.of(cells), cells.__getitem__)
 

@@ -1,10 +1,12 @@
 """The three kinds of record that a validator hands out."""
 
 import ipaddress
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from functools import total_ordering
+from itertools import repeat
 from numbers import Integral, Real
 from typing import Any, Final
 
@@ -75,6 +77,14 @@ class Vrp:
         vrp = object.__new__(cls)
         vrp._fill(prefix, max_length, asn, ta, expires)
         return vrp
+
+    @classmethod
+    def unchecked_columns(cls, *columns: Sequence[Any]) -> list["Vrp"]:
+        """`unchecked` of each row, given a column for each field. It takes no Python step for a row."""
+        vrps = list(map(object.__new__, repeat(cls, len(columns[0]))))
+        for slot, column in zip(fields(cls), columns, strict=True):
+            deque(map(getattr(cls, slot.name).__set__, vrps, column), maxlen=0)
+        return vrps
 
     def _fill(self, prefix: str, max_length: int, asn: int, ta: str | None, expires: float | None) -> None:
         _set(self, "prefix", prefix)

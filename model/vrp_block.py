@@ -3,12 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model import vrp_keys
+from rpki_supervisor.model.column_text import VECTORISED_FROM
+from rpki_supervisor.model.columns import slices
 from rpki_supervisor.model.prefixes import BITS, Prefixes, format_prefix
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.vrp_keys import FEW, Indices, Keys
@@ -16,6 +19,7 @@ from rpki_supervisor.model.vrp_keys import FEW, Indices, Keys
 NEVER: Final = 2**32 - 1
 """The expiry of a VRP that states none."""
 
+_RECORDS_AT_ONCE: Final = 2048
 _TAIL: Final = [("length", "u1"), ("asn", ">u4"), ("max_length", "u1")]
 LAYOUTS: Final = {
     4: np.dtype([("address", ">u4"), *_TAIL]),
@@ -87,7 +91,9 @@ class Block:
         return len(self.data) // self.width
 
     def __iter__(self) -> Iterator[Vrp]:
-        return map(self.record, range(len(self)))
+        if len(self) < VECTORISED_FROM:
+            return map(self.record, range(len(self)))
+        return chain.from_iterable(self.take(part)._records() for part in slices(len(self), _RECORDS_AT_ONCE))
 
     @property
     def width(self) -> int:
@@ -121,6 +127,17 @@ class Block:
         expires = NEVER if self.expires is None else self.expires.item(row)
         prefix = format_prefix(self.family, address, length)
         return Vrp.unchecked(prefix, max_length, asn, ta, None if expires == NEVER else expires)
+
+    def _records(self) -> list[Vrp]:
+        rows, expiries = self.rows(), self.expiries()
+        expires = expiries.astype(object)
+        expires[expiries == NEVER] = None
+        numbers = rows.max_length.tolist(), rows.asn.tolist()
+        return Vrp.unchecked_columns(self.prefixes().texts(), *numbers, self.anchors(), expires.tolist())
+
+    def anchors(self) -> list[str | None]:
+        """Each row's trust anchor."""
+        return [None] * len(self) if self.ta is None else [self.ta_names[code] for code in self.ta.tolist()]
 
     def place(self, key: bytes) -> int:
         """How many rows sort before `key`."""

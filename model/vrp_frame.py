@@ -1,6 +1,7 @@
 """VRPs as the columns of a data frame, with no library of data frames."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,20 +20,11 @@ def frame_columns(blocks: Sequence[Block]) -> dict[str, Any]:
     expires = seconds.astype("datetime64[s]").astype("datetime64[ms]")
     expires[seconds == NEVER] = np.datetime64("NaT", "ms")
     return {
-        "prefix": np.concatenate(list(map(_prefixes, blocks))).tolist(),
+        "prefix": list(chain.from_iterable(block.prefixes().texts() for block in blocks)),
         "family": np.repeat(np.array([block.family for block in blocks], np.int64), list(map(len, blocks))),
         "length": numbers("length"),
         "max_length": numbers("max_length"),
         "asn": numbers("asn"),
-        "ta": np.concatenate(list(map(_anchors, blocks))).tolist(),
+        "ta": list(chain.from_iterable(block.anchors() for block in blocks)),
         "expires": expires,
     }
-
-
-def _prefixes(block: Block) -> NDArray[np.object_]:
-    return np.array(block.prefixes().texts(), object)
-
-
-def _anchors(block: Block) -> NDArray[np.object_]:
-    codes = np.zeros(len(block), np.uint8) if block.ta is None else block.ta
-    return np.array(block.ta_names, object).take(codes)

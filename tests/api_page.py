@@ -46,7 +46,7 @@ TOPICS = {
 # Members without an underscore that are there for the package's other folders.
 INTERNAL = {
     "Snapshot": "view deadline",
-    "Vrp": "sort_key unchecked",
+    "Vrp": "sort_key unchecked unchecked_columns",
     "Delta": "from_plain to_plain",
     "Slurm": "apply filtered_vrps",
     "Payload": "dataset",

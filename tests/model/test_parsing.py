@@ -34,6 +34,10 @@ GOOD_PREFIXES = [
     ("0000:0000:0000:0000:0000:ffff:192.168.200.100/128", "::ffff:c0a8:c864/128"),
     (ipaddress.ip_network("2001:db8::/32"), "2001:db8::/32"),
     (ipaddress.ip_address("192.0.2.1"), "192.0.2.1/32"),
+    (ipaddress.ip_network("192.0.2.0/24"), "192.0.2.0/24"),
+    (ipaddress.ip_address("2001:db8::1"), "2001:db8::1/128"),
+    (ipaddress.ip_interface("192.0.2.1/24"), "192.0.2.0/24"),
+    (ipaddress.ip_interface("2001:db8::1/32"), "2001:db8::/32"),
 ]
 BAD_PREFIXES = [
     *("", "/", "/24", "1.2.3/24", "1.2.3.4.5/24", "1..2.3/24", "010.0.0.0/8", "1.2.3.04/32", "256.0.0.0/8"),
@@ -59,6 +63,7 @@ BAD_PREFIXES = [
         "1" * 5000,
     ),
     *(None, float("nan"), 3221225984, True, ("1.2.3.0", 24), b"\xc0\x00\x02\x00"),
+    *(ipaddress.ip_address("fe80::1%eth0"), ipaddress.ip_network("fe80::%eth0/64")),
 ]
 GOOD_ORIGINS = [
     *((value, 64496) for value in (64496, "64496", "AS64496", "as64496", " As64496 ", b"AS64496", 64496.0)),
@@ -284,3 +289,16 @@ def test_routes_are_built_from_numbers():
             Routes.from_arrays(*bad)
     with pytest.raises(InvalidInputError, match="must be an integer"):
         Routes.from_arrays([0], [8.5], [1])
+
+
+def test_a_column_of_ipaddress_objects_is_written_as_single_prefixes_are(monkeypatch):
+    monkeypatch.setattr(prefixes, "_FORMATTED_AT_ONCE", 500)
+    rng = random.Random(3)
+    groups = [1, 0xF, 0x10, 0x100, 0xABC, 0x1000, 0xFFFF]
+    # Every arrangement of zero groups, since that decides where "::" goes.
+    column = [
+        ipaddress.ip_network(":".join(f"{int(bit) * rng.choice(groups):x}" for bit in f"{zeros:08b}"))
+        for zeros in list(range(256)) * 4
+    ]
+    column += [ipaddress.ip_network((rng.getrandbits(32), n % 33), strict=False) for n in range(MANY)]
+    assert parse_prefixes(column).texts() == [format_prefix(*parse_prefix(str(each))) for each in column]

@@ -182,3 +182,12 @@ def test_columns_become_a_data_frame(library, table):
         }
         for vrp in table
     ]
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+def test_a_large_table_gives_back_its_records_whole(annotated, monkeypatch):
+    monkeypatch.setattr(vrp_block, "_RECORDS_AT_ONCE", 120)
+    extras = [(None, None), ("ripe", 2_000_000_000), ("arin", None)] if annotated else [(None, None)] * 3
+    vrps = [Vrp(f"10.0.{n}.0/24", 24 + n % 9, 2**32 - 1 - n, *extras[n % 3]) for n in range(250)]
+    vrps += [Vrp(f"2001:db8:{n:x}::/48", 48 + n % 81, n, *extras[n % 3]) for n in range(250)]
+    assert list(map(repr, VrpTable.of(vrps))) == list(map(repr, vrps))
