@@ -4,9 +4,9 @@ A path is valid if it can be an up-ramp from the origin, each hop from a custome
 and, only where it came from a provider, a down-ramp to the neighbor with at most one hop between them.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from itertools import pairwise
 from typing import Any
 
 from rpki_supervisor.model.asns import AsnLike, parse_asn
@@ -14,7 +14,7 @@ from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.columns import is_null, shown
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.packing import checking
-from rpki_supervisor.model.paths import AsPathLike, parse_path
+from rpki_supervisor.model.paths import AsPath, AsPathLike, parse_path
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.verdicts import PathValidity
 
@@ -31,10 +31,16 @@ class Role(StrEnum):
     @classmethod
     def parse(cls, value: object) -> "Role":
         """Raises `InvalidInputError`."""
+        if isinstance(value, str) and value in _ROLES:
+            return _ROLES[value]
         try:
             return cls(str(value).strip().lower().replace("_", "-"))
         except ValueError:
             raise InvalidInputError(f"{shown(value)} is not a role; use one of {', '.join(cls)}") from None
+
+
+_ROLES = {role.value: role for role in Role}
+_FAILURES = PathValidity.INVALID, PathValidity.UNKNOWN
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,42 +115,58 @@ def parse_neighbor(value: object) -> int | None:
         raise InvalidInputError(f"neighbor: {error}") from None
 
 
+def verify_path(
+    aspas: AspaTable, path: AsPathLike, role: Role | str, neighbor: AsnLike | None
+) -> PathValidity:
+    return _judge(aspas, parse_path(path), Role.parse(role), parse_neighbor(neighbor))[0]
+
+
 def explain_path(
     aspas: AspaTable, path: AsPathLike, role: Role | str, neighbor: AsnLike | None, snapshot_id: SnapshotId
 ) -> PathExplanation:
-    asns, _, flaw = parse_path(path)
-    role, sender = Role.parse(role), parse_neighbor(neighbor)
+    parsed, role, sender = parse_path(path), Role.parse(role), parse_neighbor(neighbor)
+    verdict, flaw, offending = _judge(aspas, parsed, role, sender)
+    hops = tuple(offending)
+    reason = flaw or "; ".join(dict.fromkeys(map(str, hops))) or "every hop that needs an ASPA's word has it"
+    return PathExplanation(parsed.asns, role, sender, verdict, reason, hops, snapshot_id)
+
+
+def _judge(
+    aspas: AspaTable, path: AsPath, role: Role, sender: int | None
+) -> tuple[PathValidity, str | None, Iterable[Hop]]:
+    """The verdict, and a flaw or the offending hops. These are made only if someone iterates them."""
+    asns, _, flaw = path
     # A transparent route server does not put itself in the path.
     if not flaw and sender not in (None, asns[0]) and role is not Role.ROUTE_SERVER:
         flaw = f"the path starts with AS{asns[0]}, not with the neighbor AS{sender}"
     if flaw:
-        return PathExplanation(asns, role, sender, PathValidity.INVALID, flaw, (), snapshot_id)
-    verdict, hops = _check_ramps(aspas, asns, downstream=role is Role.PROVIDER)
-    reason = "; ".join(dict.fromkeys(map(str, hops))) or "every hop that needs an ASPA's word has it"
-    return PathExplanation(asns, role, sender, verdict, reason, hops, snapshot_id)
+        return PathValidity.INVALID, flaw, ()
+    up = _obstacles(aspas, asns[::-1])
+    # Upstream the down-ramp has no length.
+    down = _obstacles(aspas, asns) if role is Role.PROVIDER else ([0], [0])
+    for kind, verdict in enumerate(_FAILURES):
+        ups, downs = up[kind], down[kind]
+        if ups and downs and ups[0] + downs[0] < len(asns):
+            return verdict, None, _offending(aspas, asns, ups, downs)
+    return PathValidity.VALID, None, ()
 
 
-def _check_ramps(
-    aspas: AspaTable, asns: tuple[int, ...], *, downstream: bool
-) -> tuple[PathValidity, tuple[Hop, ...]]:
-    ramps = [_unattested(aspas, asns[::-1], "up")]
-    if downstream:
-        ramps.append(_unattested(aspas, asns, "down"))
-    denied = [{at: hop for at, hop in ramp.items() if hop.providers is not None} for ramp in ramps]
-    for verdict, obstacles in ((PathValidity.INVALID, denied), (PathValidity.UNKNOWN, ramps)):
-        lengths = [min(ramp, default=len(asns)) for ramp in obstacles]
-        if (gap := len(asns) - sum(lengths)) > 0:
-            # Only obstacles short of the other ramp's end stand in the way.
-            ends = zip(obstacles, lengths, strict=True)
-            return verdict, tuple(hop for ramp, end in ends for at, hop in ramp.items() if at < end + gap)
-    return PathValidity.VALID, ()
+def _obstacles(aspas: AspaTable, walk: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The hops of `walk` that an ASPA denies, and those that none confirms, by how many ASes come before."""
+    denied, unattested = [], []
+    for at in range(1, len(walk)):
+        aspa = aspas.get(walk[at - 1])
+        if aspa is None or walk[at] not in aspa.providers:
+            unattested.append(at)
+            if aspa is not None:
+                denied.append(at)
+    return denied, unattested
 
 
-def _unattested(aspas: AspaTable, walk: tuple[int, ...], direction: str) -> dict[int, Hop]:
-    """The hops of `walk` that do not lead to a listed provider, by how many ASes come before."""
-    hops = {}
-    for at, (customer, provider) in enumerate(pairwise(walk), 1):
-        aspa = aspas.get(customer)
-        if aspa is None or provider not in aspa.providers:
-            hops[at] = Hop(customer, provider, direction, None if aspa is None else aspa.providers)
-    return hops
+def _offending(aspas: AspaTable, asns: tuple[int, ...], ups: list[int], downs: list[int]) -> Iterator[Hop]:
+    """Only obstacles short of the other ramp's end stand in the way."""
+    for direction, walk, places, other in ("up", asns[::-1], ups, downs), ("down", asns, downs, ups):
+        for at in places:
+            if 0 < at < len(asns) - other[0]:
+                aspa = aspas.get(walk[at - 1])
+                yield Hop(walk[at - 1], walk[at], direction, None if aspa is None else aspa.providers)

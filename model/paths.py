@@ -1,7 +1,8 @@
 """AS paths as callers write them, one at a time and as a column. They run neighbor first, origin last."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ AsPathLike: TypeAlias = str | Iterable[Any]
 _SEGMENT = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,{}()\[\]]+|[^\s,]")
 _AS_SET = "{}"
 _BRACKETS = (_AS_SET, "()", "[]")
+_LISTS = (list, tuple, np.ndarray)
 
 # Numbers from 1 to 4,289,999,999, a space apart: the text that needs no further check.
 _NUMBER = r"(?:[1-9][0-9]{0,8}|(?:[1-3][0-9]{2}|4[01][0-9]|42[0-8])[0-9]{7})"
@@ -42,6 +44,8 @@ def parse_path(path: object, local_asn: int | None = None) -> AsPath:
     In text, "(...)" and "[...]" are confederation segments. A path that is empty or ends in one
     originates in `local_asn`.
     """
+    if plain := _plain_numbers(path):
+        return AsPath(_without_prepends(plain), plain[-1], None)
     asns: list[int] = []
     origin, flaw = local_asn, None
     try:
@@ -58,7 +62,29 @@ def parse_path(path: object, local_asn: int | None = None) -> AsPath:
         raise InvalidInputError(f"{shown(path)} is not an AS path: {error}") from None
     if not flaw and (not asns or 0 in asns):
         flaw = "the path has AS0" if asns else "the path is empty"
-    return AsPath(tuple(asn for asn, _ in groupby(asns)), origin, flaw)
+    return AsPath(_without_prepends(asns), origin, flaw)
+
+
+def _without_prepends(asns: Sequence[int]) -> tuple[int, ...]:
+    return tuple(asns if len(set(asns)) == len(asns) else [asn for asn, _ in groupby(asns)])
+
+
+def _plain_numbers(path: Any) -> Sequence[int] | None:
+    """The members of a path that is nothing but good AS numbers. For any other there is more to check."""
+    if type(path) is str:
+        return list(map(int, path.split())) if _is_plain(path) else None
+    return _plain_list(path)
+
+
+def _plain_list(path: Any) -> Sequence[int] | None:
+    if type(path) not in _LISTS:
+        return None
+    try:
+        asns = array("I", path)
+    except (TypeError, OverflowError):
+        return None
+    # 0 is a flaw, and 1 may have been True.
+    return None if 0 in asns or 1 in asns else asns
 
 
 def path_text(path: object) -> str:
@@ -116,19 +142,24 @@ class Paths:
         """
         check_on_error(errors)
         local = None if local_asn is None else parse_asn(local_asn)
-        texts = list(as_list(paths, "paths"))
+        rows = list(as_list(paths, "paths"))
+        as_text = str in map(type, rows[:: len(rows) // 16 + 1])
+        if as_text:
+            unusual = [row for row, text in enumerate(rows) if type(text) is not str or not _is_plain(text)]
+        else:
+            unusual = [row for row, plain in enumerate(map(_plain_list, rows)) if not plain]
         origins: dict[int, int] = {}
         problems: dict[int, str] = {}
-        for row in [row for row, text in enumerate(texts) if type(text) is not str or not _is_plain(text)]:
+        for row in unusual:
             try:
-                path = parse_path(texts[row], local)
+                path = parse_path(rows[row], local)
             except InvalidInputError as error:
-                texts[row], origins[row], problems[row] = "0", BAD_ASN, str(error)
+                path, problems[row] = AsPath((), BAD_ASN, "malformed"), str(error)
                 refuse_marked(problems, errors)
-            else:
-                texts[row] = "0" if path.flaw else " ".join(map(str, path.asns))
-                origins[row] = NO_ORIGIN if path.origin is None else path.origin
-        asns, offsets = _read_numbers(texts)
+            members = (0,) if path.flaw else path.asns
+            rows[row] = " ".join(map(str, members)) if as_text else members
+            origins[row] = NO_ORIGIN if path.origin is None else path.origin
+        asns, offsets = _columns(_numbers_of_texts(rows) if as_text else _numbers_of_lists(rows))
         origin_codes = asns[offsets[1:] - 1].astype(np.int64)
         origin_codes[list(origins)] = list(origins.values())
         return cls(asns, offsets, origin_codes, problems)
@@ -148,9 +179,21 @@ class Paths:
         return f"<Paths of {len(self):,}>"
 
 
-def _read_numbers(texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-    """The columns of well-formed rows of numbers."""
-    numbers = np.fromstring(" -1 ".join(["", *texts, ""]), np.int64, sep=" ")
+def _numbers_of_texts(rows: list[str]) -> NDArray[np.int64]:
+    return np.fromstring(" -1 ".join(["", *rows, ""]), np.int64, sep=" ")
+
+
+def _numbers_of_lists(rows: list[Sequence[int]]) -> NDArray[np.int64]:
+    numbers = array("q")
+    for row in rows:
+        numbers.append(-1)
+        numbers.extend(row)
+    numbers.append(-1)
+    return np.frombuffer(numbers, np.int64)
+
+
+def _columns(numbers: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """From well-formed rows of numbers, each between two -1."""
     numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])]
     breaks = np.flatnonzero(numbers < 0)
     return numbers[numbers >= 0].astype(np.uint32), (breaks - np.arange(len(breaks))).astype(np.int64)

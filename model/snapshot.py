@@ -159,7 +159,7 @@ class Snapshot:
         `role` is what the neighbor is to us. If `neighbor` is given the path must start with it,
         unless it is a route server.
         """
-        return self.explain_path(path, role, neighbor).verdict
+        return aspa.verify_path(self.aspas, path, role, neighbor)
 
     def explain_path(
         self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None

@@ -206,3 +206,15 @@ def test_the_parsers_agree_on_real_paths(real_data):
         texts = sorted({line.rstrip().split("|")[2] for line in lines})
     assert not Paths.parse(texts).errors
     assert_parsers_agree(texts)
+
+
+def test_paths_as_lists_are_read_as_their_text_is():
+    rng = random.Random(4)
+    members = [2, 3, 3, np.int64(4), 2**32 - 1] * 4 + [0, 1, True, -1, 2**32, 2.5, None, "AS5", {6, 7}]
+    lists = [rng.choices(members, k=rng.randrange(5)) for _ in range(1000)]
+    rows = [*(rng.choice([list, tuple])(path) for path in lists), np.array([3, 3, 2]), "2 3"]
+    texts = [*(" ".join(map(str, path)) for path in lists), "3 3 2", "2 3"]
+    ours, theirs = (Paths.parse(column, errors="mark", local_asn=9) for column in (rows, texts))
+    for name in "asns", "offsets", "origin_codes":
+        assert getattr(ours, name).tolist() == getattr(theirs, name).tolist()
+    assert ours.errors.keys() == theirs.errors.keys()
