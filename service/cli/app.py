@@ -1,5 +1,7 @@
 """The list of commands, and what becomes of their errors."""
 
+import atexit
+import gc
 import logging
 import sys
 import traceback
@@ -92,6 +94,9 @@ app.add_typer(
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run one command to its end and return its exit status. An error becomes a message."""
+    if args is None:
+        # The process is ours. Its last collections would walk all that was imported, to free nothing of use.
+        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if args is None else args)
     try:
         status = typer.main.get_command(app).main(words, "rpki-supervisor", standalone_mode=False)
