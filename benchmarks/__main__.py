@@ -34,6 +34,7 @@ SUBJECTS = (
     "aspa",
     "watch",
     "http",
+    "features",
     "growth",
 )
 
