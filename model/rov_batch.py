@@ -36,46 +36,47 @@ def route_codes(
     """The verdict code of each route; that of a malformed one means nothing."""
     codes = np.empty(len(origins), np.uint8)
     for part in slices(len(codes), _ROUTES_AT_ONCE):
-        some = prefixes.take(part)
-        long = np.flatnonzero(some.length > SHORT)
-        order, located = _locate_short(forest, some, origins[part], long)
+        order, located = _locate(forest, v6, prefixes.take(part), origins[part])
         codes[part][order] = _judge(forest, located)
-        if len(long) and v6:
-            codes[part][long] = _judge(forest, _locate_long(forest, v6, some.take(long), origins[part][long]))
-        else:
-            codes[part][long] = NOT_FOUND_CODE
     return codes
 
 
-def _locate_short(
-    forest: Forest, prefixes: Prefixes, origins: NDArray[np.int64], long: Indices
+def _locate(
+    forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
 ) -> tuple[Indices, _Located]:
-    """The routes in an order near the table's, in which searching them misses no cache."""
-    keys = prefixes.high >> np.uint64(1)
-    keys |= np.left_shift(prefixes.family, 62, dtype=np.uint64)  # of 4 nothing is left, of 6 the top bit
-    keys |= prefixes.length
-    keys[long] = 0
-    order, _ = rough_order(keys)
-    keys = keys.take(order, mode="clip")
+    """The routes in an order near the table's, in which searching them misses no cache.
+
+    Arrays are used again where they can be: on a first batch, new memory costs more than the work.
+    """
+    unsorted = np.left_shift(prefixes.family, 62, dtype=np.uint64)  # of 4 nothing is left, of 6 the top bit
+    unsorted |= prefixes.high >> np.uint64(1)
+    unsorted |= prefixes.length
+    order, keys = rough_order(unsorted)
+    unsorted.take(order, mode="clip", out=keys)
+    length = prefixes.length.take(order, mode="clip")
     rows = forest.keys[1:].searchsorted(keys, "right")
-    length = keys.astype(np.uint8)
-    keys ^= forest.keys.take(rows, mode="clip")
-    return order, _Located(rows, 63 - _bit_length(keys), length, origins.take(order, mode="clip"))
+    keys ^= forest.keys.take(rows, mode="clip", out=unsorted)
+    shared = _bit_length(keys, unsorted.view(np.float64))
+    np.subtract(63, shared, out=shared)
+    long = np.flatnonzero(length > SHORT)
+    if len(long):
+        rows[long], shared[long] = _locate_long(forest, v6, prefixes.take(order[long])) if v6 else (0, 0)
+    return order, _Located(rows, shared, length, origins.take(order, mode="clip", out=keys.view(np.int64)))
 
 
-def _locate_long(forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]) -> _Located:
+def _locate_long(forest: Forest, v6: Block, prefixes: Prefixes) -> tuple[Indices, NDArray[Any]]:
+    """`rows` and `shared` of routes that have more bits than a key holds."""
     before = place_long(v6, prefixes.high, prefixes.low, prefixes.length)
     high, low = v6.rows().address[before - 1].T
     high, low = high ^ prefixes.high, low ^ prefixes.low
     differing: NDArray[np.uint64] = high | low * (high == 0)
     shared = np.where(high != 0, 64, 128) - _bit_length(differing & ~(differing >> 1))
-    rows = np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0)
-    return _Located(rows, shared, prefixes.length, origins)
+    return np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0), shared
 
 
-def _bit_length(numbers: NDArray[Any]) -> NDArray[Any]:
+def _bit_length(numbers: NDArray[Any], scratch: NDArray[np.float64] | None = None) -> NDArray[Any]:
     """Exact unless a number starts with over 53 ones, which its float would round up."""
-    lengths: NDArray[Any] = np.frexp(numbers)[1]
+    lengths: NDArray[Any] = np.frexp(numbers, scratch)[1]
     return lengths
 
 
@@ -83,7 +84,10 @@ def _judge(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
     """The row that was found settles most routes; only those that it leaves invalid climb."""
     rows, shared, length, origins = routes
     covered = forest.root_length.take(rows) <= shared
-    missed = forest.grants.take(rows) & _ASN != origins
+    granted = forest.grants.take(rows)
+    granted &= _ASN
+    missed = granted != origins
+    del granted
     missed |= _rules_out(forest, rows, shared, length)
     codes: NDArray[np.uint8] = covered.view(np.uint8) + np.uint8(NOT_FOUND_CODE)
     codes *= missed
