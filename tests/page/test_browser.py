@@ -259,7 +259,7 @@ def test_the_box_explains_routes_what_ifs_and_paths(cache, start, serve, visit, 
     expect(check(page, roa_length="long")).to_contain_text("must be a number")
     page.select_option("[name=action]", "remove")
     expect(check(page, prefix=A.prefix, roa_length="")).to_contain_text("it would be not found")
-    expect(check(page, prefix="192.0.2.0/33").locator(".state")).to_have_text("no verdict")
+    expect(check(page, prefix="192.0.2.0/33").locator(".state").first).to_have_text("no verdict")
 
     page.get_by_label("AS path").check()
     expect(check(page, path="64500 64496").locator(".state")).to_have_text("valid")
