@@ -1,5 +1,6 @@
 """The actor that does all work that grows with the tables, so that the supervisor actor does none."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import assert_never
@@ -35,6 +36,9 @@ class Rest:
 
 Job = Build | Prune | Rest
 
+_PAUSE_BEFORE_TRIMMING = 0.02
+"""Handing memory back holds up other threads for milliseconds, so subscribers get their events first."""
+
 
 class ViewBuilder(Actor[Job]):
     """It is given one `Build` or `Prune` at a time, and answers each."""
@@ -43,8 +47,16 @@ class ViewBuilder(Actor[Job]):
         super().__init__()
         self._report = report
         self._bytes_built = 0
+        self._wanted = threading.Event()
+
+    def send(self, message: Job) -> None:
+        if not isinstance(message, Rest):
+            self._wanted.set()
+        super().send(message)
 
     def handle(self, message: Job) -> None:
+        if not isinstance(message, Rest):
+            self._wanted.clear()
         match message:
             case Build(recipes, known):
                 views = list(known)
@@ -56,7 +68,7 @@ class ViewBuilder(Actor[Job]):
             case Prune(source_id, incarnation, data, now):
                 self._report(Pruned(source_id, incarnation, data, pruned(data, now)))
             case Rest():
-                if self._bytes_built > LARGE:
+                if self._bytes_built > LARGE and not self._wanted.wait(_PAUSE_BEFORE_TRIMMING):
                     self._bytes_built = 0
                     return_free_memory()
             case _:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -26,6 +27,7 @@ def growth(config: ClientConfig, probe: Probe, tiny_config: ClientConfig, tiny_p
     with synced(config) as supervisor:
         probe.first_answer(supervisor)
         probe.check(supervisor)
+        time.sleep(0.2)  # what is held at rest
         return resident() - before
 
 
