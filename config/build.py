@@ -1,5 +1,6 @@
 """From a tree to the schema's objects, with every problem found in one pass."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Disabled(NamedTuple):
     problems: tuple[Problem, ...]
 
 
-class Builder:
+class Builder(ABC):
     """Builds bottom up. A part with a problem comes out as `None`, and its siblings are still checked."""
 
     def __init__(
@@ -37,13 +38,13 @@ class Builder:
         self._may_disable = may_disable
         self._check = check
 
+    @abstractmethod
     def resolve(self, path: KeyPath, form: Form, value: Any) -> Any:
         """What a path, secret or injected object in the tree stands for. Raises `ValueError`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def slurm(self, path: KeyPath, table: Any) -> Slurm | None:
         """The rules that the `slurm` table stands for. Raises `ConfigurationError`."""
-        raise NotImplementedError
 
     def client(self, tree: Tree) -> ClientConfig | None:
         if isinstance(tree, Mapping) and "groups" not in tree:
