@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rpki_supervisor.actors.board import Board
-from rpki_supervisor.actors.ledger import Bookkeeper
-from rpki_supervisor.actors.messages import News
-from rpki_supervisor.actors.retention import Retention
+from rpki_supervisor.actors.keyed_semaphore import KeyedSemaphore
+from rpki_supervisor.actors.messages import SupervisorMessage
+from rpki_supervisor.actors.outputs.subscriptions import Hub
+from rpki_supervisor.actors.reconfigure.ledger_writer import LedgerWriter
 from rpki_supervisor.actors.scheduler import Scheduler
-from rpki_supervisor.actors.subscriptions import Hub
-from rpki_supervisor.actors.turns import Turns
+from rpki_supervisor.actors.state_publisher import StatePublisher
+from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.source_state import Generation
+from rpki_supervisor.model.source_state import DocumentDate
 
 
 @dataclass
@@ -28,16 +28,16 @@ class Context:
     """Every member is safe to use from any thread."""
 
     clock: Clock
-    board: Board
+    board: StatePublisher
     scheduler: Scheduler
     workers: Workers
     retention: Retention
-    report: Callable[[News], None]
+    report: Callable[[SupervisorMessage], None]
     """Sends to the supervisor actor."""
-    turns: Turns = field(default_factory=Turns)
+    turns: KeyedSemaphore = field(default_factory=KeyedSemaphore)
     hub: Hub = field(default_factory=Hub)
-    ledger: Bookkeeper = field(default_factory=Bookkeeper)
+    ledger: LedgerWriter = field(default_factory=LedgerWriter)
     meters: dict[str, Meter] = field(default_factory=dict)
     """By source id."""
-    sightings: dict[str, Generation] = field(default_factory=dict)
-    """Those of `Intake`, which alone changes them once the actors run. The store copies them."""
+    sightings: dict[str, DocumentDate] = field(default_factory=dict)
+    """Those of `PendingUpdates`, which alone changes them once the actors run. The store copies them."""

@@ -8,19 +8,19 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.actors.changes import Ticket
-from rpki_supervisor.actors.views import Recipe
-from rpki_supervisor.actors.world import Candidate
+from rpki_supervisor.actors.reconfigure.changes import Ticket
+from rpki_supervisor.actors.supervisor.views import ViewSpec
+from rpki_supervisor.actors.supervisor.world import Candidate
 from rpki_supervisor.model.freshness import Arrival
 from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.model.view import View
 
 if TYPE_CHECKING:
-    from rpki_supervisor.actors.source import Order
+    from rpki_supervisor.actors.sources.source_actor import SourceCommand
 
 
 @dataclass(frozen=True, slots=True)
-class Stamped:
+class SourceReport:
     """A message that counts only while its incarnation is current."""
 
     source_id: str
@@ -28,54 +28,54 @@ class Stamped:
 
 
 @dataclass(frozen=True, slots=True)
-class EndOfData(Stamped):
+class EndOfData(SourceReport):
     data: SourceData
 
 
 @dataclass(frozen=True, slots=True)
-class JsonLoaded(Stamped):
+class JsonLoaded(SourceReport):
     arrival: Arrival
 
 
 @dataclass(frozen=True, slots=True)
-class JsonUnchanged(Stamped):
+class JsonUnchanged(SourceReport):
     served_digest: str
 
 
 @dataclass(frozen=True, slots=True)
-class SourceFailed(Stamped):
+class SourceFailed(SourceReport):
     reason: str
     flush: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class SourceActivity(Stamped):
+class SourceActivity(SourceReport):
     activity: str
     next_try: float | None
     revision: int
 
 
 @dataclass(frozen=True, slots=True)
-class SourceCrashed(Stamped):
+class SourceCrashed(SourceReport):
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
-class Relay(Stamped):
+class Relay(SourceReport):
     """A timer or a worker's result, for the source's own actor. It passes the gate like everything else."""
 
-    order: "Order"
+    order: "SourceCommand"
 
 
 @dataclass(frozen=True, slots=True)
-class Pruned(Stamped):
+class Pruned(SourceReport):
     before: SourceData
     after: SourceData
 
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    views: tuple[tuple[Recipe, View], ...]
+    views: tuple[tuple[ViewSpec, View], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ class RefreshSources:
 
 
 @dataclass(frozen=True, slots=True)
-class Settle:
+class PublishBarrier:
     """Set `done` once the state that follows from the time is published; with `fully`, all held data too."""
 
     done: threading.Event
@@ -107,4 +107,4 @@ class Reconcile:
     """The supervisor actor's note to itself. It waits behind the news that came meanwhile."""
 
 
-News = Stamped | Built | Commit | RefreshSources | Settle | Wake | Reconcile
+SupervisorMessage = SourceReport | Built | Commit | RefreshSources | PublishBarrier | Wake | Reconcile

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, cast
 
-from rpki_supervisor.model.aspa_table import AspaTable
-from rpki_supervisor.model.dataset import Dataset, Record
-from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.records import RecordClass, record_to_dict
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import Dataset, Record
+from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from rpki_supervisor.model.dataset import Dataset, Delta
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.tables.dataset import Dataset, Delta
 
 
 class Reason(StrEnum):

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.source_state import LARGE_SET, DocumentInfo, Generation, SourceData
-from rpki_supervisor.model.times import utc_text
+from rpki_supervisor.model.source_state import LARGE_SET, DocumentDate, DocumentInfo, SourceData
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.text.times import utc_text
 
 PRUNE_INTERVAL = 2.0
 """Records that expire within this many seconds are withdrawn in one batch."""
@@ -39,12 +39,12 @@ class Arrival:
     first_expiry: float = math.inf
 
 
-def generation_of(digest: str, stated: float | None, modified: float | None, fetched: float) -> Generation:
+def generation_of(digest: str, stated: float | None, modified: float | None, fetched: float) -> DocumentDate:
     if stated is not None:
-        return Generation(digest, stated, "stated")
+        return DocumentDate(digest, stated, "stated")
     if modified is not None:
-        return Generation(digest, modified, "modified")
-    return Generation(digest, fetched, "first-fetched")
+        return DocumentDate(digest, modified, "modified")
+    return DocumentDate(digest, fetched, "first-fetched")
 
 
 def with_record_expiry(arrival: Arrival, utc: float) -> Arrival:
@@ -90,7 +90,7 @@ def judge(
     policy: Policy,
     *,
     held: SourceData | None,
-    seen: Generation | None,
+    seen: DocumentDate | None,
     tolerance: float,
     now: float,
 ) -> SourceData:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 FORMAT_VERSION = 1
 

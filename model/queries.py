@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rpki_supervisor.model.asns import AsnLike, OriginLike
-from rpki_supervisor.model.aspa import PathExplanation, Role
-from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError
-from rpki_supervisor.model.explain import Explanation
-from rpki_supervisor.model.paths import AsPathLike, Paths
-from rpki_supervisor.model.prefixes import PrefixLike
-from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+from rpki_supervisor.model.text.asns import AsnLike, OriginLike
+from rpki_supervisor.model.text.columns import Column
+from rpki_supervisor.model.text.prefixes import PrefixLike
+from rpki_supervisor.model.validate.aspa import PathExplanation, Role
+from rpki_supervisor.model.validate.explain import Explanation
+from rpki_supervisor.model.validate.paths import AsPathLike, Paths
+from rpki_supervisor.model.validate.routes import OnError, Routes
+from rpki_supervisor.model.validate.verdicts import PathValidity, Validity, Verdicts
 
 P = ParamSpec("P")
 T = TypeVar("T")

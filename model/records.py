@@ -10,10 +10,10 @@ from itertools import repeat
 from numbers import Integral, Real
 from typing import Any, Final
 
-from rpki_supervisor.model.asns import AsnLike, parse_asn
-from rpki_supervisor.model.columns import as_list, shown
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.prefixes import BITS, Network, PrefixLike, format_prefix, parse_prefix
+from rpki_supervisor.model.text.asns import AsnLike, parse_asn
+from rpki_supervisor.model.text.columns import as_list, shown
+from rpki_supervisor.model.text.prefixes import BITS, Network, PrefixLike, format_prefix, parse_prefix
 
 SKI_BYTES: Final = 20
 

@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class GroupState:
     """One group at one moment."""
 
     members: tuple[Member, ...]
@@ -55,7 +55,7 @@ class Standing:
 class Selection:
     """All groups at one moment, most preferred first."""
 
-    groups: Mapping[str, Standing]
+    groups: Mapping[str, GroupState]
     active: str | None = None
     failback_at: float = math.inf
 
@@ -91,7 +91,7 @@ def select(
     reprioritised: bool = False,
 ) -> Selection:
     """The selection that follows `before`. `reprioritised` waives the failback delays, this once."""
-    standings: dict[str, Standing] = {}
+    standings: dict[str, GroupState] = {}
     takes_over_at: dict[str, float] = {}
     for group in sorted(groups, key=lambda group: group.priority):
         members, sound = members_of(group, states, now)
@@ -104,7 +104,7 @@ def select(
             since = now if old is None or old.healthy_since is None else old.healthy_since
             at_once = reprioritised or (window is not None and now <= window)
             takes_over_at[group.id] = now if at_once else since + group.failback_delay
-        standings[group.id] = Standing(members, usable, healthy, since, None if healthy else window)
+        standings[group.id] = GroupState(members, usable, healthy, since, None if healthy else window)
 
     if before.active in takes_over_at:
         failback_at = math.inf

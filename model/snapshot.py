@@ -5,25 +5,26 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from rpki_supervisor.model import aspa, export
-from rpki_supervisor.model.asns import AsnLike, OriginLike
-from rpki_supervisor.model.aspa import PathExplanation, Role
-from rpki_supervisor.model.aspa_table import AspaTable
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
-from rpki_supervisor.model.columns import Column
-from rpki_supervisor.model.dataset import Dataset, Delta, Record
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
-from rpki_supervisor.model.explain import Explanation, explain
-from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.packing import checking, expect, pack, unpack
-from rpki_supervisor.model.paths import AsPathLike, Paths
-from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.routes import OnError, Routes
-from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import Dataset, Delta, Record
+from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.text import export
+from rpki_supervisor.model.text.asns import AsnLike, OriginLike
+from rpki_supervisor.model.text.columns import Column
+from rpki_supervisor.model.text.prefixes import PrefixLike
+from rpki_supervisor.model.validate import aspa
+from rpki_supervisor.model.validate.aspa import PathExplanation, Role
+from rpki_supervisor.model.validate.explain import Explanation, explain
+from rpki_supervisor.model.validate.paths import AsPathLike, Paths
+from rpki_supervisor.model.validate.routes import OnError, Routes
+from rpki_supervisor.model.validate.verdicts import PathValidity, Validity, Verdicts
 from rpki_supervisor.model.view import View
-from rpki_supervisor.model.vrp_table import VrpTable
 
 
 class Snapshot:

@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.tables.dataset import Dataset
 
 LARGE_SET = 1000
 """From this many VRPs on, a sudden loss is a fault and not an edit."""
 SHRUNK_BELOW = 0.75
 PEAK_MEMORY = 24 * 3600.0
 SIGHTINGS_KEPT = 4096
-"""How many sources and locations have the `Generation` of their last document remembered."""
+"""How many sources and locations have the `DocumentDate` of their last document remembered."""
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
+class DocumentDate:
     """When the bytes with this digest were generated (UTC), and how we know."""
 
     digest: str
@@ -35,7 +35,7 @@ class Generation:
 class DocumentInfo:
     """The document that a JSON source's records came from."""
 
-    generation: Generation
+    generation: DocumentDate
     served_digest: str
     """Of the bytes as they were served, so that a poll can skip decompressing them."""
     dialect: str

@@ -6,16 +6,16 @@ from functools import cached_property
 from operator import is_
 from typing import Any
 
-from rpki_supervisor.model.aspa_index import AspaIndex
-from rpki_supervisor.model.aspa_table import AspaTable
-from rpki_supervisor.model.dataset import TABLE_TYPES, Dataset, Delta
 from rpki_supervisor.model.errors import ConfigurationError, InvalidInputError
 from rpki_supervisor.model.packing import checking, expect
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.slurm import Slurm
-from rpki_supervisor.model.vrp_block import Block
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import TABLE_TYPES, Dataset, Delta
+from rpki_supervisor.model.tables.vrp_block import Block
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.validate.aspa_index import AspaIndex
+from rpki_supervisor.model.validate.rov import VrpIndex
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
-from rpki_supervisor.actors.changes import (
+from rpki_supervisor.actors.outputs.following import Events, nothing_within
+from rpki_supervisor.actors.reconfigure.changes import (
     ApplyConfig,
     ConfigReceipt,
     CurrentConfig,
@@ -14,11 +15,10 @@ from rpki_supervisor.actors.changes import (
     require_change,
     require_config,
 )
-from rpki_supervisor.actors.following import Events, nothing_within
-from rpki_supervisor.config.plain import from_tree, to_tree
-from rpki_supervisor.config.schema import ClientConfig
-from rpki_supervisor.config.service import split_address
-from rpki_supervisor.config.tree import parse_path
+from rpki_supervisor.config.files.tree import parse_path
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.config.schema.plain import from_tree, to_tree
+from rpki_supervisor.config.schema.service import split_address
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
@@ -32,7 +32,7 @@ from rpki_supervisor.model.plain import from_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.admin_keys import ClientKeys
 from rpki_supervisor.remote.admin_link import Link
 from rpki_supervisor.remote.admin_wire import event_from_plain, plain_setting

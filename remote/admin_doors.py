@@ -12,10 +12,10 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from rpki_supervisor.config.disk import locked
-from rpki_supervisor.config.service import AdminService, split_address
+from rpki_supervisor.config.files.disk import locked
+from rpki_supervisor.config.schema.service import AdminService, split_address
 from rpki_supervisor.model.errors import ConfigurationError, TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.admin_keys import paired_keys
 from rpki_supervisor.remote.admin_wire import MAX_REQUEST_BYTES
 from rpki_supervisor.transports.failures import describe
@@ -26,11 +26,11 @@ ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _LOCAL, _REMOTE = b"local", b"remote"
 
 
-class Door:
+class AdminListener:
     """One address. We make its listening socket, since libzmq's own bind replaces any file in its way and
     leaves the mode to the umask."""
 
-    def __init__(self, endpoint: str, secret: bytes | None, others: Iterable["Door"]) -> None:
+    def __init__(self, endpoint: str, secret: bytes | None, others: Iterable["AdminListener"]) -> None:
         """It may share its port with `others` that it replaces. Raises `TransportError`."""
         self.endpoint, self.secret = endpoint, secret
         self.pending = 0
@@ -134,7 +134,7 @@ class Gate:
             return [version, number, b"400", b"not paired", b"", b""]
         return [version, number, b"200", b"OK", user.encode(), b""]
 
-    def who(self, door: Door, user: str) -> str | None:
+    def who(self, door: AdminListener, user: str) -> str | None:
         """The name, for the log, of a `user` that `authenticate` has admitted. `None` if it no longer is."""
         if door.secret is None:
             return user

@@ -15,12 +15,12 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from rpki_supervisor.config.disk import Content, locked, write_private
-from rpki_supervisor.config.layers import parse_toml
-from rpki_supervisor.config.service import AdminService
-from rpki_supervisor.config.tree import Tree
+from rpki_supervisor.config.files.disk import Content, locked, write_private
+from rpki_supervisor.config.files.layers import parse_toml
+from rpki_supervisor.config.files.tree import Tree
+from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.errors import ConfigurationError, refusal
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 _NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
-from rpki_supervisor.actors.preparation import check_revision
-from rpki_supervisor.actors.readiness import source_snapshot
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.actors.subscriptions import Feed
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.outputs.subscriptions import Feed
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
+from rpki_supervisor.actors.reconfigure.preparation import check_revision
+from rpki_supervisor.actors.supervisor.readiness import source_snapshot
 from rpki_supervisor.actors.waiting import wait_for
-from rpki_supervisor.config.plain import from_tree, to_tree
-from rpki_supervisor.config.tree import format_path, parse_path
+from rpki_supervisor.config.files.tree import format_path, parse_path
+from rpki_supervisor.config.schema.plain import from_tree, to_tree
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
-from rpki_supervisor.model.text import describe_failure, printable
+from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_result, unpack_request
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class _Subscriber:
 class Requests:
     """Answers from whichever supervisor is current. Any thread may call it."""
 
-    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+    def __init__(self, runtime: Callable[[], Engine]) -> None:
         self._runtime = runtime
         self._lock = threading.Lock()
         self._subscribers: dict[str, _Subscriber] = {}

@@ -16,12 +16,12 @@ from typing import Self
 
 import zmq
 
-from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.workers import Workers
-from rpki_supervisor.config.section import anchored
-from rpki_supervisor.config.service import AdminService
+from rpki_supervisor.config.schema.section import anchored
+from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
-from rpki_supervisor.remote.admin_doors import ZAP_ENDPOINT, Door, Gate
+from rpki_supervisor.remote.admin_doors import ZAP_ENDPOINT, AdminListener, Gate
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
 from rpki_supervisor.remote.admin_requests import FEED_IDLE_SECONDS, Requests
 from rpki_supervisor.remote.admin_wire import pack_error
@@ -37,13 +37,13 @@ _UNPAIRED = pack_error(NotPairedError("this key is no longer paired"))
 class AdminServer:
     """Answers `AdminClient`s until it, or its supervisor, is closed."""
 
-    def __init__(self, runtime: Callable[[], Runtime], service: AdminService | None) -> None:
+    def __init__(self, runtime: Callable[[], Engine], service: AdminService | None) -> None:
         """`runtime` gives the current supervisor's. Raises `ConfigurationError` or `TransportError`."""
         self._requests, self._gate = Requests(runtime), Gate(None)
         self._workers = Workers(lambda: None)
-        self._doors: list[Door] = []
-        self._routers: dict[Door, zmq.Socket[bytes]] = {}
-        self._serving: list[Door] = []
+        self._doors: list[AdminListener] = []
+        self._routers: dict[AdminListener, zmq.Socket[bytes]] = {}
+        self._serving: list[AdminListener] = []
         self._jobs: deque[Callable[[], None]] = deque()
         self._stop_at: float | None = None
         self._on_close: Callable[[], None] = lambda: None
@@ -59,7 +59,7 @@ class AdminServer:
             raise
 
     @classmethod
-    def embedded(cls, runtime: Runtime, service: AdminService) -> Self:
+    def embedded(cls, runtime: Engine, service: AdminService) -> Self:
         # The list of keys is read at each request, wherever the host has gone by then.
         """One that is closed with the supervisor of `runtime`. Raises as the constructor does."""
         server = cls(lambda: runtime, anchored(service, os.getcwd()) if service.key_file else service)
@@ -79,13 +79,13 @@ class AdminServer:
 
         Connections to an address that stays are kept. One that goes still delivers the replies it owes.
         """
-        doors: list[Door] = []
+        doors: list[AdminListener] = []
         try:
             for endpoint, secret in _wanted(service):
                 same = (
                     d for d in self._doors if (d.endpoint, d.secret) == (endpoint, secret) and d not in doors
                 )
-                doors.append(next(same, None) or Door(endpoint, secret, self._doors))
+                doors.append(next(same, None) or AdminListener(endpoint, secret, self._doors))
             yield
         except BaseException:
             for door in set(doors) - set(self._doors):
@@ -148,16 +148,16 @@ class AdminServer:
             self._retire(door)
         self._requests.drop_subscribers(lambda _, idle: idle > FEED_IDLE_SECONDS)
 
-    def _serve(self, doors: list[Door]) -> None:
+    def _serve(self, doors: list[AdminListener]) -> None:
         self._routers |= {door: door.open(self._context) for door in doors if door not in self._routers}
         self._serving = doors
 
-    def _retire(self, door: Door) -> None:
+    def _retire(self, door: AdminListener) -> None:
         door.close()
         if door in self._routers:
             self._routers.pop(door).close()
 
-    def _receive(self, door: Door) -> None:
+    def _receive(self, door: AdminListener) -> None:
         try:
             peer, number, *rest = self._routers[door].recv_multipart(zmq.NOBLOCK, copy=False)
             user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
@@ -177,7 +177,9 @@ class AdminServer:
             return
         self._routers[door].send_multipart([*envelope, refusal])
 
-    def _answer(self, door: Door, envelope: list[bytes], request: bytes, who: str, user: str) -> None:
+    def _answer(
+        self, door: AdminListener, envelope: list[bytes], request: bytes, who: str, user: str
+    ) -> None:
         reply, changed = self._requests.answer(request, who)
 
         def send() -> None:

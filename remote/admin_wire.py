@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rpki_supervisor.config.plain import revealed
+from rpki_supervisor.config.schema.plain import revealed
 from rpki_supervisor.model import errors
-from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.errors import ConfigurationError, Problem, ResourceLimitError, RpkiError
 from rpki_supervisor.model.events import Reason, SnapshotEvent
 from rpki_supervisor.model.packing import checking, expect, pack, unpack
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.tables.dataset import Delta
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_REQUEST_TABLES = 250_000

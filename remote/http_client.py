@@ -10,23 +10,23 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.config.schema import Tls
-from rpki_supervisor.model.asns import AsnLike, OriginLike, parse_origin
-from rpki_supervisor.model.aspa import PathExplanation, Role, parse_neighbor
-from rpki_supervisor.model.aspa_index import PathBatch
+from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
-from rpki_supervisor.model.columns import Column
 from rpki_supervisor.model.errors import DataUnavailableError, SnapshotGone
-from rpki_supervisor.model.explain import Explanation
-from rpki_supervisor.model.paths import AsPathLike, Paths, path_text
-from rpki_supervisor.model.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.routes import OnError, Routes, refuse_marked
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.verdicts import ERROR_CODE, PathValidity, Validity, Verdicts
+from rpki_supervisor.model.text.asns import AsnLike, OriginLike, parse_origin
+from rpki_supervisor.model.text.columns import Column
+from rpki_supervisor.model.text.prefixes import PrefixLike, format_prefix, parse_prefix
+from rpki_supervisor.model.validate.aspa import PathExplanation, Role, parse_neighbor
+from rpki_supervisor.model.validate.aspa_index import PathBatch
+from rpki_supervisor.model.validate.explain import Explanation
+from rpki_supervisor.model.validate.paths import AsPathLike, Paths, path_text
+from rpki_supervisor.model.validate.routes import OnError, Routes, refuse_marked
+from rpki_supervisor.model.validate.verdicts import ERROR_CODE, PathValidity, Validity, Verdicts
 from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.remote.http_connection import Connection
 from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable

@@ -13,9 +13,9 @@ from urllib3 import BaseHTTPResponse, HTTPConnectionPool
 from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError, ProtocolError
 from urllib3.exceptions import TimeoutError as TimedOut
 
-from rpki_supervisor.config.schema import Tls
+from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable, error_from_dict
 from rpki_supervisor.remote.http_reply import Reply, read_reply, with_deadlines
 from rpki_supervisor.remote.http_wire import BINARY

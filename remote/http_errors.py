@@ -12,7 +12,7 @@ from rpki_supervisor.model.errors import (
     SnapshotGone,
     TransportError,
 )
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 
 class BodyTooLarge(ResourceLimitError):

@@ -9,11 +9,11 @@ import msgpack
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
 
-from rpki_supervisor.actors.following import QueuedEvents
 from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.actors.outputs.following import QueuedEvents
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
-from rpki_supervisor.model.routes import Routes
-from rpki_supervisor.model.watch import RouteEvent
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.watch import RouteEvent
 from rpki_supervisor.remote.http_errors import error_from_dict
 from rpki_supervisor.remote.http_wire import event_from_plain
 

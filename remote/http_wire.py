@@ -5,18 +5,18 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.asns import MAX_ASN, NO_ORIGIN
-from rpki_supervisor.model.aspa import Role
-from rpki_supervisor.model.aspa_index import PathBatch
-from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.errors import ResourceLimitError
 from rpki_supervisor.model.packing import checking, expect, pack, unpack
-from rpki_supervisor.model.paths import Paths
-from rpki_supervisor.model.prefixes import Prefixes
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.routes import Routes
-from rpki_supervisor.model.verdicts import INVALID_CODE
-from rpki_supervisor.model.watch import Cause, RouteChanges, RouteEvent
+from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.text.asns import MAX_ASN, NO_ORIGIN
+from rpki_supervisor.model.text.prefixes import Prefixes
+from rpki_supervisor.model.validate.aspa import Role
+from rpki_supervisor.model.validate.aspa_index import PathBatch
+from rpki_supervisor.model.validate.paths import Paths
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.verdicts import INVALID_CODE
+from rpki_supervisor.model.validate.watch import Cause, RouteChanges, RouteEvent
 
 BINARY = "application/vnd.msgpack"
 HEARTBEAT_SECONDS = 15.0

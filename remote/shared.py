@@ -19,8 +19,16 @@ from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.text import describe_failure, printable
-from rpki_supervisor.remote.shared_state import Adopted, Copy, adopt, copy_of, judged, nothing_yet, status_of
+from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.remote.shared_state import (
+    Copy,
+    ReaderState,
+    adopt,
+    copy_of,
+    judged,
+    nothing_yet,
+    status_of,
+)
 from rpki_supervisor.store.sqlite import SqliteReader, Stamp
 
 log = logging.getLogger(__name__)
@@ -87,7 +95,7 @@ class SharedSnapshotClient(Queries):
         classes = record_classes(required or ())
         timeout = 30.0 if timeout is None else timeout
 
-        def look() -> Adopted | None:
+        def look() -> ReaderState | None:
             adopted = self._current()
             return adopted if adopted.selection.active and classes <= adopted.snapshot.capabilities else None
 
@@ -126,7 +134,7 @@ class SharedSnapshotClient(Queries):
         self._thread: threading.Thread | None = None
         self._quick = self._adopted.snapshot, -math.inf
 
-    def _current(self) -> Adopted:
+    def _current(self) -> ReaderState:
         if self._thread is None and not self._closed:
             self._start()
         # The thread withdraws expired records; a query does so only if the thread is late.
@@ -151,7 +159,7 @@ class SharedSnapshotClient(Queries):
             due = self._now() >= min(adopted.changes_at, adopted.prune_at)
             self._set(judged(adopted, self._clock) if due else adopted)
 
-    def _set(self, adopted: Adopted) -> None:
+    def _set(self, adopted: ReaderState) -> None:
         """Under `_judging`."""
         if self._closed:
             self._adopted, self._quick = adopted, (adopted.snapshot, -math.inf)

@@ -5,17 +5,17 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rpki_supervisor.actors.reporting import data_status
-from rpki_supervisor.actors.views import Recipe, recipe_of
+from rpki_supervisor.actors.supervisor.reporting import data_status
+from rpki_supervisor.actors.supervisor.views import ViewSpec, recipe_of
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.freshness import pruned
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.selection import Selection, Standing, next_change, select
-from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.selection import GroupState, Selection, next_change, select
+from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.source_state import SourceState, date_of, with_pruned
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import NO_VIEW, build_view
 from rpki_supervisor.store.chains import Chain, load_chains
 from rpki_supervisor.store.head import HEAD, Head, State, decode_head, load_slurm, state_from
@@ -50,7 +50,7 @@ def copy_of(read: Read, held: Copy | None) -> Copy | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Adopted:
+class ReaderState:
     """Revision and data, as one value that never changes."""
 
     snapshot: Snapshot
@@ -58,18 +58,18 @@ class Adopted:
     slurm: Slurm | None = None
     sources: Mapping[str, SourceState] = field(default_factory=dict)
     selection: Selection = field(default_factory=lambda: Selection({}))
-    recipe: Recipe | None = None
+    recipe: ViewSpec | None = None
     time: float = 0.0
     changes_at: float = math.inf
     """When a deadline, a source's health or a failback calls for a new one."""
     prune_at: float = math.inf
 
 
-def nothing_yet(why: str) -> Adopted:
-    return Adopted(Snapshot(NO_VIEW, SnapshotId.of(_NO_REVISION, 0), why_empty=why))
+def nothing_yet(why: str) -> ReaderState:
+    return ReaderState(Snapshot(NO_VIEW, SnapshotId.of(_NO_REVISION, 0), why_empty=why))
 
 
-def adopt(copy: Copy, before: Adopted, clock: Clock) -> Adopted:
+def adopt(copy: Copy, before: ReaderState, clock: Clock) -> ReaderState:
     head, stored = copy.head, copy.head.state
     shift = shift_between(head.written, Moment.of(clock), stored.clock_tolerance, by_date_too=False)
 
@@ -81,7 +81,7 @@ def adopt(copy: Copy, before: Adopted, clock: Clock) -> Adopted:
         for id, source in stored.sources.items()
     }
     standings = {
-        group.id: Standing((), False, False, ours(group.healthy_since), ours(group.start_window))
+        group.id: GroupState((), False, False, ours(group.healthy_since), ours(group.start_window))
         for group in stored.groups
     }
     selection = Selection(standings, stored.active_group)
@@ -90,7 +90,7 @@ def adopt(copy: Copy, before: Adopted, clock: Clock) -> Adopted:
     )
 
 
-def judged(before: Adopted, clock: Clock) -> Adopted:
+def judged(before: ReaderState, clock: Clock) -> ReaderState:
     """`before` at the present time. Its work grows with the tables, if the records change."""
     now, stored = clock.now(), before.stored
     sources, prune_at = dict(before.sources), math.inf
@@ -107,10 +107,10 @@ def judged(before: Adopted, clock: Clock) -> Adopted:
     recipe = None if group is None else recipe_of(group, selection.groups[group], before.slurm)
     snapshot = _snapshot(before, selection, recipe, clock)
     changes_at = min(next_change(sources.values(), now), selection.failback_at)
-    return Adopted(snapshot, stored, before.slurm, sources, selection, recipe, now, changes_at, prune_at)
+    return ReaderState(snapshot, stored, before.slurm, sources, selection, recipe, now, changes_at, prune_at)
 
 
-def _snapshot(before: Adopted, selection: Selection, recipe: Recipe | None, clock: Clock) -> Snapshot:
+def _snapshot(before: ReaderState, selection: Selection, recipe: ViewSpec | None, clock: Clock) -> Snapshot:
     old, stored, group = before.snapshot, before.stored, selection.active
     view, deadline, date = NO_VIEW, math.inf, None
     if recipe is not None:
@@ -136,7 +136,7 @@ def _snapshot(before: Adopted, selection: Selection, recipe: Recipe | None, cloc
     )
 
 
-def status_of(adopted: Adopted, problem: str | None, clock: Clock) -> Status:
+def status_of(adopted: ReaderState, problem: str | None, clock: Clock) -> Status:
     stored = adopted.stored
     return replace(
         data_status(adopted.snapshot, stored.groups, adopted.sources, adopted.selection, adopted.time, clock),

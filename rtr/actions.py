@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Session, Timers
+from rpki_supervisor.model.tables.dataset import Dataset
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.rtr.framing import Framer
 from rpki_supervisor.rtr.response import Response
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rpki_supervisor.model.aspa_table import AspaTable
-from rpki_supervisor.model.dataset import TABLE_TYPES, Dataset, Delta
-from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import TABLE_TYPES, Dataset, Delta
+from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.rtr import pdu as pdus
 from rpki_supervisor.rtr.prefix_pdus import encode_prefixes
 
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Edition:
+class EncodedSerial:
     """One serial of a cache. Each query is answered from one edition, whatever is published meanwhile."""
 
     max_version: int
@@ -43,7 +43,9 @@ class Edition:
     """The serials that some router was given. The editions of a session share this set."""
 
     @classmethod
-    def blank(cls, max_version: int, session_id: int | None = None, serial: int | None = None) -> "Edition":
+    def blank(
+        cls, max_version: int, session_id: int | None = None, serial: int | None = None
+    ) -> "EncodedSerial":
         """A new session without data. Its serial is random too, lest a restart repeat a pair."""
         return cls(
             max_version,
@@ -66,7 +68,7 @@ class Edition:
             return ()
         return self.steps[since].encoding[version] if since in self.steps else None
 
-    def successor(self, records: Dataset | None, deadline: float, *, keep: int) -> "Edition":
+    def successor(self, records: Dataset | None, deadline: float, *, keep: int) -> "EncodedSerial":
         """The edition that serves `records`, with up to `keep` earlier serials. This does all the work.
 
         Without VRPs there is no data to serve, but the history stays, so that routers get a delta later.

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.session import Session, Timers
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 HIGHEST_VERSION = 2
 HEADER = struct.Struct("!BBHI")

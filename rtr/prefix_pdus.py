@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.memory import written_bytes
-from rpki_supervisor.model.prefixes import format_prefix
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.text.prefixes import format_prefix
 from rpki_supervisor.rtr.pdu import ANNOUNCE, HEADER, ErrorCode, ProtocolError
 
 Bodies = NDArray[np.void]

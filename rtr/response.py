@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.aspa_table import AspaTable
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.key_table import RouterKeyTable, key_order
-from rpki_supervisor.model.record_table import ObjectCount
 from rpki_supervisor.model.records import Aspa, RouterKey
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.key_table import RouterKeyTable, key_order
+from rpki_supervisor.model.tables.record_table import ObjectCount
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import prefix_pdus
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError, read_aspa, read_router_key
 from rpki_supervisor.rtr.prefix_pdus import FAMILIES, Bodies, PrefixRun, fault_at

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.rtr import pdu as pdus
-from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
 
 NOTIFY_INTERVAL = 60
@@ -64,7 +64,7 @@ class RouterSession:
     def feed(self, data: bytes) -> None:
         self._input += data
 
-    def next_reply(self, edition: Edition, timers: Timers, now: float) -> Reply | None:
+    def next_reply(self, edition: EncodedSerial, timers: Timers, now: float) -> Reply | None:
         """The answer to the oldest PDU that has none; None if no whole PDU waits."""
         query, version = None, edition.max_version if self.version is None else self.version
         try:
@@ -93,7 +93,7 @@ class RouterSession:
         self.version = pdu.version
 
     def _answer(
-        self, pdu: Pdu, query: Query, edition: Edition, timers: Timers, now: float
+        self, pdu: Pdu, query: Query, edition: EncodedSerial, timers: Timers, now: float
     ) -> tuple[bytes | memoryview, ...]:
         session = edition.session(query.version)
         if not edition.has_data(now):
@@ -111,13 +111,13 @@ class RouterSession:
         end = pdus.end_of_data(session, timers_until(timers, edition.deadline - now))
         return (pdus.cache_response(session), *payload, end)
 
-    def notify_at(self, edition: Edition, now: float) -> float:
+    def notify_at(self, edition: EncodedSerial, now: float) -> float:
         """When `notify` is due; `math.inf` if the router has no news coming."""
         if self.version is None or not edition.has_data(now) or self._knows == edition.serial:
             return math.inf
         return self._quiet_until
 
-    def notify(self, edition: Edition, now: float) -> Reply:
+    def notify(self, edition: EncodedSerial, now: float) -> Reply:
         assert self.version is not None
         self._knows, self._quiet_until = edition.serial, now + self._notify_interval
         return Reply((pdus.serial_notify(edition.session(self.version)),))

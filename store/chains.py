@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.packing import unpack
-from rpki_supervisor.model.vrp_plain import unchecked_block
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_plain import unchecked_block
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.store.parts import Read, add_part, decoding, read_part, size_of
 from rpki_supervisor.store.steps import after_step, step_between
 

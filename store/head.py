@@ -12,12 +12,12 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.session import Session
-from rpki_supervisor.model.slurm import Slurm
-from rpki_supervisor.model.source_state import DocumentInfo, Generation, SourceData, SourceState
+from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.source_state import DocumentDate, DocumentInfo, SourceData, SourceState
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.store.backend import FORMAT, DamagedStoreError, newer_format
 from rpki_supervisor.store.chains import Chain
 from rpki_supervisor.store.parts import Read, decoding, read_part
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 HEAD = "head"
 Dated = tuple[str, float, str]
-"""The fields of a `Generation`."""
+"""The fields of a `DocumentDate`."""
 
 
 class StoredDocument(Struct, frozen=True):
@@ -133,13 +133,13 @@ def decode_head(value: bytes) -> Head:
     return _decoded(value[8:], Head)
 
 
-def encode_sightings(sightings: Mapping[str, Generation]) -> bytes:
+def encode_sightings(sightings: Mapping[str, DocumentDate]) -> bytes:
     return msgspec.msgpack.encode({name: _dated(seen) for name, seen in sightings.items()})
 
 
-def load_sightings(read: Read, name: str) -> dict[str, Generation]:
+def load_sightings(read: Read, name: str) -> dict[str, DocumentDate]:
     stored = _decoded(read_part(read, name), dict[str, Dated])
-    return {name: Generation(*dated) for name, dated in stored.items()}
+    return {name: DocumentDate(*dated) for name, dated in stored.items()}
 
 
 def encode_slurm(slurm: Slurm) -> bytes:
@@ -158,7 +158,7 @@ def _decoded(value: bytes, kind: type[T]) -> T:
         raise DamagedStoreError(f"its content is malformed: {error}") from error
 
 
-def _dated(generation: Generation) -> Dated:
+def _dated(generation: DocumentDate) -> Dated:
     return generation.digest, generation.time, generation.basis
 
 
@@ -224,7 +224,7 @@ def _data_from(data: StoredData, records: Dataset, shift: Shift) -> SourceData:
         document=None
         if info is None
         else DocumentInfo(
-            Generation(*info.generation),
+            DocumentDate(*info.generation),
             info.served_digest,
             info.dialect,
             info.skipped,

@@ -6,9 +6,9 @@ import os
 import secrets
 from pathlib import Path
 
-from rpki_supervisor.config.diff import identity_of
-from rpki_supervisor.config.schema import Source
-from rpki_supervisor.config.secret import Secret
+from rpki_supervisor.config.schema.client import Source
+from rpki_supervisor.config.schema.diff import identity_of
+from rpki_supervisor.config.schema.secret import Secret
 
 
 def trust_of(source: Source) -> str | None:

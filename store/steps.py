@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rpki_supervisor.model.dataset import Dataset, Delta
 from rpki_supervisor.model.packing import pack, unpack
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.vrp_block import Block
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.tables.vrp_block import Block
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 
 
 def step_between(old: Dataset, new: Dataset) -> bytes | None:

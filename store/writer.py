@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.slurm import Slurm
-from rpki_supervisor.model.source_state import SIGHTINGS_KEPT, Generation
+from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.source_state import SIGHTINGS_KEPT, DocumentDate
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.store.backend import DamagedStoreError, StoreBackend
 from rpki_supervisor.store.chains import Chain, extended, load_chains
 from rpki_supervisor.store.head import (
@@ -30,11 +30,11 @@ class Content:
     state: State
     records: Mapping[str, Dataset]
     slurm: Slurm | None
-    sightings: Mapping[str, Generation]
+    sightings: Mapping[str, DocumentDate]
 
 
 @dataclass
-class Holdings:
+class StoreContents:
     """What the store is known to hold, undamaged."""
 
     head: Head | None = None
@@ -42,7 +42,7 @@ class Holdings:
     names: set[str] = field(default_factory=set)
     records: dict[str, Dataset] = field(default_factory=dict)
     slurm: Slurm | None = None
-    sightings: dict[str, Generation] = field(default_factory=dict)
+    sightings: dict[str, DocumentDate] = field(default_factory=dict)
 
 
 class StoreWriter:
@@ -53,7 +53,7 @@ class StoreWriter:
         self._is_open = False
         self.store_id = store_id
         """That of the store, once one has been found."""
-        self.holds = Holdings()
+        self.holds = StoreContents()
 
     def open(self, wanted: Callable[[State], Iterable[str]]) -> None:
         """Become the writer, and load into `holds` the head and the records of the `wanted` sources."""
@@ -66,7 +66,7 @@ class StoreWriter:
         self._despite_damage(lambda: self._write(content, at, always))
 
     def close(self) -> None:
-        self.holds = Holdings()
+        self.holds = StoreContents()
         if self._is_open:
             self._is_open = False
             self._backend.close()
@@ -80,7 +80,7 @@ class StoreWriter:
         try:
             work()
         except DamagedStoreError as damage:
-            self.holds = Holdings()
+            self.holds = StoreContents()
             self._warn(f"was damaged ({damage}), and is set aside as {self._backend.set_aside()}")
             work()
 
@@ -88,12 +88,12 @@ class StoreWriter:
         read = self._backend.read
         encoded = read([HEAD]).get(HEAD)
         if encoded is None:
-            self.holds = Holdings()
+            self.holds = StoreContents()
             return
         head = decode_head(encoded)
         chains = {id: head.chains[id] for id in wanted(head.state) if id in head.chains}
         loaded = load_chains(chains.values(), {}, read)
-        self.holds = Holdings(
+        self.holds = StoreContents(
             head,
             encoded,
             {head.sightings}.union(*chains.values()),
@@ -127,7 +127,9 @@ class StoreWriter:
         else:
             encoded = values[HEAD] = encode_head(head)
             self._backend.write(values, head.part_names - values.keys())
-        self.holds = Holdings(head, encoded, head.part_names, dict(content.records), content.slurm, sightings)
+        self.holds = StoreContents(
+            head, encoded, head.part_names, dict(content.records), content.slurm, sightings
+        )
 
     def _chain(self, source_id: str, records: Dataset, parts: dict[str, bytes]) -> Chain:
         head, old = self.holds.head, self.holds.records.get(source_id)

@@ -9,12 +9,17 @@ if TYPE_CHECKING:
     from rpki_supervisor._route_watch import RouteWatch
     from rpki_supervisor._subscription import Subscription
     from rpki_supervisor._supervisor import Supervisor
-    from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, CurrentConfig, PatchConfig
-    from rpki_supervisor.config.diff import Change, Effect
-    from rpki_supervisor.config.document import ConfigDocument, load_config
-    from rpki_supervisor.config.layers import Origin
-    from rpki_supervisor.config.live import LiveConfig, Rule
-    from rpki_supervisor.config.schema import (
+    from rpki_supervisor.actors.reconfigure.changes import (
+        ApplyConfig,
+        ConfigReceipt,
+        CurrentConfig,
+        PatchConfig,
+    )
+    from rpki_supervisor.config.files.document import ConfigDocument, load_config
+    from rpki_supervisor.config.files.layers import Origin
+    from rpki_supervisor.config.live.live_config import LiveConfig, Rule
+    from rpki_supervisor.config.live.watcher import Watcher
+    from rpki_supervisor.config.schema.client import (
         ClientConfig,
         Group,
         JsonSource,
@@ -25,11 +30,9 @@ if TYPE_CHECKING:
         SshCredentials,
         Tls,
     )
-    from rpki_supervisor.config.secret import Secret
-    from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig
-    from rpki_supervisor.config.watcher import Watcher
-    from rpki_supervisor.model.aspa import PathExplanation, Role
-    from rpki_supervisor.model.dataset import Delta, Payload
+    from rpki_supervisor.config.schema.diff import Change, Effect
+    from rpki_supervisor.config.schema.secret import Secret
+    from rpki_supervisor.config.schema.service import AdminService, HttpService, RtrService, ServiceConfig
     from rpki_supervisor.model.errors import (
         ClosedError,
         ConfigurationConflictError,
@@ -46,18 +49,20 @@ if TYPE_CHECKING:
         TransportError,
     )
     from rpki_supervisor.model.events import Reason, SnapshotEvent
-    from rpki_supervisor.model.explain import Explanation
     from rpki_supervisor.model.ledger import Ledger, LedgerRecord, LeftOff
-    from rpki_supervisor.model.paths import Paths
     from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
     from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-    from rpki_supervisor.model.routes import Routes
-    from rpki_supervisor.model.slurm import Slurm
+    from rpki_supervisor.model.slurm.rules import Slurm
     from rpki_supervisor.model.snapshot import Snapshot
     from rpki_supervisor.model.status import GroupStatus, SourceStatus, Status
-    from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
-    from rpki_supervisor.model.watch import RouteChange, RouteChanges, RouteEvent
-    from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.model.tables.dataset import Delta, Payload
+    from rpki_supervisor.model.validate.aspa import PathExplanation, Role
+    from rpki_supervisor.model.validate.explain import Explanation
+    from rpki_supervisor.model.validate.paths import Paths
+    from rpki_supervisor.model.validate.routes import Routes
+    from rpki_supervisor.model.validate.verdicts import PathValidity, Validity, Verdicts
+    from rpki_supervisor.model.validate.watch import RouteChange, RouteChanges, RouteEvent
+    from rpki_supervisor.readers.exports.document import JsonReader
     from rpki_supervisor.remote.admin_client import AdminClient, AdminEvents
     from rpki_supervisor.remote.admin_keys import pair, unpair
     from rpki_supervisor.remote.http_client import RemoteClient
@@ -160,12 +165,12 @@ _MODULES = {
     "_route_watch": ("RouteWatch",),
     "_subscription": ("Subscription",),
     "_supervisor": ("Supervisor",),
-    "actors.changes": ("ApplyConfig", "ConfigReceipt", "CurrentConfig", "PatchConfig"),
-    "config.diff": ("Change", "Effect"),
-    "config.document": ("ConfigDocument", "load_config"),
-    "config.layers": ("Origin",),
-    "config.live": ("LiveConfig", "Rule"),
-    "config.schema": (
+    "actors.reconfigure.changes": ("ApplyConfig", "ConfigReceipt", "CurrentConfig", "PatchConfig"),
+    "config.schema.diff": ("Change", "Effect"),
+    "config.files.document": ("ConfigDocument", "load_config"),
+    "config.files.layers": ("Origin",),
+    "config.live.live_config": ("LiveConfig", "Rule"),
+    "config.schema.client": (
         "ClientConfig",
         "Group",
         "JsonSource",
@@ -176,11 +181,11 @@ _MODULES = {
         "SshCredentials",
         "Tls",
     ),
-    "config.secret": ("Secret",),
-    "config.service": ("AdminService", "HttpService", "RtrService", "ServiceConfig"),
-    "config.watcher": ("Watcher",),
-    "model.aspa": ("PathExplanation", "Role"),
-    "model.dataset": ("Delta", "Payload"),
+    "config.schema.secret": ("Secret",),
+    "config.schema.service": ("AdminService", "HttpService", "RtrService", "ServiceConfig"),
+    "config.live.watcher": ("Watcher",),
+    "model.validate.aspa": ("PathExplanation", "Role"),
+    "model.tables.dataset": ("Delta", "Payload"),
     "model.errors": (
         "ClosedError",
         "ConfigurationConflictError",
@@ -197,18 +202,18 @@ _MODULES = {
         "TransportError",
     ),
     "model.events": ("Reason", "SnapshotEvent"),
-    "model.explain": ("Explanation",),
+    "model.validate.explain": ("Explanation",),
     "model.ledger": ("Ledger", "LedgerRecord", "LeftOff"),
-    "model.paths": ("Paths",),
+    "model.validate.paths": ("Paths",),
     "model.records": ("Aspa", "RecordClass", "RouterKey", "Vrp"),
     "model.revision": ("ConfigRevision", "SnapshotId"),
-    "model.routes": ("Routes",),
-    "model.slurm": ("Slurm",),
+    "model.validate.routes": ("Routes",),
+    "model.slurm.rules": ("Slurm",),
     "model.snapshot": ("Snapshot",),
     "model.status": ("GroupStatus", "SourceStatus", "Status"),
-    "model.verdicts": ("PathValidity", "Validity", "Verdicts"),
-    "model.watch": ("RouteChange", "RouteChanges", "RouteEvent"),
-    "readers.document": ("JsonReader",),
+    "model.validate.verdicts": ("PathValidity", "Validity", "Verdicts"),
+    "model.validate.watch": ("RouteChange", "RouteChanges", "RouteEvent"),
+    "readers.exports.document": ("JsonReader",),
     "remote.admin_client": ("AdminClient", "AdminEvents"),
     "remote.admin_keys": ("pair", "unpair"),
     "remote.http_client": ("RemoteClient",),

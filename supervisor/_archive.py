@@ -6,17 +6,17 @@ import os
 import warnings
 from datetime import datetime
 
-from rpki_supervisor.config.schema import Limits
+from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.text import printable
-from rpki_supervisor.model.times import parse_time
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.times import parse_time
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
-from rpki_supervisor.readers.document import read_document
-from rpki_supervisor.readers.result import Document
+from rpki_supervisor.readers.exports.document import read_document
+from rpki_supervisor.readers.exports.result import Document
 from rpki_supervisor.transports.fetch import Budget, read_file
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
-from rpki_supervisor.config.schema import RtrSource
-from rpki_supervisor.model.dataset import Dataset, Delta, Payload, Record
+from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
+from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload, Record
 from rpki_supervisor.rtr import pdu as pdus
-from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.server import Query, Reply
 from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener, Script
 
@@ -232,16 +232,18 @@ class RtrCache:
         self.records = records
         self._listener.publish(records)
 
-    def _new_session(self, session_id: int | None) -> Edition:
-        return Edition.blank(self._options.max_version, session_id, 1).successor(self.records, inf, keep=0)
+    def _new_session(self, session_id: int | None) -> EncodedSerial:
+        return EncodedSerial.blank(self._options.max_version, session_id, 1).successor(
+            self.records, inf, keep=0
+        )
 
-    def _listen_again(self, edition: Edition) -> None:
+    def _listen_again(self, edition: EncodedSerial) -> None:
         earlier = self.connections
         self._listen(edition)
         self._earlier_connections = earlier
         self._script.progressed()
 
-    def _listen(self, edition: Edition) -> None:
+    def _listen(self, edition: EncodedSerial) -> None:
         endpoint = Endpoint(self.host, self.port, self._tls)
         self._listener = RtrListener([endpoint], self._options, edition=edition, script=self._script)
         self.port = self._listener.addresses[0][1]

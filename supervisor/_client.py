@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-from rpki_supervisor._face import Face
+from rpki_supervisor._face import SupervisorBase
 from rpki_supervisor._supervisor import Supervisor, withdrawn
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.waiting import await_for
-from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.revision import ConfigRevision
@@ -18,8 +18,8 @@ from rpki_supervisor.model.status import Status, Worker
 
 if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Readers, Transports
-    from rpki_supervisor.actors.rtr_server import RtrServer
-    from rpki_supervisor.config.live import LiveConfig
+    from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+    from rpki_supervisor.config.live.live_config import LiveConfig
     from rpki_supervisor.remote.admin_server import AdminServer
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class _NotOpen:
         raise ClosedError("the client is not open: use `async with Client(config) as client`")
 
 
-class Client(Face):
+class Client(SupervisorBase):
     """`Supervisor` for asyncio, over the same actors. No coroutine of it blocks the loop.
 
     Queries, `get_status`, `get_config` and `subscribe` are plain calls, which any thread may make.

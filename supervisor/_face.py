@@ -5,36 +5,36 @@ from typing import TYPE_CHECKING
 
 from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor._subscription import Subscription
-from rpki_supervisor.actors.board import Board, Published
-from rpki_supervisor.actors.changes import CurrentConfig
-from rpki_supervisor.actors.readiness import is_ready, not_ready, source_snapshot
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.model.asns import OriginLike
-from rpki_supervisor.model.columns import Column
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.reconfigure.changes import CurrentConfig
+from rpki_supervisor.actors.state_publisher import Published, StatePublisher
+from rpki_supervisor.actors.supervisor.readiness import is_ready, not_ready, source_snapshot
 from rpki_supervisor.model.errors import DataUnavailableError
-from rpki_supervisor.model.prefixes import PrefixLike
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
-from rpki_supervisor.model.routes import OnError, Routes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.verdicts import Validity, Verdicts
+from rpki_supervisor.model.text.asns import OriginLike
+from rpki_supervisor.model.text.columns import Column
+from rpki_supervisor.model.text.prefixes import PrefixLike
+from rpki_supervisor.model.validate.routes import OnError, Routes
+from rpki_supervisor.model.validate.verdicts import Validity, Verdicts
 
 if TYPE_CHECKING:
-    from rpki_supervisor.config.live import LiveConfig, Target
+    from rpki_supervisor.config.live.live_config import LiveConfig, Target
 
 
-class Face(Queries):
+class SupervisorBase(Queries):
     """Any thread may call these. After closing, and in a forked child, they raise `ClosedError`."""
 
-    _runtime: Runtime
-    _board: Board
+    _runtime: Engine
+    _board: StatePublisher
 
-    def _attach(self, runtime: Runtime) -> None:
+    def _attach(self, runtime: Engine) -> None:
         self._runtime, self._board = runtime, runtime.board
 
     def _attach_files(self, live: "LiveConfig") -> "Target":
-        from rpki_supervisor.actors.attachment import Attachment
+        from rpki_supervisor.actors.reconfigure.attachment import Attachment
 
         held = self._runtime.files
         return held if held is not None and held.live is live else Attachment(self._runtime, live)

@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Follower
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.actors.subscriptions import Step
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.outputs.subscriptions import Step
 from rpki_supervisor.actors.waiting import await_for
-from rpki_supervisor.model.dataset import Delta
 from rpki_supervisor.model.events import Reason
-from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.watch import Cause, RouteEvent, WatchedRoutes
+from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.watch import Cause, RouteEvent, WatchedRoutes
 
 if TYPE_CHECKING:
     import asyncio
@@ -30,7 +30,7 @@ class RouteWatch(Follower[RouteEvent]):
     Routes are checked when an event is asked for, on the reader's thread, or for asyncio on another.
     """
 
-    def __init__(self, runtime: Runtime, routes: Routes) -> None:
+    def __init__(self, runtime: Engine, routes: Routes) -> None:
         self._watched = WatchedRoutes(routes)
         super().__init__(runtime, with_snapshots=True)
         self._initial: Snapshot | None = self._first

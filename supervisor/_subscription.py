@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from rpki_supervisor.actors.following import QueuedEvents
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.actors.subscriptions import Step
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.outputs.following import QueuedEvents
+from rpki_supervisor.actors.outputs.subscriptions import Step
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.events import SnapshotEvent
 
@@ -20,7 +20,7 @@ class Follower(QueuedEvents[T]):
     fell too far behind, and `ClosedError` if the supervisor died.
     """
 
-    def __init__(self, runtime: Runtime, *, with_snapshots: bool) -> None:
+    def __init__(self, runtime: Engine, *, with_snapshots: bool) -> None:
         self._board = runtime.board
         self._feed, self._first = runtime.open_feed(with_snapshots=with_snapshots)
 
@@ -44,7 +44,7 @@ class Follower(QueuedEvents[T]):
 class Subscription(Follower[SnapshotEvent]):
     """`snapshot`, then every later event in order, with no gap between."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Engine) -> None:
         super().__init__(runtime, with_snapshots=False)
         self.snapshot = self._first
         """The state that the first event follows. Without usable data it has no `capabilities`."""

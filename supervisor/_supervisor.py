@@ -4,19 +4,19 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-from rpki_supervisor._face import Face
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt, PatchConfig
-from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.waiting import wait_for
-from rpki_supervisor.config.schema import ClientConfig
+from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
 
 if TYPE_CHECKING:
-    from rpki_supervisor.actors.rtr_server import RtrServer
-    from rpki_supervisor.config.live import LiveConfig
-    from rpki_supervisor.readers.document import JsonReader
+    from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+    from rpki_supervisor.config.live.live_config import LiveConfig
+    from rpki_supervisor.readers.exports.document import JsonReader
     from rpki_supervisor.remote.admin_server import AdminServer
     from rpki_supervisor.transports.custom import TransportFactory
 
@@ -28,11 +28,11 @@ def withdrawn(timeout: float | None) -> TimeoutError:
     return TimeoutError(f"the change was not committed within {timeout:g} s, and is withdrawn")
 
 
-class Supervisor(Face):
+class Supervisor(SupervisorBase):
     """Keeps RPKI data in sync, and answers from it. Make one with `start`; any thread may use it."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        if not isinstance(runtime, Runtime):
+    def __init__(self, runtime: Engine) -> None:
+        if not isinstance(runtime, Engine):
             raise TypeError("make a supervisor with Supervisor.start(config)")
         self._attach(runtime)
 
@@ -51,7 +51,7 @@ class Supervisor(Face):
         while it loads the stored data. Raises `ConfigurationError`, `ResourceLimitError` or, for a
         required store, `PersistenceError`, and then nothing is running.
         """
-        return cls(Runtime(config, transports, readers, clock or SYSTEM_CLOCK))
+        return cls(Engine(config, transports, readers, clock or SYSTEM_CLOCK))
 
     def wait_ready(
         self,
@@ -154,8 +154,8 @@ class Supervisor(Face):
         `fields` are those of `[service.rtr]`, such as `allow`, `max_version` and `tls_listen`. Blocks while
         it encodes the first set. Raises `ConfigurationError`, or `TransportError` if it cannot listen.
         """
-        from rpki_supervisor.actors.rtr_server import RtrServer
-        from rpki_supervisor.config.service import RtrService
+        from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+        from rpki_supervisor.config.schema.service import RtrService
 
         return RtrServer(self._runtime, RtrService(**{"listen": listen, **fields}))
 
@@ -166,7 +166,7 @@ class Supervisor(Face):
         address, its own `[service.admin]` is used. Blocks on the disk. Raises `ConfigurationError`, or
         `TransportError` if it cannot listen.
         """
-        from rpki_supervisor.config.service import AdminService
+        from rpki_supervisor.config.schema.service import AdminService
         from rpki_supervisor.remote.admin_server import AdminServer
 
         named = live.current.service.admin if live is not None and not (listen or fields) else None

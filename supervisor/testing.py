@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rpki_supervisor._cache import RtrCache
-from rpki_supervisor._face import Face
+from rpki_supervisor._face import SupervisorBase
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import ManualClock
 from rpki_supervisor.model.status import Status
@@ -11,7 +11,9 @@ from rpki_supervisor.model.status import Status
 __all__ = ["ManualClock", "RtrCache", "wait_for_status"]
 
 
-def wait_for_status(supervisor: Face, predicate: Callable[[Status], object], timeout: float = 10) -> Status:
+def wait_for_status(
+    supervisor: SupervisorBase, predicate: Callable[[Status], object], timeout: float = 10
+) -> Status:
     """Block until the status of a `Supervisor` or `Client` satisfies `predicate`, and return that status.
 
     It looks again whenever something is published, so a state that lasts an instant can be missed.

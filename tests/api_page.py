@@ -11,7 +11,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from rpki_supervisor.config.section import Section
+from rpki_supervisor.config.schema.section import Section
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 
@@ -28,8 +28,8 @@ TOPICS = {
     "Asking": "Snapshot load_snapshot Routes Paths Role Validity PathValidity Verdicts Explanation"
     " PathExplanation SnapshotId",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm",
-    "Tables": "model.vrp_table:VrpTable model.aspa_table:AspaTable model.key_table:RouterKeyTable"
-    " model.dataset:Dataset",
+    "Tables": "model.tables.vrp_table:VrpTable model.tables.aspa_table:AspaTable"
+    " model.tables.key_table:RouterKeyTable model.tables.dataset:Dataset",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
     " ServiceConfig HttpService RtrService AdminService",
     "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt ConfigRevision Change Effect",

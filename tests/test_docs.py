@@ -69,7 +69,7 @@ def test_every_public_name_can_be_imported_and_no_other():
     )
     for name in rpki_supervisor.__all__:
         assert getattr(rpki_supervisor, name).__doc__, name
-    assert not hasattr(rpki_supervisor, "Runtime")
+    assert not hasattr(rpki_supervisor, "Engine")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")], ids=lambda page: page.name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 
-from rpki_supervisor.config.schema import JsonSource, RtrSource, Ssh, Tls
+from rpki_supervisor.config.schema.client import JsonSource, RtrSource, Ssh, Tls
 from rpki_supervisor.model.errors import Problem
 from rpki_supervisor.transports.failures import BadSetting
 

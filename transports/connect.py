@@ -2,7 +2,7 @@
 
 import time
 
-from rpki_supervisor.config.schema import RtrSource
+from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.custom import TransportFactory, adopt

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Protocol, runtime_checkable
 
-from rpki_supervisor.config.schema import RtrSource
+from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancelled
 from rpki_supervisor.transports.failures import call_user

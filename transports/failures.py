@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
 from rpki_supervisor.model.errors import ResourceLimitError, TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.failures import describe
 
 if TYPE_CHECKING:
-    from rpki_supervisor.config.schema import JsonSource
+    from rpki_supervisor.config.schema.client import JsonSource
 
 # A usual export is read in one call, with no copy.
 _FILE_STEP: Final = 128 << 20

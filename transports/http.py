@@ -20,9 +20,9 @@ from urllib3.connection import HTTPConnection
 from urllib3.util import Url, parse_url
 from urllib3.util.response import assert_header_parsing
 
-from rpki_supervisor.config.schema import JsonSource, Tls
+from rpki_supervisor.config.schema.client import JsonSource, Tls
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.fetch import Budget, Fetched, Validators
 from rpki_supervisor.transports.stream import watchdog

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
-from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.failures import describe
@@ -83,12 +83,12 @@ class RtrListener:
         options: ListenerOptions | None = None,
         *,
         clock: Clock = SYSTEM_CLOCK,
-        edition: Edition | None = None,
+        edition: EncodedSerial | None = None,
         script: Script | None = None,
     ) -> None:
         self.options = options or ListenerOptions()
         """May be replaced while running. A new `max_version` needs a new listener."""
-        self.edition = edition or Edition.blank(self.options.max_version)
+        self.edition = edition or EncodedSerial.blank(self.options.max_version)
         self.accepted = 0
         self.refused = 0
         """Connections turned away by the allow list or by `max_connections`."""

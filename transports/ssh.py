@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import paramiko
 
-from rpki_supervisor.config.schema import Ssh
+from rpki_supervisor.config.schema.client import Ssh
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.ssh_hosts import HostKey, TrustedKeys, trusted_keys
 from rpki_supervisor.transports.ssh_login import Login, NoSecondTry, gather_login, log_in

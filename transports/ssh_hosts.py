@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from rpki_supervisor.config.schema import Ssh
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.config.schema.client import Ssh
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.failures import BadSetting, bad_file, read_setting
 
 _KNOWN_HOSTS = ("ssh", "known_hosts")

@@ -10,10 +10,10 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from rpki_supervisor.config.schema import Ssh, SshCredentials
-from rpki_supervisor.config.secret import Secret
+from rpki_supervisor.config.schema.client import Ssh, SshCredentials
+from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.failures import BadSetting, bad_file, call_user, read_setting
 
 _KEY_FILE = ("ssh", "key_file")

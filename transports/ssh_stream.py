@@ -8,7 +8,7 @@ from contextlib import suppress
 import paramiko
 
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancelled
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.stream import READ_SIZE, WRITE_TIMEOUT, watchdog, write_timed_out

@@ -11,7 +11,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.failures import describe
 

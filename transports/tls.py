@@ -4,10 +4,10 @@ import socket
 import ssl
 import threading
 
-from rpki_supervisor.config.schema import Tls
-from rpki_supervisor.config.service import RtrService
+from rpki_supervisor.config.schema.client import Tls
+from rpki_supervisor.config.schema.service import RtrService
 from rpki_supervisor.model.errors import TransportError, refusal
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.failures import BadSetting, bad_file, call_user, describe, read_setting
 from rpki_supervisor.transports.stream import READ_SIZE, WRITE_TIMEOUT, SocketStream

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.aspa import Role
-from rpki_supervisor.model.verdicts import INVALID_CODE, PathValidity, Validity, Verdicts
-from rpki_supervisor.readers.route_list import RouteBatch
+from rpki_supervisor.model.validate.aspa import Role
+from rpki_supervisor.model.validate.verdicts import INVALID_CODE, PathValidity, Validity, Verdicts
+from rpki_supervisor.readers.routes.route_list import RouteBatch
 from rpki_supervisor.service.cli import nagios, output
 from rpki_supervisor.service.cli.data import Data
 

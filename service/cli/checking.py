@@ -12,13 +12,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from rpki_supervisor.model.aspa import Role
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import RecordClass, Vrp, vrp_of_roa
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.text import printable
-from rpki_supervisor.model.verdicts import ERROR_CODE, Verdicts
-from rpki_supervisor.readers.route_list import RouteBatch, read_routes
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.aspa import Role
+from rpki_supervisor.model.validate.verdicts import ERROR_CODE, Verdicts
+from rpki_supervisor.readers.routes.route_list import RouteBatch, read_routes
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.check_reports import Judged, Setting, report_for
 from rpki_supervisor.service.cli.data import load_data

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rpki_supervisor.model.errors import ConfigurationError, Problem
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.options import AsJson, UsageError
 
 if TYPE_CHECKING:
-    from rpki_supervisor.config.reading import Reading
+    from rpki_supervisor.config.files.reading import LoadedConfig
 
 app = typer.Typer(help="Make, check, read and change config files.", no_args_is_help=True)
 
@@ -76,12 +76,14 @@ def _say(label: str, problems: Iterable[Problem]) -> None:
         output.warn(str(problem), label)
 
 
-def _read(configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False) -> "Reading":
-    from rpki_supervisor.config.reading import Inputs, Reading
+def _read(
+    configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False
+) -> "LoadedConfig":
+    from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
     from rpki_supervisor.transports.check import check_source
 
     check = check_source if check_files else None
-    return Reading(Inputs.of(*configs or (), assignments=overrides or (), check=check))
+    return LoadedConfig(Inputs.of(*configs or (), assignments=overrides or (), check=check))
 
 
 @app.command()
@@ -97,11 +99,11 @@ def init(
 ) -> None:
     """Write a short config file with comments. An existing file is never overwritten."""
     from rpki_supervisor import ClientConfig, ServiceConfig
-    from rpki_supervisor.config.disk import Content
-    from rpki_supervisor.config.edit import editing
-    from rpki_supervisor.config.layers import CONFIG_VARIABLE
-    from rpki_supervisor.config.reading import Inputs
-    from rpki_supervisor.config.saving import edits_since
+    from rpki_supervisor.config.files.disk import Content
+    from rpki_supervisor.config.files.edit import editing
+    from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
+    from rpki_supervisor.config.files.reading import Inputs
+    from rpki_supervisor.config.files.saving import edits_since
 
     path = (file or config or Path(os.environ.get(CONFIG_VARIABLE) or "rpki-supervisor.toml")).absolute()
     changes = {}
@@ -143,8 +145,8 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show each value and where it comes from, with secrets masked. Works on an invalid config."""
-    from rpki_supervisor.config.showing import shown_values
-    from rpki_supervisor.config.tree import format_path, parse_path
+    from rpki_supervisor.config.files.showing import shown_values
+    from rpki_supervisor.config.files.tree import format_path, parse_path
     from rpki_supervisor.model.errors import refusal
 
     reading = _read(config, overrides)
@@ -181,8 +183,8 @@ def set_values(
     force: Force = False,
 ) -> None:
     """Save values, all or none. Comments stay, and secrets are encrypted. Works on an invalid config."""
-    from rpki_supervisor.config.layers import parse_assignments
-    from rpki_supervisor.config.tree import parse_path
+    from rpki_supervisor.config.files.layers import parse_assignments
+    from rpki_supervisor.config.files.tree import parse_path
 
     given = assignments or []
     if not given and not unset:
@@ -208,9 +210,9 @@ def patch(
     force: Force = False,
 ) -> None:
     """Merge a piece of config into the files, all or none. An empty one migrates them to this version."""
-    from rpki_supervisor.config.disk import MAX_CONFIG_BYTES, Content
-    from rpki_supervisor.config.layers import Merged, parse_patch
-    from rpki_supervisor.config.tree import get
+    from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, Content
+    from rpki_supervisor.config.files.layers import Merged, parse_patch
+    from rpki_supervisor.config.files.tree import get
 
     content = Content(sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)) if str(file) == "-" else Content.of(file)
     changes = parse_patch(content, str(file))
@@ -220,12 +222,12 @@ def patch(
 
 
 def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force: bool) -> None:
-    from rpki_supervisor.config.edit import editing
-    from rpki_supervisor.config.reading import Inputs, Reading
+    from rpki_supervisor.config.files.edit import editing
+    from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
 
     inputs = Inputs.of(*configs or ())
     with editing(inputs, changes) as edit:
-        if edit.migrates or not (force or Reading(inputs).problems):
+        if edit.migrates or not (force or LoadedConfig(inputs).problems):
             edit.validate()
         edit.save()
     _say("warning", [*edit.result.problems, *edit.warnings])
@@ -237,7 +239,7 @@ def schema(
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference, for people.")] = False,
 ) -> None:
     """Write the JSON Schema of a config file, for editors and linters."""
-    from rpki_supervisor.config.reference import json_schema, markdown
+    from rpki_supervisor.config.schema.reference import json_schema, markdown
 
     if as_markdown:
         output.write(markdown())

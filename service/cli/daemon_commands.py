@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rpki_supervisor.model.errors import ConfigurationError
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.config_commands import Configs, Overrides
 from rpki_supervisor.service.cli.options import AdminAddress, AdminKey, AsJson, UsageError
 
 if TYPE_CHECKING:
-    from rpki_supervisor.actors.changes import ConfigReceipt
-    from rpki_supervisor.config.document import ConfigDocument
-    from rpki_supervisor.config.service import AdminService
+    from rpki_supervisor.actors.reconfigure.changes import ConfigReceipt
+    from rpki_supervisor.config.files.document import ConfigDocument
+    from rpki_supervisor.config.schema.service import AdminService
 
 Handover = Annotated[
     float | None,
@@ -49,7 +49,7 @@ def serve(
     """Run the daemon, until SIGTERM or Ctrl-C. It logs to standard error."""
     import json
 
-    from rpki_supervisor.config.live import LiveConfig
+    from rpki_supervisor.config.live.live_config import LiveConfig
     from rpki_supervisor.service.cli.finding import has_config
     from rpki_supervisor.service.daemon import process
     from rpki_supervisor.service.daemon.daemon import Daemon
@@ -76,7 +76,7 @@ def serve(
 
 def _without_files(sources: list[str], listen: dict[str, list[str]]) -> "ConfigDocument":
     from rpki_supervisor import ClientConfig, ConfigDocument, ServiceConfig
-    from rpki_supervisor.config.service import AdminService, HttpService, RtrService
+    from rpki_supervisor.config.schema.service import AdminService, HttpService, RtrService
 
     if not listen:
         raise UsageError("nobody could ask this daemon: give --http, --rtr or --admin")
@@ -100,7 +100,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what 'reload' would change, and change nothing."""
-    from rpki_supervisor.config.document import load_config
+    from rpki_supervisor.config.files.document import load_config
     from rpki_supervisor.service.cli.finding import require_daemon
 
     with require_daemon(config, admin, key) as daemon:
@@ -126,7 +126,7 @@ def reload(
 
 
 def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
-    from rpki_supervisor.config.tree import format_path
+    from rpki_supervisor.config.files.tree import format_path
     from rpki_supervisor.model.plain import to_plain
 
     if as_json:

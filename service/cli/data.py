@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.schema import ClientConfig, JsonSource, Source
-from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.config.schema.client import ClientConfig, JsonSource, Source
 from rpki_supervisor.model.errors import (
     DataUnavailableError,
     InvalidInputError,
@@ -18,9 +17,10 @@ from rpki_supervisor.model.errors import (
 )
 from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
-from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.finding import NO_CHANNEL, client_for, has_config, service_of
@@ -166,7 +166,7 @@ def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
     if options.sources:
         config = ClientConfig.of(*options.sources, required=need or {RecordClass.VRPS})
     elif has_config(options.configs):
-        from rpki_supervisor.config.document import load_config
+        from rpki_supervisor.config.files.document import load_config
 
         config = load_config(*options.configs or ()).client
         config = replace(config, required=config.required | need)
@@ -197,7 +197,7 @@ def _as_of(options: DataOptions) -> float | None:
         return None
     if options.ignore_expiry:
         raise UsageError("give --as-of or --ignore-expiry, not both")
-    from rpki_supervisor.model.times import parse_time
+    from rpki_supervisor.model.text.times import parse_time
 
     try:
         return parse_time(options.as_of)

@@ -24,9 +24,9 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Validate the origin of one route, and say why."""
-    from rpki_supervisor.model.asns import parse_origin
-    from rpki_supervisor.model.prefixes import parse_prefix
     from rpki_supervisor.model.records import RecordClass
+    from rpki_supervisor.model.text.asns import parse_origin
+    from rpki_supervisor.model.text.prefixes import parse_prefix
     from rpki_supervisor.service.cli import views
     from rpki_supervisor.service.cli.data import load_data
 
@@ -53,9 +53,9 @@ def verify_path(
     as_json: AsJson = False,
 ) -> None:
     """Verify one AS path against the ASPAs, and say why."""
-    from rpki_supervisor.model.aspa import Role, parse_neighbor
-    from rpki_supervisor.model.paths import parse_path
     from rpki_supervisor.model.records import RecordClass
+    from rpki_supervisor.model.validate.aspa import Role, parse_neighbor
+    from rpki_supervisor.model.validate.paths import parse_path
     from rpki_supervisor.service.cli import views
     from rpki_supervisor.service.cli.data import load_data
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.schema import ClientConfig, Group
+from rpki_supervisor.config.schema.client import ClientConfig, Group
 from rpki_supervisor.model.records import Aspa, Vrp
-from rpki_supervisor.model.routes import Routes
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.service.cli.output import counted, records, show, state, table, text
 from rpki_supervisor.testing import RtrCache, wait_for_status
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.config.disk import Content, Files
-from rpki_supervisor.config.layers import CONFIG_VARIABLE
-from rpki_supervisor.config.reading import Inputs, Reading
-from rpki_supervisor.config.service import AdminService, ServiceConfig
+from rpki_supervisor.config.files.disk import Content, Files
+from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
+from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+from rpki_supervisor.config.schema.service import AdminService, ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.service.cli.options import UsageError
 
@@ -27,7 +27,7 @@ def has_config(configs: Sequence[Path] | None) -> bool:
 
 def service_of(configs: Sequence[Path] | None) -> ServiceConfig:
     """The files' `[service]`, whatever is wrong elsewhere in them. Raises `ConfigurationError`."""
-    reading = Reading(Inputs.of(*configs or (), allow_degraded=True))
+    reading = LoadedConfig(Inputs.of(*configs or (), allow_degraded=True))
     for part in reading.disabled:
         if part.path == ("service", "admin"):
             raise ConfigurationError.of(part.problems)
@@ -37,14 +37,14 @@ def service_of(configs: Sequence[Path] | None) -> ServiceConfig:
     return service
 
 
-def _admin_alone(broken: Reading) -> ServiceConfig | None:
+def _admin_alone(broken: LoadedConfig) -> ServiceConfig | None:
     """A daemon runs on through a broken edit, so its address is taken from that one table."""
     files = Files()
     for path in broken.inputs.paths:
         if broken.readable or path not in broken.layers:
             table = _ADMIN_TABLE.search(broken.files[path].data)
             files[path] = Content(b"groups = {}\n" + (table[0] if table else b""))
-    service = Reading(broken.inputs, files).service
+    service = LoadedConfig(broken.inputs, files).service
     return service if service and service.admin else None
 
 

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from itertools import count
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.schema import ClientConfig, Group
-from rpki_supervisor.config.service import HttpService
+from rpki_supervisor.config.schema.client import ClientConfig, Group
+from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.service.cli.demo import ASPAS, NEW_ROA, PATHS, ROUTES, made_up_internet
 from rpki_supervisor.service.cli.output import show, text

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 

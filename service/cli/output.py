@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from rpki_supervisor.model.text import printable
+from rpki_supervisor.model.text.printable import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -3,12 +3,12 @@
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from rpki_supervisor.config.tree import format_path
-from rpki_supervisor.model.aspa import PathExplanation
+from rpki_supervisor.config.files.tree import format_path
 from rpki_supervisor.model.compare import Comparison
-from rpki_supervisor.model.explain import CoveringVrp, Explanation
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.validate.aspa import PathExplanation
+from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
 from rpki_supervisor.service.cli.data import cause
 from rpki_supervisor.service.cli.output import records, show, span, state, table, text
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Self
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.actors.attachment import Attachment
-from rpki_supervisor.actors.changes import ApplyConfig, ConfigReceipt
-from rpki_supervisor.actors.preparation import check_revision
-from rpki_supervisor.config.diff import Change, Effect, diff_config
-from rpki_supervisor.config.document import ConfigDocument
-from rpki_supervisor.config.live import LiveConfig, Target
-from rpki_supervisor.config.schema import ClientConfig
-from rpki_supervisor.config.section import CONSEQUENCES
+from rpki_supervisor.actors.reconfigure.attachment import Attachment
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt
+from rpki_supervisor.actors.reconfigure.preparation import check_revision
+from rpki_supervisor.config.files.document import ConfigDocument
+from rpki_supervisor.config.live.live_config import LiveConfig, Target
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
+from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.service.daemon.parts import Parts

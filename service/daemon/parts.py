@@ -9,11 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.actors.rtr_server import RtrServer
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.config.schema import ClientConfig
-from rpki_supervisor.config.service import AdminService, HttpService, RtrService, ServiceConfig, split_address
-from rpki_supervisor.config.values import join_address
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.config.schema.service import (
+    AdminService,
+    HttpService,
+    RtrService,
+    ServiceConfig,
+    split_address,
+)
+from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, RpkiError, TransportError
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
 from rpki_supervisor.model.status import Status
@@ -45,11 +51,11 @@ class Parts:
         self._admin: AdminServer | None = None
         self._off: dict[str, LeftOff] = {}
         self._record_limit = DEFAULT_RECORD_LIMIT
-        self.on_new_runtime: Callable[[Runtime], None] = lambda runtime: None
+        self.on_new_runtime: Callable[[Engine], None] = lambda runtime: None
         self._adopt(Supervisor.start(config))
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> Engine:
         return self.supervisor._runtime
 
     @property

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from rpki_supervisor.config.tree import format_path
-from rpki_supervisor.config.watcher import Watcher
+from rpki_supervisor.config.files.tree import format_path
+from rpki_supervisor.config.live.watcher import Watcher
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.remote.admin_requests import summary
 from rpki_supervisor.service.daemon.daemon import Daemon

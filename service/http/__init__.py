@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.config.service import MAX_BODY_BYTES, NORMAL_LAG
+from rpki_supervisor.config.schema.service import MAX_BODY_BYTES, NORMAL_LAG
 from rpki_supervisor.model.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
     from prometheus_client.registry import Collector
 
-    from rpki_supervisor._face import Face
+    from rpki_supervisor._face import SupervisorBase
 
 
 def require_extra(*modules: str) -> None:
@@ -24,7 +24,7 @@ def require_extra(*modules: str) -> None:
 
 
 def create_app(
-    supervisor: "Face | Callable[[], Face]",
+    supervisor: "SupervisorBase | Callable[[], SupervisorBase]",
     *,
     max_body_bytes: int = MAX_BODY_BYTES,
     normal_lag: float = NORMAL_LAG,
@@ -45,7 +45,7 @@ def create_app(
 
 
 def metrics_collector(
-    supervisor: "Face | Callable[[], Face]",
+    supervisor: "SupervisorBase | Callable[[], SupervisorBase]",
     *,
     normal_lag: float = NORMAL_LAG,
     labels: Mapping[str, str] | None = None,
@@ -61,5 +61,5 @@ def metrics_collector(
     return SupervisorCollector(_getter(supervisor), normal_lag, labels or {})
 
 
-def _getter(supervisor: "Face | Callable[[], Face]") -> "Callable[[], Face]":
+def _getter(supervisor: "SupervisorBase | Callable[[], SupervisorBase]") -> "Callable[[], SupervisorBase]":
     return supervisor if callable(supervisor) else lambda: supervisor

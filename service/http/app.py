@@ -9,18 +9,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rpki_supervisor.model.errors import InvalidInputError, RpkiError
-from rpki_supervisor.service.http import (
+from rpki_supervisor.service.http.backend import Backend
+from rpki_supervisor.service.http.lanes import without_frames
+from rpki_supervisor.service.http.openapi import DescribedApp
+from rpki_supervisor.service.http.page.page_routes import mount_page
+from rpki_supervisor.service.http.replies import error_reply, json_reply
+from rpki_supervisor.service.http.routes import (
     query_routes,
     record_routes,
     routinator_routes,
     state_routes,
     watch_routes,
 )
-from rpki_supervisor.service.http.backend import Backend
-from rpki_supervisor.service.http.lanes import without_frames
-from rpki_supervisor.service.http.openapi import DescribedApp
-from rpki_supervisor.service.http.page import mount_page
-from rpki_supervisor.service.http.replies import error_reply, json_reply
 
 
 def build_app(backend: Backend) -> FastAPI:

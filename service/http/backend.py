@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect, Request
 
-from rpki_supervisor._face import Face
-from rpki_supervisor.actors.runtime import Runtime
+from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
@@ -27,7 +27,7 @@ WATCHES, WATCHED_ROUTES = 32, 5_000_000
 
 
 class Backend:
-    def __init__(self, face: Callable[[], Face], max_body_bytes: int, metrics: Collector) -> None:
+    def __init__(self, face: Callable[[], SupervisorBase], max_body_bytes: int, metrics: Collector) -> None:
         self.face = face
         self.registry = CollectorRegistry()
         self.registry.register(metrics)
@@ -41,7 +41,7 @@ class Backend:
         """For short work that must not wait behind large requests, such as a scrape or a page."""
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> Engine:
         return self.face()._runtime
 
     async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:

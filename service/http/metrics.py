@@ -7,7 +7,7 @@ from typing import Any, get_args
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from rpki_supervisor._face import Face
+from rpki_supervisor._face import SupervisorBase
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.status import SourceCondition, SourceStatus, Status
 from rpki_supervisor.service.http.disagreement import LastingDisagreement, data_by_source
@@ -32,7 +32,7 @@ _OF_EACH_SOURCE: tuple[tuple[str, str, Callable[[SourceStatus], float | None]], 
 class SupervisorCollector(Collector):
     """Reads the status at each scrape, and runs no thread. Made by `metrics_collector`."""
 
-    def __init__(self, face: Callable[[], Face], lag: float, labels: Mapping[str, str]) -> None:
+    def __init__(self, face: Callable[[], SupervisorBase], lag: float, labels: Mapping[str, str]) -> None:
         self._face, self._lag, self._labels = face, lag, dict(labels)
         self._disagreement = LastingDisagreement(lag)
 

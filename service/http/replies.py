@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rpki_supervisor.model.errors import RpkiError
-from rpki_supervisor.model.watch import RouteChanges
+from rpki_supervisor.model.validate.watch import RouteChanges
 from rpki_supervisor.remote.http_errors import error_to_dict, http_status_of
 
 JSON = "application/json"

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
-from rpki_supervisor._face import Face
-from rpki_supervisor.config.service import HttpService, split_address
-from rpki_supervisor.config.values import join_address
+from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor.config.schema.service import HttpService, split_address
+from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.service.http import create_app, require_extra
 from rpki_supervisor.transports.tcp import listen_on
 
@@ -21,7 +21,9 @@ class HttpServer:
     `TransportError` if it cannot listen on one of the addresses; then it holds nothing.
     """
 
-    def __init__(self, supervisor: Face | Callable[[], Face], service: HttpService) -> None:
+    def __init__(
+        self, supervisor: SupervisorBase | Callable[[], SupervisorBase], service: HttpService
+    ) -> None:
         require_extra("fastapi", "prometheus_client", "uvicorn")
         from rpki_supervisor.service.http.serving import Serving
 

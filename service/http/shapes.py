@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RecordClass, Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.text import printable
-from rpki_supervisor.model.verdicts import PathValidity, Validity
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from rpki_supervisor.remote.http_errors import BodyTooLarge
 
 T = TypeVar("T")

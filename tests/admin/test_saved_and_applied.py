@@ -13,9 +13,9 @@ from rpki_supervisor import (
     Supervisor,
     Watcher,
 )
+from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.messages import Commit, SourceActivity
-from rpki_supervisor.actors.runtime import Runtime
-from rpki_supervisor.config.edit import Edit
+from rpki_supervisor.config.files.edit import Edit
 from rpki_supervisor.testing import RtrCache, wait_for_status
 from tests.support.daemons import PORT, SOURCE, edit, records
 from tests.support.running import Detour, apply, single
@@ -80,8 +80,8 @@ def test_a_failure_before_publishing_restores_the_file(sup, file):
 
 
 def test_a_failure_after_publishing_is_reported_as_committed(sup, live, file, monkeypatch):
-    propose = Runtime._propose
-    monkeypatch.setattr(Runtime, "_propose", lambda *args, **more: propose(*args, **more).result() and 1 / 0)
+    propose = Engine._propose
+    monkeypatch.setattr(Engine, "_propose", lambda *args, **more: propose(*args, **more).result() and 1 / 0)
     receipt = patch(sup, {"startup_timeout": 31})
     assert receipt.changed and receipt.snapshot_id == sup.snapshot().snapshot_id
     assert "= 31" in file.read_text() and live.current.client.startup_timeout == 31

@@ -19,7 +19,7 @@ from rpki_supervisor import (
     Vrp,
     Watcher,
 )
-from rpki_supervisor.config import reading
+from rpki_supervisor.config.files import reading
 from rpki_supervisor.testing import RtrCache
 
 PORT = "groups.main.sources.a.port"

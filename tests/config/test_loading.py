@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rpki_supervisor import ConfigurationError, Origin, Secret, Tls, load_config
-from rpki_supervisor.config import migrate
+from rpki_supervisor.config.files import migrate
 from rpki_supervisor.transports.check import check_source
 
 PORT = "groups.main.sources.a.port"

@@ -20,10 +20,10 @@ from rpki_supervisor import (
     Tls,
     load_config,
 )
-from rpki_supervisor.config.edit import editing
-from rpki_supervisor.config.reading import Inputs
-from rpki_supervisor.config.toml_text import rewrite
-from rpki_supervisor.config.tree import put
+from rpki_supervisor.config.files.edit import editing
+from rpki_supervisor.config.files.reading import Inputs
+from rpki_supervisor.config.files.toml_text import rewrite
+from rpki_supervisor.config.files.tree import put
 
 A, B, C = "groups.main.sources.a", "groups.main.sources.b", "groups.spare.sources.c"
 RACK_2 = '\n# Rack 2.\n[groups.main.sources.b]\nkind = "rtr"\nhost = "127.0.0.2"\n# max_version = 1\n'
@@ -260,8 +260,8 @@ def test_a_full_disk_leaves_the_old_file(file, monkeypatch, failing):
 KILLED = """
 import itertools, os, pathlib, signal, sys
 from rpki_supervisor import load_config
-from rpki_supervisor.config.edit import editing
-import cryptography.fernet, tomlkit, rpki_supervisor.config.toml_text
+from rpki_supervisor.config.files.edit import editing
+import cryptography.fernet, tomlkit, rpki_supervisor.config.files.toml_text
 
 source = pathlib.Path(sys.argv[1])
 load_config(source)

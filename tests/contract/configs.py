@@ -4,7 +4,7 @@ import socket
 from copy import deepcopy
 
 from rpki_supervisor import ClientConfig, Group, JsonSource, Limits, RtrSource, Slurm, Vrp
-from rpki_supervisor.model.slurm_document import PrefixFilter
+from rpki_supervisor.model.slurm.slurm_document import PrefixFilter
 from tests.contract.model import sources_of
 from tests.contract.outside import IDS
 

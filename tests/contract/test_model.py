@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from rpki_supervisor.actors import preparation, supervisor
+from rpki_supervisor.actors.reconfigure import preparation
+from rpki_supervisor.actors.supervisor import supervisor_actor as supervisor
 from rpki_supervisor.model import selection, source_state
 from tests.contract.driver import run
 from tests.contract.wire import OUTCOMES

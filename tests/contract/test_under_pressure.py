@@ -11,7 +11,7 @@ import pytest
 from rpki_supervisor import ConfigurationError, Limits, ResyncRequired, Slurm, Supervisor
 from rpki_supervisor.actors.logbook import LINES_QUEUED
 from rpki_supervisor.actors.messages import Built, EndOfData, Pruned
-from rpki_supervisor.actors.supervisor import SupervisorActor
+from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
 from rpki_supervisor.testing import ManualClock, RtrCache
 from tests.contract.wire import Wire
 from tests.support.running import (

@@ -3,7 +3,7 @@
 import threading
 
 from rpki_supervisor.actors import messages
-from rpki_supervisor.actors.source import Order
+from rpki_supervisor.actors.sources.source_actor import SourceCommand
 from rpki_supervisor.testing import wait_for_status
 
 PATIENCE = 60
@@ -24,7 +24,7 @@ class Wire:
 
     def _report(self, message):
         with self._changed:
-            self._traffic += isinstance(message, messages.Stamped)
+            self._traffic += isinstance(message, messages.SourceReport)
             if isinstance(message, self.holding):
                 self._held.append(message)
             else:
@@ -79,7 +79,7 @@ class Wire:
             traffic = self._traffic
             self.settle()
             for source_id in wait_for_status(self._sup, _resting, PATIENCE).sources:
-                self.source_actor(source_id).ask([Order()], timeout=PATIENCE)
+                self.source_actor(source_id).ask([SourceCommand()], timeout=PATIENCE)
             if traffic == self._traffic:
                 return
 

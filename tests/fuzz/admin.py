@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from rpki_supervisor import ClientConfig, ConfigurationError, RpkiError, Supervisor
-from rpki_supervisor.actors.changes import ApplyConfig
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig
 from rpki_supervisor.model.packing import pack
 from rpki_supervisor.remote.admin_requests import Requests
 from rpki_supervisor.remote.admin_wire import unpack_reply

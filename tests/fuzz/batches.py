@@ -4,8 +4,8 @@ from contextlib import suppress
 from itertools import pairwise
 
 from rpki_supervisor import InvalidInputError, Routes
-from rpki_supervisor.model.aspa import Role
-from rpki_supervisor.model.aspa_index import PathBatch
+from rpki_supervisor.model.validate.aspa import Role
+from rpki_supervisor.model.validate.aspa_index import PathBatch
 from rpki_supervisor.remote import http_wire
 from tests.rtr.wire import ASPA, A, B, C, D
 from tests.support.snapshots import snapshot_of

@@ -4,7 +4,7 @@ import csv
 import io
 from unittest.mock import patch
 
-from rpki_supervisor.readers import csv_export
+from rpki_supervisor.readers.exports import csv_export
 from tests.fuzz import naive
 from tests.fuzz.json_export import read
 from tests.support.snapshots import in_full

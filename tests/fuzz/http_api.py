@@ -6,7 +6,7 @@ import sys
 from contextlib import contextmanager
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.service import HttpService
+from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.testing import RtrCache
 from tests.rtr.wire import ASPA, KEY, A, B, C

@@ -1,8 +1,8 @@
 """AS paths, between bars: one at a time against a column of them, in origins and in verdicts."""
 
 from rpki_supervisor import Aspa, InvalidInputError
-from rpki_supervisor.model.asns import BAD_ASN, NO_ORIGIN
-from rpki_supervisor.model.paths import Paths, parse_path
+from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN
+from rpki_supervisor.model.validate.paths import Paths, parse_path
 from tests.fuzz import naive
 from tests.support.snapshots import snapshot_of
 

@@ -7,9 +7,9 @@ import polars as pl
 import pyarrow as pa
 
 from rpki_supervisor import InvalidInputError
-from rpki_supervisor.model.asns import BAD_ASN, NO_ORIGIN, parse_asns, parse_origin
-from rpki_supervisor.model.column_text import VECTORISED_FROM
-from rpki_supervisor.model.prefixes import format_prefix, parse_prefix, parse_prefixes
+from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN, parse_asns, parse_origin
+from rpki_supervisor.model.text.column_text import VECTORISED_FROM
+from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix, parse_prefixes
 from tests.fuzz import naive
 
 COLUMNS = [list, pa.array, pl.Series, lambda rows: np.array([row.encode() for row in rows])]

@@ -5,8 +5,8 @@ import ipaddress
 import re
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.asns import NO_ORIGIN
-from rpki_supervisor.readers.route_list import read_routes
+from rpki_supervisor.model.text.asns import NO_ORIGIN
+from rpki_supervisor.readers.routes.route_list import read_routes
 from tests.fuzz import naive
 
 WORDS = [

@@ -2,16 +2,16 @@
 
 import math
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Timers
-from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.server import RouterSession
 from tests.fuzz.rtr_client import take
 from tests.rtr import wire
 from tests.rtr.wire import ASPA, KEY, A, B, C
 
 SETS = {1: {A, B}, 2: {A, C, KEY, ASPA}}
-FIRST = Edition.blank(2, wire.SESSION, 1).successor(Dataset.of(SETS[1]), math.inf, keep=1)
+FIRST = EncodedSerial.blank(2, wire.SESSION, 1).successor(Dataset.of(SETS[1]), math.inf, keep=1)
 EDITION = FIRST.successor(Dataset.of(SETS[2]), math.inf, keep=1)
 WORDS = [wire.reset_query(), wire.serial_query(1), wire.error(1), wire.notify(1), wire.record(A)]
 

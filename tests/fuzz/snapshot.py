@@ -3,7 +3,7 @@
 import json
 
 from rpki_supervisor import Aspa, InvalidInputError, RouterKey, Slurm, Snapshot, Vrp
-from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.model.tables.dataset import Dataset
 from tests.fuzz import naive
 from tests.rtr.wire import ASPA, A, B, C, D
 from tests.support.snapshots import in_full, snapshot_of

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from rpki_supervisor import InvalidInputError, Routes
-from rpki_supervisor.model.aspa_index import PathBatch
-from rpki_supervisor.model.column_text import VECTORISED_FROM
-from rpki_supervisor.readers.route_list import read_routes
+from rpki_supervisor.model.text.column_text import VECTORISED_FROM
+from rpki_supervisor.model.validate.aspa_index import PathBatch
+from rpki_supervisor.readers.routes.route_list import read_routes
 from rpki_supervisor.remote.http_wire import paths_from_bytes, paths_to_bytes
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rpki_supervisor import Routes, Snapshot, SnapshotId, Vrp
-from rpki_supervisor.model.aspa_index import PathBatch
 from rpki_supervisor.model.packing import pack, unpack
+from rpki_supervisor.model.validate.aspa_index import PathBatch
 from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.service.http import shapes
 from tests.support.http import refusal

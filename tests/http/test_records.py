@@ -12,7 +12,7 @@ from rpki_supervisor import (
     Supervisor,
     Vrp,
 )
-from rpki_supervisor.model.times import utc_text
+from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.testing import ManualClock, wait_for_status
 from tests.support.http import refusal
 from tests.support.peers import Process, rtrdump, triples

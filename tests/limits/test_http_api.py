@@ -4,7 +4,7 @@ import http.client
 from contextlib import closing
 
 from rpki_supervisor import RemoteClient
-from rpki_supervisor.config.service import HttpService
+from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.remote.http_wire import BINARY
 from tests.fuzz.http_api import serving
 from tests.limits.capped import capped

@@ -25,8 +25,8 @@ from rpki_supervisor import (
     Vrp,
     load_snapshot,
 )
-from rpki_supervisor.config.service import HttpService
-from rpki_supervisor.readers.route_list import read_routes
+from rpki_supervisor.config.schema.service import HttpService
+from rpki_supervisor.readers.routes.route_list import read_routes
 from rpki_supervisor.service.http.server import HttpServer
 from tests.support.cli import run
 from tests.support.running import all_healthy, json_source, single

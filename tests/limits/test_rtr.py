@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from rpki_supervisor import RtrSource, Supervisor
-from rpki_supervisor.config.service import RtrService
-from rpki_supervisor.model import record_table
+from rpki_supervisor.config.schema.service import RtrService
+from rpki_supervisor.model.tables import record_table
 from rpki_supervisor.testing import ManualClock, RtrCache, wait_for_status
 from tests.limits.capped import capped
 from tests.rtr import wire

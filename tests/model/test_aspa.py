@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor.model import aspa_index
-from rpki_supervisor.model.aspa import Hop, PathExplanation, Role
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.paths import Paths, parse_path
 from rpki_supervisor.model.records import Aspa, Vrp
+from rpki_supervisor.model.validate import aspa_index
+from rpki_supervisor.model.validate.aspa import Hop, PathExplanation, Role
+from rpki_supervisor.model.validate.paths import Paths, parse_path
 from tests.support.snapshots import snapshot_of
 
 # From "ASPA-based AS path verification examples" by Kotikalapudi Sriram, Oliver Borchert and Maria Matejka

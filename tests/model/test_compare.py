@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rpki_supervisor.model.compare import compare
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import Aspa, RecordClass, Vrp
+from rpki_supervisor.model.tables.dataset import Dataset
 from tests.support.snapshots import datasets
 
 

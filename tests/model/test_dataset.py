@@ -2,11 +2,11 @@ import msgpack
 import pytest
 from hypothesis import given
 
-from rpki_supervisor.model.aspa_table import AspaTable
-from rpki_supervisor.model.dataset import Dataset, Delta, Payload
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.key_table import RouterKeyTable
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload
+from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from tests.support.snapshots import datasets, in_full
 
 VRP = Vrp("192.0.2.0/24", 24, 64496, expires=300)

@@ -10,12 +10,12 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from rpki_supervisor.model import asns, prefixes
-from rpki_supervisor.model.asns import BAD_ASN, NO_ORIGIN, parse_asn, parse_asns, parse_origin
-from rpki_supervisor.model.columns import as_list
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.prefixes import format_prefix, parse_prefix, parse_prefixes, split_prefix
-from rpki_supervisor.model.routes import Routes
+from rpki_supervisor.model.text import asns, prefixes
+from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN, parse_asn, parse_asns, parse_origin
+from rpki_supervisor.model.text.columns import as_list
+from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix, parse_prefixes, split_prefix
+from rpki_supervisor.model.validate.routes import Routes
 
 MANY = 400
 

@@ -6,7 +6,7 @@ import pytest
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.model.verdicts import PathValidity, Validity, Verdicts
+from rpki_supervisor.model.validate.verdicts import PathValidity, Validity, Verdicts
 
 
 def test_a_vrp_is_the_same_however_it_is_spelt_and_whoever_issued_it():

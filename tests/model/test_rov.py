@@ -8,14 +8,14 @@ import random
 import numpy as np
 import pytest
 
-from rpki_supervisor.model import rov_batch
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.prefixes import BITS, format_prefix, parse_prefixes
 from rpki_supervisor.model.records import Vrp
-from rpki_supervisor.model.routes import FEW_ROUTES, Routes
-from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.verdicts import Validity
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.text.prefixes import BITS, format_prefix, parse_prefixes
+from rpki_supervisor.model.validate import rov_batch
+from rpki_supervisor.model.validate.routes import FEW_ROUTES, Routes
+from rpki_supervisor.model.validate.rov import VrpIndex
+from rpki_supervisor.model.validate.verdicts import Validity
 from tests.support.nested_vrps import ASNS, NestedVrps
 
 VALID, NOT_FOUND, INVALID = Validity

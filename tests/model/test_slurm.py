@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 
-from rpki_supervisor.model import slurm as slurm_module
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.slurm import rules as slurm_module
+from rpki_supervisor.model.slurm.rules import Slurm
 from tests.support.snapshots import snapshot_of
 
 SKI = b"\xfb\xff" * 10

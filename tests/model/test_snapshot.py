@@ -7,15 +7,15 @@ import msgpack
 import pytest
 
 from rpki_supervisor.model.clock import ManualClock
-from rpki_supervisor.model.dataset import Dataset, Delta
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
-from rpki_supervisor.model.explain import Explanation
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.slurm import Slurm
+from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.verdicts import PathValidity, Validity
+from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.validate.explain import Explanation
+from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from tests.support.snapshots import SNAPSHOT_ID, in_full, snapshot_of
 
 WIDE = Vrp("192.0.0.0/16", 20, 64496, "arin", 2_000_000_000)

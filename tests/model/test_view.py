@@ -5,12 +5,12 @@ import weakref
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import Aspa, Vrp
-from rpki_supervisor.model.slurm import Slurm
-from rpki_supervisor.model.slurm_document import AspaFilter, KeyFilter, PrefixFilter
+from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_document import AspaFilter, KeyFilter, PrefixFilter
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.view import NO_VIEW, build_view
-from rpki_supervisor.model.vrp_table import VrpTable
 from tests.support.snapshots import PREFIXES, asns, aspas, bare_vrps, datasets, in_full, prefixes
 
 prefix_filters = st.builds(PrefixFilter, prefixes, st.none() | asns) | st.builds(

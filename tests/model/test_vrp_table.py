@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow
 import pytest
 
-from rpki_supervisor.model import vrp_block, vrp_keys
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables import vrp_block, vrp_keys
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from tests.support.nested_vrps import NestedVrps
 
 EMPTY = VrpTable.EMPTY

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
-from rpki_supervisor.model.routes import Routes
-from rpki_supervisor.model.rov import VrpIndex
-from rpki_supervisor.model.verdicts import Validity
-from rpki_supervisor.model.watch import WatchedRoutes
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.rov import VrpIndex
+from rpki_supervisor.model.validate.verdicts import Validity
+from rpki_supervisor.model.validate.watch import WatchedRoutes
 from tests.support.snapshots import PREFIXES, datasets, snapshot_of
 
 ROUTES = [(prefix, origin) for origin in (1, None) for prefix in (*PREFIXES, "10.1.2.128/25", "ff00::/8")]

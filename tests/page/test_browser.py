@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from rpki_supervisor import Aspa, ConfigurationError, LiveConfig, Persistence, Slurm
-from rpki_supervisor.config.service import HttpService
+from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.service.http import create_app
 from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.service.http.serving import Serving

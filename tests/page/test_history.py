@@ -10,7 +10,7 @@ import pytest
 
 from rpki_supervisor import Client, Limits
 from rpki_supervisor.service.http import create_app
-from rpki_supervisor.service.http.history import CHANGES_KEPT, INTERVALS, SPANS, History, Recorder
+from rpki_supervisor.service.http.page.history import CHANGES_KEPT, INTERVALS, SPANS, History, Recorder
 from tests.support.running import A, B, C, all_healthy, apply, caught_up, many, single, until
 
 DAY = 24 * 3600

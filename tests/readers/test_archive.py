@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rpki_supervisor._archive import load_snapshot
-from rpki_supervisor.config.schema import Limits
+from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.errors import (
     DataUnavailableError,
     InvalidInputError,

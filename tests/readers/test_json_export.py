@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.dataset import Payload
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.readers import json_cursor, vrp_collector
-from rpki_supervisor.readers.document import document_of, read_document
+from rpki_supervisor.model.tables.dataset import Payload
+from rpki_supervisor.readers.exports import json_cursor, vrp_collector
+from rpki_supervisor.readers.exports.document import document_of, read_document
 
 MADE, MADE_TEXT, END, END_TEXT = 1780272000, "2026-06-01T00:00:00Z", 1780358400, "2026-06-02T00:00:00Z"
 VRP = Vrp("198.51.100.0/24", 25, 64500)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.readers.route_list import MAX_LINE, read_routes
+from rpki_supervisor.readers.routes.route_list import MAX_LINE, read_routes
 
 CLEAN = [("192.0.2.0/24", 64496), ("2001:db8::/32", 4200000000), ("198.51.100.0/24", "{64497,64498}")]
 A, B, C = (prefix for prefix, _ in CLEAN)

@@ -13,9 +13,9 @@ import pytest
 import trustme
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, ManualClock
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import history
 from rpki_supervisor.rtr.pdu import ErrorCode
 from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener, Script
@@ -61,7 +61,7 @@ def stack():
 @pytest.fixture
 def listen(stack, watch):
     def start(records=None, endpoints=(LOCAL,), clock=SYSTEM_CLOCK, **options):
-        edition = history.Edition.blank(2, SESSION, 1)
+        edition = history.EncodedSerial.blank(2, SESSION, 1)
         listener = RtrListener(
             endpoints, ListenerOptions(**options), clock=clock, edition=edition, script=watch
         )

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.rtr.client import Close, Failed, RtrClient, Send
 from rpki_supervisor.rtr.client_state import ClientOptions, Resume
 from tests.rtr.wire import (

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
-from rpki_supervisor.rtr.history import Edition
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.server import RouterSession
 from tests.rtr.wire import (
     ASPA,
@@ -35,7 +35,7 @@ from tests.rtr.wire import (
 
 
 def editions(*sets, serial=1, keep=64, deadline=math.inf, max_version=2):
-    edition = Edition.blank(max_version, SESSION, serial)
+    edition = EncodedSerial.blank(max_version, SESSION, serial)
     for records in sets:
         edition = edition.successor(None if records is None else Dataset.of(records), deadline, keep=keep)
     return edition
@@ -107,7 +107,7 @@ def test_equal_records_keep_their_serial_and_routers_share_one_encoding():
 
 
 def test_a_new_session_does_not_repeat_session_id_and_serial():
-    assert len({Edition.blank(2).session(2) for _ in range(2000)}) == 2000
+    assert len({EncodedSerial.blank(2).session(2) for _ in range(2000)}) == 2000
 
 
 def test_a_forgotten_serial_or_a_foreign_session_gets_cache_reset():

@@ -241,8 +241,8 @@ def test_a_read_only_folder_stops_a_writer_and_no_reader(cache, killed):
 WRITER = """
 import itertools
 from dataclasses import replace
-from rpki_supervisor.actors.store_content import Identities, content_of
-from rpki_supervisor.model.dataset import Dataset
+from rpki_supervisor.actors.outputs.store_content import Identities, content_of
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.clock import SYSTEM_CLOCK
 from rpki_supervisor.store.sqlite import SqliteBackend

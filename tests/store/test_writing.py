@@ -18,9 +18,9 @@ from rpki_supervisor import (
     RouterKey,
     Vrp,
 )
-from rpki_supervisor.actors import store_actor
-from rpki_supervisor.model.dataset import Dataset
-from rpki_supervisor.model.vrp_table import VrpTable
+from rpki_supervisor.actors.outputs import store_actor
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.store.chains import MOST_STEPS, extended, load_chains
 from rpki_supervisor.store.parts import size_of
 from rpki_supervisor.store.steps import after_step, step_between

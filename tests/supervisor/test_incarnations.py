@@ -17,9 +17,9 @@ from rpki_supervisor import (
     Payload,
     ResourceLimitError,
 )
-from rpki_supervisor.actors import builder
 from rpki_supervisor.actors.messages import Built, EndOfData, JsonLoaded, Relay, SourceFailed
-from rpki_supervisor.actors.source import Retune
+from rpki_supervisor.actors.sources.source_actor import Retune
+from rpki_supervisor.actors.supervisor import builder
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,

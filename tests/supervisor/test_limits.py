@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from rpki_supervisor import ApplyConfig, ClientConfig, Limits, ResourceLimitError, SnapshotGone, Supervisor
-from rpki_supervisor.actors import loading
 from rpki_supervisor.actors.messages import Commit
+from rpki_supervisor.actors.sources import loading
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,

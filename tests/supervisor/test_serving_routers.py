@@ -13,7 +13,7 @@ from rpki_supervisor import (
     Tls,
     TransportError,
 )
-from rpki_supervisor.actors import builder
+from rpki_supervisor.actors.supervisor import builder
 from tests.rtr.wire import Router, reset_query
 from tests.support.peers import Bird, Process, rtrclient, rtrdump, triples
 from tests.support.programs import need

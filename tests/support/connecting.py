@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from rpki_supervisor.config.schema import ClientConfig, Group, RtrSource
+from rpki_supervisor.config.schema.client import ClientConfig, Group, RtrSource
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.connect import connect

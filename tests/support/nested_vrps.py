@@ -1,7 +1,7 @@
 """Random VRPs that nest, touch and repeat far more than real ones do."""
 
-from rpki_supervisor.model.prefixes import BITS, format_prefix
 from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.text.prefixes import BITS, format_prefix
 
 ASNS = (0, 1, 2, 64496, 2**32 - 1)
 

@@ -2,10 +2,10 @@
 
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.dataset import Dataset
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import build_view
 
 SNAPSHOT_ID = SnapshotId("store-epoch-3.7")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rpki_supervisor.model.vrp_table import Rows, VrpTable
+from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.testing import wait_for_status
 
 ROOT = Path(__file__).parent.parent.parent

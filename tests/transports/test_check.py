@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rpki_supervisor.config.schema import JsonSource, Ssh, Tls
+from rpki_supervisor.config.schema.client import JsonSource, Ssh, Tls
 from rpki_supervisor.transports.check import check_source
 from tests.support.connecting import source_at
 from tests.support.secure import HOST, PASSWORD

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from rpki_supervisor.config.schema import JsonSource, Tls
+from rpki_supervisor.config.schema.client import JsonSource, Tls
 from rpki_supervisor.model.errors import ResourceLimitError, TransportError
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.transports import fetch as fetching

@@ -1,6 +1,6 @@
 import pytest
 
-from rpki_supervisor.config.schema import Ssh
+from rpki_supervisor.config.schema.client import Ssh
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.ssh_hosts import trusted_keys
 

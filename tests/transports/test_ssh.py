@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from cryptography.hazmat.primitives.serialization import PrivateFormat
 
-from rpki_supervisor.config.schema import Ssh, SshCredentials
+from rpki_supervisor.config.schema.client import Ssh, SshCredentials
 from tests.support.connecting import assert_cancellable, failure_of, opened, source_at, syncs
 from tests.support.programs import need
 from tests.support.secure import HOST, PASSWORD, ScriptedSsh, Stall, refusing_port, serving, write_key

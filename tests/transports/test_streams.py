@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rpki_supervisor.config.schema import Ssh, Tls
+from rpki_supervisor.config.schema.client import Ssh, Tls
 from rpki_supervisor.model.errors import TransportError
 from tests.support.connecting import opened, read_exactly, source_at
 from tests.support.secure import HOST, PASSWORD, ScriptedSsh, Stall, echo, over_tls, serving

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rpki_supervisor.config.schema import Tls
+from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.errors import TransportError
 from tests.support.connecting import assert_cancellable, failure_of, opened, source_at, syncs
 from tests.support.secure import HOST, NAME, PASSWORD, Stall, echo, over_tls, refusing_port, serving

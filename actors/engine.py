@@ -1,0 +1,314 @@
+"""One supervisor's actors, started, spoken to and stopped from the caller's threads."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, ref
+
+from rpki_supervisor.actors.base import Actor
+from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.logbook import Logbook, log_safely
+from rpki_supervisor.actors.messages import PublishBarrier, RefreshSources, SupervisorMessage, Wake
+from rpki_supervisor.actors.outputs.announcer import Announce, Announcer
+from rpki_supervisor.actors.outputs.subscriptions import Feed
+from rpki_supervisor.actors.reconfigure.changes import (
+    ApplyConfig,
+    ConfigReceipt,
+    PatchConfig,
+    Ticket,
+    require_change,
+    require_config,
+)
+from rpki_supervisor.actors.reconfigure.config_actor import ConfigActor, Prepare
+from rpki_supervisor.actors.reconfigure.preparation import plan, prepare_start
+from rpki_supervisor.actors.scheduler import Scheduler
+from rpki_supervisor.actors.state_publisher import Published, StatePublisher
+from rpki_supervisor.actors.supervisor.builder import ViewBuilder
+from rpki_supervisor.actors.supervisor.publishing import snapshot_of
+from rpki_supervisor.actors.supervisor.readiness import state_of
+from rpki_supervisor.actors.supervisor.reporting import status_of
+from rpki_supervisor.actors.supervisor.retention import Retention
+from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
+from rpki_supervisor.actors.supervisor.world import SupervisorState, before_start, reconfigured
+from rpki_supervisor.actors.workers import Workers
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import Notice, Status, Worker
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.view import NO_VIEW
+
+if TYPE_CHECKING:
+    from rpki_supervisor.actors.outputs.store_actor import StoreActor
+    from rpki_supervisor.actors.reconfigure.attachment import Attachment
+
+log = logging.getLogger(__name__)
+logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
+
+_SETTLE_TIMEOUT = 30.0
+_boards: WeakSet[StatePublisher] = WeakSet()
+
+
+def _after_fork() -> None:
+    for board in _boards:
+        board.orphan()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Engine:
+    """Every method is safe from any thread, and all but `close` raise `ClosedError` once it is closed."""
+
+    def __init__(
+        self,
+        config: ClientConfig,
+        transports: Mapping[str, Any] | None,
+        readers: Mapping[str, Any] | None,
+        clock: Clock,
+    ) -> None:
+        """Validate and start. If it raises, nothing is running."""
+        require_config(config)
+        world = before_start(
+            config, ConfigRevision(secrets.token_hex(4), secrets.token_hex(4), 1), clock.now()
+        )
+        self.board = StatePublisher(self._unloaded(world, clock))
+        self.context = Context(
+            clock, self.board, Scheduler(clock), Workers(self.board.notify), Retention(clock), self._report
+        )
+        start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
+        world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
+        self._store: StoreActor | None = None
+        if config.persistence is not None:
+            from rpki_supervisor.actors.outputs import store_actor
+
+            self._store = store_actor.StoreActor(self.context, config.persistence)
+            world = self._store.open(world)
+        self.board.post(self._unloaded(world, clock))
+        self._slot = threading.Lock()
+        self._ticket: Callable[[], Ticket | None] = lambda: None
+        """The latest, held weakly: a refusal's traceback holds its caller's frames."""
+        self.context.hub.reshape(config.limits)
+        self._owned: list[Callable[[], object]] = []
+        self.files: Attachment | None = None
+        self.annotations: list[Callable[[Status], Status]] = [self.context.ledger.annotate]
+        """How listeners and attached files add their part to the status. Each is quick, on any thread."""
+        self._launch()
+        if world.active is not None:
+            self._settle()  # stored data answers as soon as the start returns
+
+    @staticmethod
+    def _unloaded(world: SupervisorState, clock: Clock) -> Published:
+        return Published(world, snapshot_of(world, NO_VIEW, 1, clock))
+
+    def _launch(self) -> None:
+        context = self.context
+        builder, announcer = ViewBuilder(lambda news: context.report(news)), Announcer(context)
+        logbook = Logbook()
+
+        def announce(news: Announce | Notice) -> None:
+            if isinstance(news, Notice):
+                logbook.write(news)
+            else:
+                announcer.send(news)
+
+        self._config_actor = ConfigActor(context)
+        self._supervisor = SupervisorActor(context, builder.send, announce)
+        self._actors: dict[str, Actor[Any]] = {
+            "config actor": self._config_actor,
+            "view builder": builder,
+            "announcer": announcer,
+            "logbook": logbook,
+            "supervisor actor": self._supervisor,
+        }
+        if self._store is not None:
+            self._store.publisher_ended = self._supervisor.actor_stopped
+            self._actors["store actor"] = self._store
+            self.annotations.append(self._store.annotate)
+        self._stop_listening = context.clock.listen(self._clock_moved)
+        _boards.add(self.board)
+        try:
+            context.workers.spawn("scheduler", context.scheduler.run)
+            for name, actor in self._actors.items():
+                actor.launch(partial(context.workers.spawn, name), partial(self._died, name))
+        except BaseException:
+            self.close()
+            raise
+
+    def _report(self, news: SupervisorMessage) -> None:
+        self._supervisor.send(news)
+
+    def _clock_moved(self) -> None:
+        self.context.scheduler.fire_due()
+        self._settle(fully=True)
+
+    def _settle(self, *, fully: bool = False) -> None:
+        done = threading.Event()
+        with self.board.listening(lambda: done.set() if self.board.closed else None):
+            if self.board.closed is None:
+                self._report(PublishBarrier(done, fully))
+                done.wait(_SETTLE_TIMEOUT)
+
+    def current(self) -> Published:
+        """The published state. If its snapshot has just expired, waits the instant until it is replaced."""
+        state = self.board.read()
+        while state.snapshot.deadline <= self.context.clock.now():
+            self._settle()
+            expired, state = state, self.board.read()
+            if state.snapshot is expired.snapshot:
+                break
+        return state
+
+    def status(self) -> Status:
+        status = status_of(self.current(), self.context)
+        for annotate in self.annotations.copy():
+            status = annotate(status)
+        return status
+
+    def look_at_files(self) -> None:
+        """Have the status tell of an edit that nothing watches. Blocks on the disk."""
+        if self.files is not None:
+            self.files.live.changed()
+
+    def submit(self, change: ApplyConfig | PatchConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
+        """Take the slot for `change`, or raise `ResourceLimitError`. Does not block.
+
+        `has_callbacks` says that the future goes to the user, whose callbacks must not run on an actor.
+        """
+        require_change(change)
+        if isinstance(change, PatchConfig):
+            return self.attached().submit(change)
+        self._take_slot()
+        return self._propose(change, self._slot.release, has_callbacks)
+
+    def attached(self) -> "Attachment":
+        self.board.read()
+        if self.files is None:
+            raise ConfigurationError("this supervisor has no config files attached", code="no_files")
+        return self.files
+
+    @contextmanager
+    def reserve(self) -> Iterator[Callable[[ApplyConfig], ConfigReceipt]]:
+        """Hold the slot, so that the revision stands still. Yields the blocking function that commits."""
+
+        def commit(change: ApplyConfig) -> ConfigReceipt:
+            future = self._propose(change, lambda: None, has_callbacks=False)
+            try:
+                return future.result()
+            finally:
+                # After a KeyboardInterrupt too, the outcome is fixed before the caller undoes anything.
+                if not future.cancel():
+                    future.exception()
+
+        self._take_slot()
+        try:
+            yield commit
+        finally:
+            self._slot.release()
+
+    def _take_slot(self) -> None:
+        self.board.read()
+        if not self._slot.acquire(blocking=False):
+            raise ResourceLimitError("another config change is being prepared, and only one is at a time")
+
+    def _propose(
+        self, change: ApplyConfig, release: Callable[[], None], has_callbacks: bool
+    ) -> Future[ConfigReceipt]:
+        run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else lambda work: work()
+        ticket = Ticket(release, run)
+        self._ticket = ref(ticket)
+        ticket.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)
+        if self.board.closed is not None:
+            ticket.decide(ClosedError(self.board.closed))
+        self._config_actor.send(Prepare(change, ticket))
+        return ticket.future
+
+    def plan(self, change: ApplyConfig) -> ConfigReceipt:
+        return plan(change, self.current().world, self.context)
+
+    def refresh(self, source_id: str | None) -> None:
+        world = self.board.read().world
+        if source_id is not None:
+            state_of(world, source_id)
+        self._report(RefreshSources(source_id))
+
+    def flush(self, timeout: float | None) -> ConfigRevision | None:
+        settings = self.current().world.config.persistence
+        if self._store is None or settings is None:
+            return None
+        return self._store.flush(settings.flush_timeout if timeout is None else timeout)
+
+    def release_store(self) -> None:
+        """Write the store a last time and leave it to a successor, while everything else goes on."""
+        store, self._store = self._store, None
+        if store is not None:
+            store.release()
+
+    def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
+        """A feed, and the snapshot that its first event follows."""
+        self.board.read()  # after a fork, the hub's lock may be held for ever
+        feed = self.context.hub.open(with_snapshots=with_snapshots)
+        snapshot = self.current().snapshot
+        feed.after = snapshot.snapshot_id.sequence
+        return feed, snapshot
+
+    def snapshot_for_token(self, token: str) -> Snapshot:
+        """The snapshot that `token` names, now retained; or `SnapshotGone`."""
+        state = self.current()
+        if token != state.snapshot.snapshot_id:
+            return self.context.retention.get(token)
+        self.context.retention.keep(state.snapshot, state.world.config.limits)
+        return state.snapshot
+
+    def own(self, close: Callable[[], object]) -> None:
+        """Have `close`, which bears being called twice, called when the supervisor closes."""
+        self._owned.append(close)
+        if self.board.closed is not None:
+            close()
+            self.board.read()
+
+    def disown(self, close: Callable[[], object]) -> None:
+        with suppress(ValueError):
+            self._owned.remove(close)
+
+    def close(self) -> tuple[Worker, ...]:
+        """Stop everything. Blocks up to `cleanup_timeout`, and returns the threads that outlived it."""
+        if self.board.forked:
+            return ()
+        self._stop("the supervisor is closed", None)
+        deadline = time.monotonic() + self.board.last.world.config.cleanup_timeout
+        for close in reversed(self._owned.copy()):
+            close()
+        left = self.context.workers.join(deadline - time.monotonic())
+        self.context.retention.clear()
+        if left and self._store is not None:
+            self._store.finish_before_exit()
+        if left:
+            log.warning("still running after cleanup_timeout: %s", ", ".join(map(str, left)))
+        return left
+
+    def _died(self, name: str, error: BaseException) -> None:
+        why = f"the supervisor has stopped, because its {name} failed: {printable(repr(error))}"
+        self._stop(why, error)
+        if (ticket := self._ticket()) is not None and name == "supervisor actor":
+            ticket.answer(ClosedError(why))
+        log_safely(log, logging.ERROR, why)
+
+    def _stop(self, why: str, cause: BaseException | None) -> None:
+        if self.board.close(why, cause):
+            if (ticket := self._ticket()) is not None:
+                ticket.decide(ClosedError(why))
+            self._stop_listening()
+            self.context.scheduler.stop()
+            for actor in self._actors.values():
+                actor.dismiss()

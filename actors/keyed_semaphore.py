@@ -1,0 +1,52 @@
+"""Taking turns at something that only so many threads may use at once."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+from rpki_supervisor.transports.cancel import Cancel
+
+PARSING = "parsing"
+
+
+class KeyedSemaphore:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken: Counter[Hashable] = Counter()
+
+    def taken(self, key: Hashable) -> int:
+        return self._taken[key]
+
+    @contextmanager
+    def take(self, key: Hashable, most: int, cancel: Cancel) -> Iterator[Callable[[], None]]:
+        """Wait until fewer than `most` hold `key`, or raise `Cancelled`. Yields a way to let go early."""
+        held = False
+
+        def release() -> None:
+            nonlocal held
+            with self._changed:
+                if held:
+                    held = False
+                    self._taken -= Counter([key])
+                self._changed.notify_all()
+
+        try:
+            with cancel.waking(self._wake), self._changed:
+                self._changed.wait_for(lambda: cancel.cancelled or self._taken[key] < most)
+                cancel.check()
+                self._taken[key] += 1
+                held = True
+            yield release
+        finally:
+            release()
+
+    @contextmanager
+    def alone_with(self, instance: object, cancel: Cancel) -> Iterator[None]:
+        """Serialise the calls into one of the user's objects, which several sources may share."""
+        with self.take(id(instance), 1, cancel):
+            yield
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()

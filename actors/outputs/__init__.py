@@ -1,0 +1,1 @@
+"""What follows the published state: subscribers, routers and the store."""

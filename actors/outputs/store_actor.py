@@ -1,0 +1,206 @@
+"""The actor that follows the board and writes it to the store. Nobody but `flush` waits for it."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from rpki_supervisor.actors.base import Actor
+from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.logbook import log_safely
+from rpki_supervisor.actors.outputs.store_content import Identities, content_of
+from rpki_supervisor.actors.outputs.warm_start import warmed
+from rpki_supervisor.actors.scheduler import backoff
+from rpki_supervisor.actors.supervisor.world import SupervisorState
+from rpki_supervisor.config.schema.client import Persistence
+from rpki_supervisor.model.errors import PersistenceError, refusal
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.status import Notice, Status
+from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.store.backend import StoreBackend
+from rpki_supervisor.store.sqlite import SqliteBackend
+from rpki_supervisor.store.times import Moment
+from rpki_supervisor.store.writer import StoreWriter
+
+log = logging.getLogger(__name__)
+
+WRITE_INTERVAL = 1.0
+"""Seconds of real time in which updates are gathered after a write."""
+_LONGEST_RETRY = 30.0
+
+
+class FlushTimeoutError(PersistenceError, TimeoutError):
+    """The write has not ended yet. It goes on."""
+
+
+class StoreActor(Actor[None]):
+    """Its one message says "look at the board". At most one is queued, however much is published."""
+
+    def __init__(self, context: Context, settings: Persistence) -> None:
+        super().__init__()
+        backend = SqliteBackend(settings.path) if settings.backend is None else settings.backend
+        if isinstance(backend, type) or not isinstance(backend, StoreBackend):
+            message = "needs an object with open(), read(), write(), set_aside() and close()"
+            raise refusal(("persistence", "backend"), message)
+        self._context, self._settings = context, settings
+        self._writer = StoreWriter(backend, context.board.last.world.revision.store_id, self._warn)
+        self._identities = Identities()
+        self._outcome: tuple[ConfigRevision | None, str | None] = None, None
+        """The revision that was last written, and why the last attempt failed."""
+        self._notices: tuple[Notice, ...] = ()
+        self._flushes: deque[Future[ConfigRevision]] = deque()
+        self._hurry = threading.Event()
+        self._closed = threading.Event()
+        self._queued = False
+        self._not_before = 0.0
+        self._failures = 0
+        self._seen = context.board.last
+        self._listening = ExitStack()
+        self.publisher_ended = threading.Event()
+        """The last write waits for this, since a commit under way at `close` is still published."""
+
+    def open(self, world: SupervisorState) -> SupervisorState:
+        """Before the launch, on the caller's thread: `world` with the store's id and its usable data."""
+        try:
+            self._writer.open(partial(self._identities.matching, world))
+        except BaseException as error:
+            self._close()
+            if not isinstance(error, Exception):
+                raise
+            problem = self._describe("opened", error)
+            if self._settings.mode == "required":
+                raise PersistenceError(problem) from error
+            self._note(None, problem)
+            return world
+        holds = self._writer.holds
+        self._context.sightings.update(holds.sightings)
+        world = replace(world, revision=replace(world.revision, store_id=self._writer.store_id))
+        if holds.head is None:
+            return world
+        return warmed(world, holds.head, holds.records, Moment.of(self._context.clock))
+
+    def annotate(self, status: Status) -> Status:
+        revision, error = self._outcome
+        notices = tuple(sorted((*self._notices, *status.notices), key=lambda notice: notice.time))
+        return replace(status, persisted_revision=revision, store_error=error, notices=notices)
+
+    def flush(self, timeout: float) -> ConfigRevision:
+        """Block until all that was published before the call is written. Any thread may."""
+        written: Future[ConfigRevision] = Future()
+        self._flushes.append(written)
+        self._context.board.read()
+        self._wake(at_once=True)
+        try:
+            return written.result(timeout)
+        except TimeoutError:
+            raise FlushTimeoutError(f"the store was not written within {timeout:g} s") from None
+
+    def release(self) -> None:
+        """End ahead of the supervisor. Blocks until the store is closed, at most for `flush_timeout`."""
+        self.publisher_ended = threading.Event()
+        self.publisher_ended.set()
+        self.dismiss()
+        self._closed.wait(self._settings.flush_timeout)
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        self._hurry.set()
+
+    def finish_before_exit(self) -> None:
+        """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
+        settings, pid = self._context.board.last.world.config.persistence, os.getpid()
+        if settings is not None and not self._closed.is_set():
+            closed, deadline = self._closed, time.monotonic() + settings.flush_timeout
+            atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - time.monotonic(), 0)))
+
+    def begin(self) -> None:
+        self._seen = self._context.board.last
+        self._listening.enter_context(self._context.board.listening(self._board_changed))
+        self._wake(at_once=True)
+
+    def handle(self, message: None) -> None:
+        if not self._dismissed:
+            self._hurry.wait(max(self._not_before - time.monotonic(), 0))
+            self._hurry.clear()
+        self._queued = False
+        if not self._dismissed:
+            self._write()
+            pause = backoff(self._failures, _LONGEST_RETRY) if self._failures else WRITE_INTERVAL
+            self._not_before = time.monotonic() + pause
+            if self._failures:
+                self._wake(at_once=False)
+
+    def finish(self) -> None:
+        self._listening.close()
+        try:
+            self.publisher_ended.wait(self._context.board.last.world.config.cleanup_timeout)
+            # With nothing new it still notes the date, by which the next start can tell one set back.
+            self._write(always=True)
+        finally:
+            self._close()
+            self._closed.set()
+
+    def _board_changed(self) -> None:
+        before, after = self._seen, self._context.board.last
+        if after is not before:
+            self._seen, old, new = after, before.world, after.world
+            # Readers that have no data should not wait out the interval for the first.
+            self._wake(
+                at_once=old.revision != new.revision or (old.active is None and new.active is not None)
+            )
+
+    def _wake(self, *, at_once: bool) -> None:
+        if at_once:
+            self._hurry.set()
+        if not self._queued:
+            self._queued = True
+            self.send(None)
+
+    def _write(self, *, always: bool = False) -> None:
+        flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+        context = self._context
+        state = context.board.last
+        try:
+            content = content_of(state, self._identities, context.sightings.copy())
+            self._writer.write(content, Moment.of(context.clock), always=always)
+        except BaseException as error:  # a backend is the user's code
+            self._failures += 1
+            problem = self._describe("written", error)
+            self._note(self._outcome[0], problem)
+            for flush in flushes:
+                flush.set_exception(PersistenceError(problem))
+        else:
+            self._failures = 0
+            self._note(state.world.revision, None)
+            for flush in flushes:
+                flush.set_result(state.world.revision)
+
+    def _close(self) -> None:
+        try:
+            self._writer.close()
+        except BaseException as error:
+            log_safely(log, logging.WARNING, self._describe("closed", error))
+
+    def _describe(self, verb: str, error: BaseException) -> str:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
+        return printable(f"the store {self._settings.path} cannot be {verb}: {cause}", 600)
+
+    def _note(self, revision: ConfigRevision | None, problem: str | None) -> None:
+        before, self._outcome = self._outcome, (revision, problem)
+        if problem is not None and before[1] is None:
+            log_safely(log, logging.WARNING, problem)
+        elif problem is None and before[1] is not None:
+            log_safely(log, logging.INFO, f"the store {self._settings.path} is written again")
+        if before != self._outcome:
+            self._context.board.notify()
+
+    def _warn(self, what: str) -> None:
+        text = printable(f"the store {self._settings.path} {what}", 600)
+        self._notices = (*self._notices[-4:], Notice(self._context.clock.wall(), "warning", text))
+        log_safely(log, logging.WARNING, text)

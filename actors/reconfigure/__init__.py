@@ -1,0 +1,1 @@
+"""The path of a config change, from the request to the commit."""

@@ -1,0 +1,192 @@
+"""Config files attached to a supervisor: how their versions are committed, and what status says of them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.reconfigure.changes import (
+    ApplyConfig,
+    ApplySaved,
+    ConfigReceipt,
+    PatchConfig,
+    Ticket,
+)
+from rpki_supervisor.actors.supervisor.world import SupervisorState
+from rpki_supervisor.config.files.document import ConfigDocument
+from rpki_supervisor.config.live.live_config import LiveConfig, Stage
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.config.schema.diff import Change, diff_config, diff_sections
+from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
+from rpki_supervisor.model.ledger import RELOAD_REQUIRED, SCOPE_UNAVAILABLE, LedgerRecord, LeftOff
+from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.status import Status
+
+log = logging.getLogger(__name__)
+
+
+class Attachment:
+    """The `Target` of a `LiveConfig`, for a supervisor that nothing can rebuild. The daemon extends it."""
+
+    def __init__(self, runtime: Engine, live: LiveConfig) -> None:
+        self.live = live
+        self.service = live.current.service
+        """The listeners that are taken to be running."""
+        self._behind = False
+        self._queued: tuple[Change, ...] = ()
+        self._compared: tuple[ClientConfig, ClientConfig, bool] | None = None
+        self.join(runtime)
+
+    def join(self, runtime: Engine) -> None:
+        if runtime.files is not None:
+            runtime.annotations.remove(runtime.files._annotate)
+        self.runtime, runtime.files = runtime, self
+        runtime.annotations.append(self._annotate)
+
+    def running(self) -> SupervisorState:
+        return self.runtime.board.read().world
+
+    def commit(
+        self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
+    ) -> ConfigReceipt:
+        change = ApplyConfig(document.client, revision, handover=handover)
+        return self.runtime.submit(change, has_callbacks=False).result()
+
+    def live_part(self, config: ClientConfig) -> ClientConfig:
+        """What is committed of a patch. Here it is all, so one that needs a restart is refused."""
+        return config
+
+    @contextmanager
+    def reserve(self) -> Iterator[Stage]:
+        def stage(
+            document: ConfigDocument, handover: float | None, saves: bool
+        ) -> Callable[[], ConfigReceipt]:
+            kind = ApplySaved if saves else ApplyConfig
+            change = kind(self.live_part(document.client), self.running().revision, handover=handover)
+            planned = self.runtime.plan(change)
+            return lambda: replace(publish(change, planned), queued=self.needing_reload(document))
+
+        def publish(change: ApplyConfig, planned: ConfigReceipt) -> ConfigReceipt:
+            try:
+                return commit(change)
+            except Exception as error:
+                state = self.runtime.board.last
+                if state.world.revision == change.expected_revision:
+                    raise
+                log.error("revision %s is committed, though %s followed", state.world.revision, type(error))
+                return replace(planned, snapshot_id=state.snapshot.snapshot_id)
+
+        with self.runtime.reserve() as commit:
+            yield stage
+
+    def submit(self, patch: PatchConfig) -> Future[ConfigReceipt]:
+        """Patch on a thread of its own, which the caller can no longer cancel once the save has begun."""
+        ticket = Ticket(lambda: None, lambda answer: answer())
+        claimed = False
+
+        def claim() -> None:
+            nonlocal claimed
+            if not (claimed := ticket.claim()):
+                raise CancelledError
+
+        def work() -> None:
+            outcome: ConfigReceipt | BaseException
+            try:
+                with self.live.lock:
+                    revision, handover = patch.expected_revision, patch.handover
+                    self.live.patch(
+                        patch.changes, expected_revision=revision, handover=handover, on_save=claim
+                    )
+                    outcome = self.live.receipt
+            except BaseException as error:
+                outcome = error
+            ticket.answer(outcome) if claimed else ticket.decide(outcome)
+
+        self.runtime.context.workers.spawn("patch", work)
+        return ticket.future
+
+    def reload(self, handover: float | None) -> ConfigReceipt:
+        """What an admin asks for: that all of the files take effect, or nothing."""
+        with self.live.lock:
+            self.live.reload(handover=handover, check=self.require_rebuildable)
+            receipt: ConfigReceipt = self.live.receipt
+            return receipt
+
+    def plan_reload(self, handover: float | None) -> ConfigReceipt:
+        document = self.live.preview()
+        self.require_rebuildable(document)
+        return self.plan(document, handover)
+
+    def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:
+        change = ApplyConfig(self.live_part(document.client), self.running().revision, handover=handover)
+        return self.runtime.plan(change)
+
+    def require_rebuildable(self, document: ConfigDocument) -> None:
+        if changes := self.needing_reload(document):
+            why = "needs a restart: an embedded supervisor cannot rebuild itself or its host's listeners"
+            raise ConfigurationError.of([Problem(c.path, why) for c in changes], code="restart_required")
+
+    def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
+        """What `document` changes that no live commit can apply."""
+        fixed = diff_config(self.runtime.board.last.world.config, document.client).restart_required
+        return (*fixed, *diff_sections(self.service, document.service, ("service",)))
+
+    def fell_behind(self) -> None:
+        if not self._behind:
+            self._behind = True
+            self.write([LedgerRecord((), self.revision, "queued_for_reload", SCOPE_UNAVAILABLE)])
+
+    def refused(self, document: ConfigDocument | None, error: Exception) -> None:
+        records = [LedgerRecord((), self.revision, "rejected", SCOPE_UNAVAILABLE)]
+        if document is not None:
+            code = error.code if isinstance(error, RpkiError) else RpkiError.code
+            live = diff_config(self.runtime.board.last.world.config, document.client).changes
+            paths = [change.path for change in (*live, *self.needing_reload(document))]
+            records = [LedgerRecord(path, self.revision, "rejected", code) for path in paths]
+        self._behind = True
+        self.write(records, ending=_is_of_unloaded_files)
+
+    def caught_up(self, *, loaded: bool) -> None:
+        if not (loaded or self._behind):
+            return
+        self._behind, self._queued = False, self.needing_reload(self.live.current)
+        paths = dict.fromkeys(change.path for change in self._queued)
+
+        def is_over(record: LedgerRecord) -> bool:
+            withdrawn = record.state == "queued_for_reload" and record.path not in paths
+            return withdrawn or _is_of_unloaded_files(record)
+
+        queued = [LedgerRecord(path, self.revision, "queued_for_reload", RELOAD_REQUIRED) for path in paths]
+        self.write(queued, ending=is_over)
+
+    @property
+    def revision(self) -> int:
+        return self.runtime.board.last.world.revision.revision
+
+    def write(
+        self, records: list[LedgerRecord], ending: Callable[[LedgerRecord], bool] | None = None
+    ) -> None:
+        self.runtime.context.ledger.write(records, ending=ending)
+        self.runtime.board.notify()
+
+    def _annotate(self, status: Status) -> Status:
+        document = self.live.current
+        off = tuple(LeftOff(part.path, tuple(map(str, part.problems))) for part in document.disabled)
+        return replace(
+            status,
+            pending_reload=self._behind or bool(self._queued),
+            differs_from_files=self._behind or self._differs(document.client),
+            left_off=off + status.left_off,
+        )
+
+    def _differs(self, saved: ClientConfig) -> bool:
+        running, last = self.runtime.board.last.world.config, self._compared
+        if last is None or last[0] is not running or last[1] is not saved:
+            last = self._compared = running, saved, running != saved
+        return last[2]
+
+
+def _is_of_unloaded_files(record: LedgerRecord) -> bool:
+    return record.state == "rejected" or not record.path

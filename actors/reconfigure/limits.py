@@ -1,0 +1,62 @@
+"""Whether what is in use fits under new limits."""
+
+from collections.abc import Iterable
+
+from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.keyed_semaphore import PARSING
+from rpki_supervisor.actors.supervisor.retention import bytes_of
+from rpki_supervisor.actors.supervisor.world import Candidate, SupervisorState
+from rpki_supervisor.model.errors import ResourceLimitError
+from rpki_supervisor.model.source_state import SourceData
+
+
+def check_limits(
+    candidate: Candidate, world: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+) -> None:
+    """Raise `ResourceLimitError`, naming each limit that `candidate` would break.
+
+    `data` is all that the sources hold, published or not. Nothing is ever evicted to make a limit fit,
+    except retained snapshots that nobody holds.
+    """
+    old, new = world.config.limits, candidate.config.limits
+    retiring = len(context.workers.retiring(world.incarnations))
+    over = []
+    if len(candidate.config.sources) > new.max_sources:
+        over.append(
+            f"limits.max_sources is {new.max_sources:,}, and there are {len(candidate.config.sources):,}"
+        )
+    if candidate.starting and retiring >= new.max_retiring_workers:
+        over.append(
+            f"limits.max_retiring_workers is {new.max_retiring_workers:,}, and {retiring:,} threads have not"
+            " ended; no source can start until some do"
+        )
+    if new != old:
+        for name, used in {
+            **_usage(candidate, world, data, context),
+            "max_retiring_workers": retiring,
+        }.items():
+            if getattr(new, name) < min(used, getattr(old, name)):
+                over.append(f"limits.{name} would be {getattr(new, name):,}, below the {used:,} in use")
+    if over:
+        raise ResourceLimitError("; ".join(over))
+
+
+def _usage(
+    candidate: Candidate, world: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+) -> dict[str, int]:
+    sources = world.config.sources
+    leaving = {*candidate.removed, *(() if candidate.handover else candidate.replaced)}
+    held = [(id, entry.records.size, entry.size) for id, entry in data]
+    arriving = [(id, meter.records, meter.bytes) for id, meter in context.meters.copy().items()]
+    sizes = [row for row in held + arriving if row[0] in sources and row[0] not in leaving]
+    feeds = context.hub.feeds()
+    return {
+        "max_records": max((records for _, records, _ in sizes), default=0),
+        "max_document_bytes": max((size for id, _, size in sizes if sources[id].kind == "json"), default=0),
+        "max_response_bytes": max((size for id, _, size in sizes if sources[id].kind == "rtr"), default=0),
+        "max_parses": context.turns.taken(PARSING),
+        "max_subscriptions": len(feeds),
+        "max_queued_events": max((feed.queued for feed in feeds), default=0),
+        "max_queued_bytes": max((feed.queued_bytes for feed in feeds), default=0),
+        "max_retained_bytes": bytes_of([*context.board.last.views, *context.retention.views_in_use()]),
+    }

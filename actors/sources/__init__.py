@@ -1,0 +1,1 @@
+"""The actors that talk to RTR caches and fetch exports."""

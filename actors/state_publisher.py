@@ -1,0 +1,79 @@
+"""Where the supervisor actor posts its state, for everyone else to read without a lock."""
+
+import threading
+from dataclasses import dataclass
+
+from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.actors.supervisor.world import SupervisorState
+from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import Notice
+from rpki_supervisor.model.view import NO_VIEW, View
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Published:
+    """One consistent state. It never changes."""
+
+    world: SupervisorState
+    snapshot: Snapshot
+    views: tuple[View, ...] = ()
+    """Those of all groups, as far as they are built."""
+    dropped_messages: int = 0
+    failovers: int = 0
+    notices: tuple[Notice, ...] = ()
+
+
+class StatePublisher(Listeners):
+    """Listeners hear of each post, of the closing, and of each thread that ends."""
+
+    def __init__(self, first: Published) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._state = first
+        self.snapshot = first.snapshot
+        """For the fast path of queries. Once closed it is one without data, which sends them to `read`."""
+        self.closed: str | None = None
+        """Why there will be no further state."""
+        self.cause: BaseException | None = None
+        self.forked = False
+
+    def read(self) -> Published:
+        """Raises `ClosedError` once closed."""
+        state = self._state
+        if self.closed is not None:
+            raise ClosedError(self.closed) from self.cause
+        return state
+
+    @property
+    def last(self) -> Published:
+        """The newest state, also after closing."""
+        return self._state
+
+    def post(self, state: Published) -> None:
+        with self._lock:
+            # No call stands between these two stores, so no other thread runs between them.
+            self._state, self.snapshot = state, (state.snapshot if self.closed is None else self.snapshot)
+        self.notify()
+
+    def close(self, why: str, cause: BaseException | None = None) -> bool:
+        """False if it was closed before."""
+        with self._lock:
+            if self.closed is not None:
+                return False
+            self.cause = cause
+            self._seal(why)
+        self.notify()
+        return True
+
+    def orphan(self) -> None:
+        """In a forked child, where the actors' threads do not exist and any lock may be held for ever."""
+        self.forked = True
+        self._seal(
+            "this supervisor was started before fork(), and its threads stayed in the parent;"
+            " start one after the fork, or read the parent's store with SharedSnapshotClient"
+        )
+
+    def _seal(self, why: str) -> None:
+        self.closed = why
+        self.snapshot = Snapshot(NO_VIEW, self._state.snapshot.snapshot_id)

@@ -1,0 +1,88 @@
+"""The source actors that are current. Only the supervisor actor uses this, and it waits for none of them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rpki_supervisor.actors.context import Context, Meter
+from rpki_supervisor.actors.messages import SourceCrashed
+from rpki_supervisor.actors.scheduler import backoff
+from rpki_supervisor.actors.sources.json_source import JsonSourceActor
+from rpki_supervisor.actors.sources.rtr_source import RtrSourceActor
+from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor, SourceCommand
+from rpki_supervisor.actors.supervisor.world import SupervisorState
+from rpki_supervisor.config.schema.secret import scrubbed
+from rpki_supervisor.model.text.printable import describe_failure, printable
+
+_LONGEST_RESTART_DELAY = 600.0
+
+
+@dataclass
+class _Child:
+    actor: SourceActor[Any]
+    crashes: int
+    started_at: float
+
+
+class Children:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._children: dict[str, _Child] = {}
+
+    def start(self, world: SupervisorState, source_id: str, crashes: int = 0) -> None:
+        context, source = self._context, world.config.sources[source_id]
+        incarnation = world.sources[source_id].incarnation
+        meter = context.meters[source_id] = Meter()
+        delay = backoff(crashes, _LONGEST_RESTART_DELAY) if crashes else 0.0
+        kind = RtrSourceActor if source.kind == "rtr" else JsonSourceActor
+        actor = kind(
+            context, _settings(world, source_id), world.bindings.of(source_id), incarnation, meter, delay
+        )
+        self._children[source_id] = _Child(actor, crashes, context.clock.now() + delay)
+
+        def crashed(error: BaseException) -> None:
+            reason = printable(scrubbed(f"its actor crashed: {describe_failure(error)}", source))
+            context.report(SourceCrashed(source_id, incarnation, reason))
+
+        spawn = partial(context.workers.spawn, "actor", source_id=source_id, incarnation=incarnation)
+        try:
+            actor.launch(spawn, crashed)
+        except RuntimeError as error:
+            # The process is out of threads. That passes, and held data must go on answering meanwhile.
+            context.scheduler.set(actor, context.clock.now() + max(delay, 1.0), partial(crashed, error))
+
+    def restart(self, world: SupervisorState, source_id: str) -> None:
+        """After a crash. The delay grows with each crash that follows soon on the last."""
+        child = self._children[source_id]
+        lasted = self._context.clock.now() - child.started_at > _LONGEST_RESTART_DELAY
+        self.start(world, source_id, 1 if lasted else child.crashes + 1)
+
+    def follow(self, before: SupervisorState, after: SupervisorState) -> None:
+        """After a commit: stop the retired, start the new, and pass new settings to the rest."""
+        for id, state in before.sources.items():
+            if id not in after.sources or after.sources[id].incarnation != state.incarnation:
+                self._stop(id)
+        new_limits = after.config.limits != before.config.limits
+        for id, source in after.config.sources.items():
+            if id not in self._children:
+                self.start(after, id)
+            elif new_limits or (
+                source is not before.config.sources[id] and source != before.config.sources[id]
+            ):
+                self.order(id, _settings(after, id))
+
+    def order(self, source_id: str, order: SourceCommand) -> None:
+        self._children[source_id].actor.send(order)
+
+    def stop_all(self) -> None:
+        for id in list(self._children):
+            self._stop(id)
+
+    def _stop(self, source_id: str) -> None:
+        self._children.pop(source_id).actor.dismiss()
+        del self._context.meters[source_id]
+
+
+def _settings(world: SupervisorState, source_id: str) -> Retune:
+    source = world.bindings.located(world.config.sources[source_id])
+    return Retune(source, world.config.limits, world.revision.revision)

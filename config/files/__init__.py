@@ -1,0 +1,1 @@
+"""Loading config files in layers, and saving changes to them."""

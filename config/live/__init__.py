@@ -1,0 +1,1 @@
+"""Following config files while a supervisor runs."""

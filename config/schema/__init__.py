@@ -1,0 +1,1 @@
+"""The typed settings, and what a change to each of them does."""

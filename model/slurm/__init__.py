@@ -1,0 +1,1 @@
+"""Local exceptions to the RPKI (SLURM): the rules, their JSON form and their effect."""

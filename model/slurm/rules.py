@@ -1,0 +1,172 @@
+"""Local exceptions to the RPKI (SLURM): filters that take records out, then assertions that put others in."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.slurm.prefix_filters import VrpFilter
+from rpki_supervisor.model.slurm.slurm_document import (
+    MOST_PROBLEMS,
+    AspaFilter,
+    DocumentReader,
+    KeyFilter,
+    PrefixFilter,
+    Rule,
+    overlaps,
+    write_document,
+)
+from rpki_supervisor.model.tables.aspa_table import AspaTable
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.text.columns import shown
+from rpki_supervisor.model.text.printable import printable
+
+MAX_FILE_BYTES = 64 * 2**20
+_MAX_PROBLEMS = 20
+
+_Filter = PrefixFilter | KeyFilter | AspaFilter
+
+
+class Slurm:
+    """An immutable set of rules. Their order, their comments and `paths` are outside equality."""
+
+    def __init__(self, rules: Iterable[Rule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
+        if isinstance(rules, str | os.PathLike):
+            raise ConfigurationError("to read a SLURM file, call Slurm.load(path)")
+        listed = list(rules)
+        filters = {(type(r), r): r for r in listed if isinstance(r, _Filter)}
+        self._filters = sorted(filters.values(), key=repr)
+        self._assertions = Dataset.of(r for r in listed if not isinstance(r, _Filter))
+        self._paths = tuple(map(Path, paths))
+        self._digest = hashlib.sha256(json.dumps(self.to_document()).encode()).digest()
+
+    @classmethod
+    def load(cls, *paths: str | os.PathLike[str]) -> "Slurm":
+        """Read and unite SLURM files of version 1 or 2. Blocks on the disk.
+
+        All or nothing: `ConfigurationError` names the file, entry and member of each problem.
+        """
+        files = list(dict.fromkeys(Path(path).absolute() for path in paths))
+        problems: list[Problem] = []
+        entries = []
+        for file in files:
+            try:
+                reader = DocumentReader(_read_json(file), str(file))
+            except (OSError, ValueError, RecursionError) as error:
+                problems.append(Problem((), _unreadable(error), str(file)))
+            else:
+                problems += reader.problems
+                entries += reader.entries
+        _refuse(problems or list(overlaps(entries) if len(files) > 1 else ()))
+        return cls((entry.rule for entry in entries), files)
+
+    @classmethod
+    def from_document(cls, document: object, paths: Iterable[str | os.PathLike[str]] = ()) -> "Slurm":
+        """From one parsed JSON document; `paths` are only remembered. Raises `ConfigurationError`."""
+        reader = DocumentReader(document, None)
+        _refuse(reader.problems)
+        return cls((entry.rule for entry in reader.entries), paths)
+
+    def to_document(self) -> dict[str, Any]:
+        """All the rules as one SLURM document of plain JSON values."""
+        return write_document([*self._filters, *self._assertions])
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The files that the rules were read from."""
+        return self._paths
+
+    @property
+    def assertions(self) -> Dataset:
+        """The records that the rules add."""
+        return self._assertions
+
+    def filtered_vrps(self, vrps: VrpTable) -> VrpTable:
+        """Those of `vrps` that the filters take out."""
+        return self._vrp_filter.matching(vrps)
+
+    def apply(self, name: RecordClass, table: Any, earlier: VrpTable | None = None) -> Any:
+        """A table of one class, filtered and then with the assertions.
+
+        `earlier` is a result of these same rules. Its VRPs need not go through the filters again.
+        """
+        asserted = self._assertions.table(name)
+        if name is RecordClass.VRPS:
+            filtered = self.filtered_vrps(table.difference(earlier) if earlier else table)
+            # An assertion replaces an equal VRP, whose `expires` does not hold for it.
+            return table.apply(asserted, VrpTable.union([filtered, asserted]))
+        removed = (
+            self._filtered_keys(table) if name is RecordClass.ROUTER_KEYS else self._filtered_aspas(table)
+        )
+        kept = table.apply(table.EMPTY, removed)
+        return type(table).union([kept, asserted]) if asserted else kept
+
+    @cached_property
+    def _vrp_filter(self) -> VrpFilter:
+        return VrpFilter([rule for rule in self._filters if isinstance(rule, PrefixFilter)])
+
+    def _filtered_keys(self, keys: RouterKeyTable) -> RouterKeyTable:
+        filters = {rule for rule in self._filters if isinstance(rule, KeyFilter)}
+        return RouterKeyTable.of(k for k in keys if filters & {(k.ski, k.asn), (k.ski, None), (None, k.asn)})
+
+    def _filtered_aspas(self, aspas: AspaTable) -> AspaTable:
+        found = (aspas.get(rule.customer) for rule in self._filters if isinstance(rule, AspaFilter))
+        return AspaTable.of(filter(None, found))
+
+    def __eq__(self, other: object) -> bool:
+        return self._digest == other._digest if isinstance(other, Slurm) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slurm.from_document, (self.to_document(), self._paths)
+
+    def __deepcopy__(self, memo: object) -> "Slurm":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Slurm of {len(self._filters)} filters and {self._assertions.size} assertions>"
+
+
+def _read_json(file: Path) -> object:
+    if file.is_fifo():  # opening it would wait for a writer, and a reload could not read it again
+        raise ValueError("it is a pipe; save the rules in a file")
+    with file.open("rb") as stream:
+        data = stream.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+    return json.loads(data, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two members of one name, and so lose rules without a word."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the member {shown(name)} is written twice in the object {shown(members)}")
+    return members
+
+
+def _unreadable(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"cannot read the SLURM file: {error.strerror}"
+    return "not a SLURM file: " + (
+        "nested too deeply" if isinstance(error, RecursionError) else printable(str(error))
+    )
+
+
+def _refuse(problems: list[Problem]) -> None:
+    if (more := len(problems) - _MAX_PROBLEMS) > 0:
+        amount = f"at least {more:,}" if len(problems) >= MOST_PROBLEMS else more
+        problems = [*problems[:_MAX_PROBLEMS], Problem((), f"and {amount} more problems")]
+    if problems:
+        raise ConfigurationError.of(problems)

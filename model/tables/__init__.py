@@ -1,0 +1,1 @@
+"""Immutable sets of records, held as sorted columns."""

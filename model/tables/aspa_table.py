@@ -1,0 +1,47 @@
+"""An immutable set of ASPAs, one per customer."""
+
+from typing import Any, ClassVar
+
+from rpki_supervisor.model.packing import expect
+from rpki_supervisor.model.records import Aspa
+from rpki_supervisor.model.tables.record_table import RecordTable, longer_lived
+
+
+class AspaTable(RecordTable[Aspa]):
+    """Iterates by customer. `of` and `union` unite the providers of a customer.
+
+    In a `diff`, a changed list is the old record among the removed and the new one among the added.
+    """
+
+    EMPTY: ClassVar["AspaTable"]
+
+    def get(self, customer: int) -> Aspa | None:
+        return self._by_key.get(customer)
+
+    @staticmethod
+    def _key(record: Aspa) -> int:
+        return record.customer
+
+    @staticmethod
+    def _merge(first: Aspa, second: Aspa) -> Aspa:
+        if first == second:
+            return longer_lived(first, second)
+        # The united list is true only while both of its parts are.
+        expires = min((part.expires for part in (first, second) if part.expires), default=None)
+        return Aspa(first.customer, first.providers + second.providers, expires)
+
+    @staticmethod
+    def _size(record: Aspa) -> int:
+        return 200 + 40 * len(record.providers)
+
+    @staticmethod
+    def _to_row(record: Aspa) -> list[Any]:
+        return [record.customer, list(record.providers), int(record.expires or 0)]
+
+    @staticmethod
+    def _from_row(row: list[Any]) -> Aspa:
+        customer, providers, expires = row
+        return Aspa(customer, tuple(expect(providers, list)), expect(expires, int) or None)
+
+
+AspaTable.EMPTY = AspaTable({})

@@ -1,0 +1,250 @@
+"""The VRPs of one address family: sorted keys, and beside them what is outside a VRP's equality."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.tables import vrp_keys
+from rpki_supervisor.model.tables.vrp_keys import FEW, Indices, Keys
+from rpki_supervisor.model.text.column_text import VECTORISED_FROM
+from rpki_supervisor.model.text.columns import slices
+from rpki_supervisor.model.text.prefixes import BITS, Prefixes, format_prefix
+
+NEVER: Final = 2**32 - 1
+"""The expiry of a VRP that states none."""
+
+_RECORDS_AT_ONCE: Final = 2048
+_TAIL: Final = [("length", "u1"), ("asn", ">u4"), ("max_length", "u1")]
+LAYOUTS: Final = {
+    4: np.dtype([("address", ">u4"), *_TAIL]),
+    6: np.dtype([("address", ">u8", (2,)), *_TAIL]),
+}
+"""A key's fields. A prefix sorts right before those inside it, and its VRPs sort by ASN."""
+
+_KEY_TYPES: Final = {family: np.dtype(f"S{layout.itemsize}") for family, layout in LAYOUTS.items()}
+
+
+class Rows(NamedTuple):
+    """One family's VRPs as columns. `address` is u32[n] for IPv4, and u64[n, 2] (high, low) for IPv6."""
+
+    address: NDArray[Any]
+    length: NDArray[Any]
+    max_length: NDArray[Any]
+    asn: NDArray[Any]
+
+
+def pack_keys(family: int, rows: Rows) -> Keys:
+    fields = np.empty(len(rows.length), LAYOUTS[family])
+    if len(fields):
+        for name, column in zip(rows._fields, rows, strict=True):
+            fields[name] = column
+    return fields.view(_KEY_TYPES[family])
+
+
+def pack_key(family: int, address: int, length: int, asn: int = 0, max_length: int = 0) -> bytes:
+    return (address << 48 | length << 40 | asn << 8 | max_length).to_bytes(LAYOUTS[family].itemsize)
+
+
+def code_type(names: tuple[str | None, ...]) -> np.dtype[Any]:
+    return np.dtype("u1" if len(names) <= 256 else "<u4")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Block:
+    """`data` holds the keys, sorted and unique. `ta` indexes `ta_names`, whose first is `None`.
+
+    `ta` and `expires` are `None` where no VRP has one, as from RTR.
+    """
+
+    family: int
+    data: bytes = b""
+    ta: NDArray[Any] | None = None
+    ta_names: tuple[str | None, ...] = (None,)
+    expires: NDArray[np.uint32] | None = None
+
+    @classmethod
+    def sorted(
+        cls,
+        family: int,
+        rows: Rows,
+        ta: NDArray[Any] | None = None,
+        ta_names: tuple[str | None, ...] = (None,),
+        expires: NDArray[np.uint32] | None = None,
+    ) -> "Block":
+        """From rows in any order. Of equal rows, the one that expires last is kept."""
+        keys = pack_keys(family, rows)
+        if not len(keys):
+            return cls(family)
+        order, repeats = vrp_keys.sort_order(keys)
+        if len(repeats):
+            order = _drop_repeats(order, repeats, expires)
+        data = vrp_keys.take_bytes(keys, order)
+        return cls(family, data, _take(ta, order), ta_names, _take(expires, order))
+
+    def __len__(self) -> int:
+        return len(self.data) // self.width
+
+    def __iter__(self) -> Iterator[Vrp]:
+        if len(self) < VECTORISED_FROM:
+            return map(self.record, range(len(self)))
+        return chain.from_iterable(self.take(part)._records() for part in slices(len(self), _RECORDS_AT_ONCE))
+
+    @property
+    def width(self) -> int:
+        return LAYOUTS[self.family].itemsize
+
+    @property
+    def keys(self) -> Keys:
+        return np.frombuffer(self.data, _KEY_TYPES[self.family])
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) + sum(column.nbytes for column in (self.ta, self.expires) if column is not None)
+
+    def rows(self) -> Rows:
+        fields = np.frombuffer(self.data, LAYOUTS[self.family])
+        return Rows(*(fields[name] for name in Rows._fields))
+
+    def prefixes(self) -> Prefixes:
+        address, length, _, _ = self.rows()
+        return Prefixes.from_addresses(self.family, address, length)
+
+    def fields(self, row: int) -> tuple[int, int, int, int]:
+        """Address, length, ASN and max length."""
+        width = self.width
+        key = int.from_bytes(self.data[row * width : (row + 1) * width])
+        return key >> 48, key >> 40 & 255, key >> 8 & 0xFFFFFFFF, key & 255
+
+    def record(self, row: int) -> Vrp:
+        address, length, asn, max_length = self.fields(row)
+        ta = None if self.ta is None else self.ta_names[self.ta.item(row)]
+        expires = NEVER if self.expires is None else self.expires.item(row)
+        prefix = format_prefix(self.family, address, length)
+        return Vrp.unchecked(prefix, max_length, asn, ta, None if expires == NEVER else expires)
+
+    def _records(self) -> list[Vrp]:
+        rows, expiries = self.rows(), self.expiries()
+        expires = expiries.astype(object)
+        expires[expiries == NEVER] = None
+        numbers = rows.max_length.tolist(), rows.asn.tolist()
+        return Vrp.unchecked_columns(self.prefixes().texts(), *numbers, self.anchors(), expires.tolist())
+
+    def anchors(self) -> list[str | None]:
+        """Each row's trust anchor."""
+        return [None] * len(self) if self.ta is None else [self.ta_names[code] for code in self.ta.tolist()]
+
+    def place(self, key: bytes) -> int:
+        """How many rows sort before `key`."""
+        data, width = self.data, self.width
+        return bisect_left(range(0, len(data), width), key, key=lambda at: data[at : at + width])
+
+    def span(self, address: int, length: int) -> tuple[int, int]:
+        """The rows whose prefix is this one or inside it."""
+        last = address | (1 << BITS[self.family] - length) - 1
+        return self.place(pack_key(self.family, address, length)), self.place(
+            pack_key(self.family, last, 255)
+        )
+
+    def take(self, rows: Indices | slice) -> "Block":
+        """The given rows, which ascend. They are copied, so that a few do not keep all alive."""
+        keys = self.keys[rows] if isinstance(rows, slice) else self.keys.take(rows)
+        if len(keys) == len(self):
+            return self
+        if not len(keys):
+            return Block(self.family)
+        return replace(self, data=keys.tobytes(), ta=_take(self.ta, rows), expires=_take(self.expires, rows))
+
+    def differences(self, other: "Block") -> tuple[Indices, Indices]:
+        """The rows that only this block has, and those that only `other` has."""
+        if not self.data or not other.data:
+            return np.arange(len(self)), np.arange(len(other))
+        few = (
+            ([], [])
+            if self.data == other.data
+            else vrp_keys.few_differences(self.data, other.data, self.width)
+        )
+        if few is None:
+            return vrp_keys.differences(self.keys, other.keys)
+        return np.array(few[0], np.intp), np.array(few[1], np.intp)
+
+    def rows_in(self, other: "Block") -> Indices:
+        """The rows that `other` has too."""
+        if len(other) * 16 < len(self):
+            places, found = vrp_keys.find(self.keys, other.keys)
+            return places[found]
+        return np.delete(np.arange(len(self)), self.rows_not_in(other))
+
+    def rows_not_in(self, other: "Block") -> Indices:
+        if len(self) * 16 < len(other):
+            return np.flatnonzero(~vrp_keys.find(other.keys, self.keys)[1])
+        return self.differences(other)[0]
+
+    def apply(self, added: "Block", removed: "Block") -> "Block":
+        """Without `removed`, then with `added`."""
+        dropped = self.rows_in(removed) if removed else np.empty(0, np.intp)
+        fresh = added.rows_not_in(self) if added else np.empty(0, np.intp)
+        if len(dropped) and len(fresh) < len(added):
+            again = np.bincount(np.concatenate((fresh, added.rows_in(removed))))
+            fresh = np.flatnonzero(again)
+        return self._splice(dropped, added.take(fresh))
+
+    def _splice(self, dropped: Indices, added: "Block") -> "Block":
+        """Without the rows `dropped`, and with `added`, none of which may be among those that stay."""
+        if len(dropped) == len(self):
+            return added if len(self) or len(added) else self
+        if not len(dropped) and not len(added):
+            return self
+        join = _joiner(len(self), dropped, self.keys.searchsorted(added.keys))
+        names = tuple(dict.fromkeys(self.ta_names + added.ta_names))
+        ta = expires = None
+        if self.ta is not None or added.ta is not None:
+            ta = np.frombuffer(join(self._ta_codes(names), added._ta_codes(names)), code_type(names))
+        if self.expires is not None or added.expires is not None:
+            expires = np.frombuffer(join(self.expiries(), added.expiries()), np.uint32)
+        return Block(self.family, join(self.keys, added.keys), ta, names, expires)
+
+    def _ta_codes(self, names: tuple[str | None, ...]) -> NDArray[Any]:
+        if self.ta is None:
+            return np.zeros(len(self), code_type(names))
+        if names[: len(self.ta_names)] == self.ta_names:
+            return self.ta.astype(code_type(names), copy=False)
+        codes = {name: code for code, name in enumerate(names)}
+        return np.array([codes[name] for name in self.ta_names], code_type(names)).take(self.ta)
+
+    def expiries(self) -> NDArray[np.uint32]:
+        return np.full(len(self), NEVER, np.uint32) if self.expires is None else self.expires
+
+
+def _take(column: NDArray[Any] | None, rows: Indices | slice) -> NDArray[Any] | None:
+    if column is None:
+        return None
+    return column[rows].copy() if isinstance(rows, slice) else column.take(rows)
+
+
+def _drop_repeats(order: Indices, repeats: Indices, expires: NDArray[np.uint32] | None) -> Indices:
+    first = np.ones(len(order), bool)
+    first[repeats] = False
+    if expires is not None:
+        involved = ~first
+        involved[repeats - 1] = True
+        places = np.flatnonzero(involved)
+        rows = order.take(places)
+        order[places] = rows.take(np.lexsort((~expires.take(rows), first.take(places).cumsum())))
+    return order[first]
+
+
+def _joiner(size: int, dropped: Indices, places: Indices) -> Callable[[NDArray[Any], NDArray[Any]], bytes]:
+    """A function that takes `dropped` out of an old column, and puts a new one's rows before `places`."""
+    if len(dropped) + len(places) <= FEW:
+        edits = [(row, row + 1, 0) for row in dropped.tolist()] + [(row, row, 1) for row in places.tolist()]
+        runs = vrp_keys.splice_runs(size, sorted(edits))
+        return lambda old, new: b"".join(vrp_keys.pieces(old, new, runs))
+    kept = np.delete(np.arange(size), dropped)
+    rows = np.insert(kept, places - dropped.searchsorted(places), np.arange(size, size + len(places)))
+    return lambda old, new: np.concatenate((old, new)).take(rows).tobytes()

@@ -1,0 +1,141 @@
+"""AS numbers and route origins, as callers write them."""
+
+import operator
+import re
+import struct
+from contextlib import suppress
+from functools import cache
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.text.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts, symbols_of
+from rpki_supervisor.model.text.columns import Column, as_cells, is_null, shown, slices
+
+AsnLike: TypeAlias = int | str | float | np.integer[Any] | np.floating[Any]
+OriginLike: TypeAlias = AsnLike | None
+
+MAX_ASN: Final = 2**32 - 1
+NO_ORIGIN: Final = -1
+BAD_ASN: Final = -2
+
+_PACKED_AT_ONCE: Final = 1024
+_ASN_TEXT: Final = re.compile(r"(?:[Aa][Ss])?([0-9]{1,10})")
+
+
+def parse_asn(value: object) -> int:
+    """An AS number from 64496, "64496", "AS64496" or 64496.0. Raises `InvalidInputError`."""
+    if type(value) is int and 0 <= value <= MAX_ASN:
+        return value
+    number = -1
+    if isinstance(value, str | bytes):
+        if found := _ASN_TEXT.fullmatch(_stripped(value)):
+            number = int(found[1])
+    elif isinstance(value, float | np.floating):
+        if float(value).is_integer():
+            number = int(value)
+        if _exact_below(np.asarray(value).dtype) <= number <= MAX_ASN:
+            raise InvalidInputError(f"{shown(value)} is not an AS number: its type may have rounded it")
+    elif not isinstance(value, bool | np.bool_):
+        with suppress(TypeError):
+            number = operator.index(value)  # type: ignore[arg-type]
+    if not 0 <= number <= MAX_ASN:
+        raise InvalidInputError(f"{shown(value)} is not an AS number (a whole number from 0 to {MAX_ASN})")
+    return number
+
+
+def parse_origin(value: object) -> int | None:
+    """A route's origin, or `None` for an AS_SET: `None`, NaN or "{1,2}". Raises `InvalidInputError`."""
+    if isinstance(value, str | bytes):
+        text = _stripped(value)
+        if text[:1] == "{" and text[-1] == "}":
+            for member in text[1:-1].replace(",", " ").split() or [text]:
+                parse_asn(member)
+            return None
+    elif is_null(value):
+        return None
+    return parse_asn(value)
+
+
+def parse_asns(column: Column) -> NDArray[np.int64]:
+    """`parse_origin` of every row, with `NO_ORIGIN` for `None` and `BAD_ASN` in place of an error."""
+    cells = as_cells(column, "origins")
+    if isinstance(cells, np.ndarray) and cells.dtype.kind != "S":
+        return _from_numbers(cells)
+    if len(cells) < VECTORISED_FROM:
+        return np.fromiter(map(_origin_code, cells), np.int64, len(cells))
+    if len(cells) > ROWS_AT_ONCE:
+        return np.concatenate([parse_asns(cells[part]) for part in slices(len(cells), ROWS_AT_ONCE)])
+    if isinstance(cells, list) and str not in map(type, cells[:: len(cells) // 16]):
+        asns = _scan_integers(cells)
+    else:
+        asns = _scan_texts(Texts.of(cells))
+    # 0 and 1 are looked at again, as they may have been False and True.
+    rest = np.flatnonzero((asns - 2).view(np.uint64) > MAX_ASN - 2)
+    asns[rest] = [_origin_code(cells[row]) for row in rest.tolist()]
+    return asns
+
+
+def _scan_integers(values: list[Any]) -> NDArray[np.int64]:
+    packed = bytearray()
+    for part in slices(len(values), _PACKED_AT_ONCE):
+        some = values[part]
+        try:
+            packed += struct.pack(f"{len(some)}q", *some)
+        except (struct.error, TypeError):
+            packed += struct.pack(f"{len(some)}q", *map(_origin_code, some))
+    return np.frombuffer(packed, np.int64)
+
+
+def _scan_texts(texts: Texts) -> NDArray[np.int64]:
+    """The number in each row of digits, with or without "AS"; for any other row, one out of range."""
+    word = texts.symbols(texts.starts, 16).astype(np.uint64)
+    skipped = (word >> 56 == symbols_of("AS")) * 2
+    digits = texts.ends - texts.starts - skipped
+    word <<= (skipped * 4).view(np.uint64)
+    word >>= (64 - digits * 4).view(np.uint64)
+    groups = _decimal_table().take(word.astype(">u8").view(">u2").reshape(-1, 4)[:, 1:])
+    asns: NDArray[np.int64] = groups @ np.array([10**8, 10**4, 1])
+    asns[digits > 10] = BAD_ASN
+    return asns
+
+
+@cache
+def _decimal_table() -> NDArray[np.int64]:
+    """By four symbols: their number, or one past every AS number unless all are digits."""
+    table = np.full(1 << 16, MAX_ASN + 1, np.int64)
+    digits = np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10
+    table[(digits @ [1 << 12, 1 << 8, 1 << 4, 1]).astype(np.intp)] = np.arange(10_000)
+    return table
+
+
+def _stripped(text: str | bytes) -> str:
+    return (text if isinstance(text, str) else text.decode(errors="replace")).strip()
+
+
+def _exact_below(dtype: np.dtype[Any]) -> int:
+    """From here on a float of this type stands for several whole numbers."""
+    return 2 << int(np.finfo(dtype).nmant)
+
+
+def _from_numbers(numbers: NDArray[Any]) -> NDArray[np.int64]:
+    if numbers.dtype.kind != "f":
+        whole = numbers.astype(np.int64)
+        np.putmask(whole, whole.view(np.uint64) > MAX_ASN, BAD_ASN)
+        return whole
+    good = (numbers >= 0) & (numbers < min(_exact_below(numbers.dtype), MAX_ASN + 1))
+    whole = np.where(good & (np.floor(numbers) == numbers), numbers, BAD_ASN).astype(np.int64)
+    whole[np.isnan(numbers)] = NO_ORIGIN
+    return whole
+
+
+def _origin_code(value: object) -> int:
+    if type(value) is int and 0 <= value <= MAX_ASN:
+        return value
+    try:
+        origin = parse_origin(value)
+    except InvalidInputError:
+        return BAD_ASN
+    return NO_ORIGIN if origin is None else origin

@@ -1,0 +1,1 @@
+"""Origin validation and AS path verification, for one route and for batches."""

@@ -1,0 +1,142 @@
+"""Routes held as columns, to be validated again and again without parsing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.text.asns import BAD_ASN, parse_asns, parse_origin
+from rpki_supervisor.model.text.columns import Column, as_cells, as_list, shown
+from rpki_supervisor.model.text.prefixes import BITS, Prefixes, parse_prefix, parse_prefixes
+
+OnError: TypeAlias = Literal["raise", "mark"]
+
+FEW_ROUTES: Final = 220
+"""Fewer routes than this do not repay the fixed cost of numpy's calls, and are validated one by one."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Routes:
+    """Prefixes and their origins (`NO_ORIGIN` for an AS_SET). `errors` has the rows that were marked."""
+
+    prefixes: Prefixes
+    origins: NDArray[np.int64]
+    errors: Mapping[int, str] = field(default_factory=dict)
+    few: tuple[list[Any], list[Any]] | None = None
+    """The columns as they were given, kept if it is faster to validate those."""
+
+    @classmethod
+    def parse(cls, prefixes: Column, origins: Column, errors: OnError = "raise") -> "Routes":
+        """From two lists, numpy arrays, or pandas, Polars or Arrow columns.
+
+        A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is kept as marked.
+        """
+        check_on_error(errors)
+        texts, values = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
+        _check_same_length(len(texts), len(values))
+        parsed, asns = parse_prefixes(texts), parse_asns(values)
+        marked = {}
+        if len(asns) and (asns.min() == BAD_ASN or not parsed.family.all()):
+            for row in np.flatnonzero((parsed.family == 0) | (asns == BAD_ASN)).tolist():
+                try:
+                    parse_prefix(texts[row])
+                    parse_origin(values[row])
+                except InvalidInputError as error:
+                    marked[row] = str(error)
+                refuse_marked(marked, errors)
+        if len(asns) < FEW_ROUTES and not marked:
+            return cls(parsed, asns, few=(as_list(texts).copy(), as_list(values).copy()))
+        return cls(parsed, asns, marked)
+
+    @classmethod
+    def of(cls, prefixes: "Routes | Column", origins: Column | None, errors: OnError = "raise") -> "Routes":
+        """From the arguments of a batch query: two columns as for `parse`, or `Routes` and no origins."""
+        check_on_error(errors)
+        if origins is not None and not isinstance(prefixes, Routes):
+            return cls.parse(prefixes, origins, errors)
+        if origins is None and isinstance(prefixes, Routes):
+            return prefixes
+        raise InvalidInputError("give either Routes, or prefixes and origins")
+
+    @classmethod
+    def from_arrays(cls, addresses: ArrayLike, lengths: ArrayLike, origins: Column) -> "Routes":
+        """From numbers. `addresses` is n integers for IPv4; for IPv6 it is u64[n, 2] (high, low).
+
+        u8[n, 4] and u8[n, 16], in network order, work too. `Routes.concat` joins the families.
+        Raises `InvalidInputError`, naming the first bad row.
+        """
+        family, address = _addresses(np.asarray(addresses))
+        length = _in_range(np.asarray(lengths), BITS[family], "length")
+        asns = parse_asns(origins)
+        if length.shape != (len(address),):
+            raise InvalidInputError(f"there are {len(address)} addresses but {length.size} lengths")
+        _check_same_length(len(address), len(asns))
+        if (asns == BAD_ASN).any():
+            refuse_marked({int(asns.argmin()): "the origin is not an AS number"}, "raise")
+        return cls(Prefixes.from_addresses(family, address, length), asns)
+
+    @classmethod
+    def concat(cls, parts: Sequence["Routes"]) -> "Routes":
+        """The routes of `parts`, one after another. Marked rows stay marked."""
+        marked: dict[int, str] = {}
+        start = 0
+        for part in parts:
+            marked.update((start + row, why) for row, why in part.errors.items())
+            start += len(part)
+        origins = np.concatenate([part.origins for part in parts] or [np.empty(0, np.int64)])
+        return cls(Prefixes.concat([part.prefixes for part in parts]), origins, marked)
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def __repr__(self) -> str:
+        return f"<Routes: {len(self)}>"
+
+    def take(self, rows: NDArray[Any] | slice) -> "Routes":
+        """The routes that a mask, an array of indices or a slice selects."""
+        marked = {}
+        if self.errors:
+            was = np.arange(len(self))[rows]
+            now = np.flatnonzero(np.isin(was, list(self.errors)))
+            marked = {row: self.errors[was.item(row)] for row in now.tolist()}
+        return Routes(self.prefixes.take(rows), self.origins[rows], marked)
+
+
+def check_on_error(errors: str) -> None:
+    if errors not in ("raise", "mark"):
+        raise InvalidInputError(f'errors must be "raise" or "mark", not {shown(errors)}')
+
+
+def _check_same_length(prefixes: int, origins: int) -> None:
+    if prefixes != origins:
+        raise InvalidInputError(f"there are {prefixes} prefixes but {origins} origins")
+
+
+def refuse_marked(marked: Mapping[int, str], errors: OnError) -> None:
+    """Raise `InvalidInputError` for the first marked row, unless rows may be marked."""
+    if marked and errors == "raise":
+        row = min(marked)
+        raise InvalidInputError(f"row {row}: {marked[row]}", row=row) from None
+
+
+def _addresses(given: NDArray[Any]) -> tuple[int, NDArray[Any]]:
+    if given.ndim == 1:
+        return 4, _in_range(given, 2**32 - 1, "IPv4 address")
+    if given.shape[1:] == (2,) and given.dtype.kind == "u" and given.itemsize == 8:
+        return 6, given
+    if given.shape[1:] == (4,) and given.dtype == np.uint8:
+        return 4, np.ascontiguousarray(given).view(">u4")[:, 0]
+    if given.shape[1:] == (16,) and given.dtype == np.uint8:
+        return 6, np.ascontiguousarray(given).view(">u8")
+    raise InvalidInputError("addresses must be n integers, uint64[n, 2], uint8[n, 4] or uint8[n, 16]")
+
+
+def _in_range(numbers: NDArray[Any], most: int, name: str) -> NDArray[Any]:
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise InvalidInputError(f"each {name} must be an integer, not {numbers.dtype}")
+    for row in np.flatnonzero((numbers < 0) | (numbers > most))[:1].tolist():
+        refuse_marked({row: f"the {name} must be 0 to {most}, not {numbers.item(row)}"}, "raise")
+    return numbers

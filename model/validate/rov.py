@@ -1,0 +1,178 @@
+"""Route origin validation (RFC 6811) against one table. `rov_forest` explains the method."""
+
+from bisect import bisect_right
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.tables.vrp_block import pack_key
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.text.asns import OriginLike, parse_origin
+from rpki_supervisor.model.text.columns import Column, as_cells, as_list
+from rpki_supervisor.model.text.prefixes import (
+    AF_INET,
+    AF_INET6,
+    BITS,
+    PrefixLike,
+    pack_address,
+    parse_prefix,
+)
+from rpki_supervisor.model.validate.routes import FEW_ROUTES, OnError, Routes, check_on_error
+from rpki_supervisor.model.validate.rov_batch import route_codes
+from rpki_supervisor.model.validate.rov_forest import IPV6_BIT, SHORT, build_forest, update_forest
+from rpki_supervisor.model.validate.verdicts import ERROR_CODE, Validity, Verdicts
+
+_VALID, _NOT_FOUND, _INVALID = Validity
+
+# By the text of a length: the length, the key's bits that it keeps, and those that it sets.
+_V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
+_V6_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), IPV6_BIT | n) for n in range(SHORT + 1)}
+_from_bytes: Final = int.from_bytes
+
+
+class VrpIndex:
+    """Answers for one table. Immutable, and safe to use from any thread.
+
+    `previous`, the index of a table with nearly the same VRPs, makes building faster and is not kept.
+    """
+
+    __slots__ = ("__weakref__", "_buckets", "_forest", "_shift", "_views", "table")
+
+    def __init__(self, table: VrpTable, previous: "VrpIndex | None" = None) -> None:
+        self.table = table
+        if previous is None:
+            self._forest = build_forest(table)
+        else:
+            self._forest = update_forest(previous._forest, previous.table, table)
+        # A memoryview gives a Python int several times faster than an array does.
+        self._views = tuple(column.data for column in self._forest)
+        bits = min(max(len(table).bit_length() - 4, 1), 16)
+        self._shift = 64 - bits
+        starts = self._forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << self._shift)
+        self._buckets = (np.append(starts, len(table)) + 1).astype(np.int32).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VrpIndex, (self.table,)
+
+    @property
+    def nbytes(self) -> int:
+        """Without the table."""
+        return sum(column.nbytes for column in self._forest) + int(self._buckets.nbytes)
+
+    def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+        """Raises `InvalidInputError`."""
+        # This is one function, with the usual spellings inline, because a call costs a tenth of it.
+        keys, grants, too_long, parent, root_length = self._views
+        try:
+            text, _, digits = prefix.partition("/")  # type: ignore[union-attr]
+            if ":" in text:
+                length, kept, tail = _V6_LENGTHS[digits]
+                key = _from_bytes(pack_address(AF_INET6, text)) >> 65 & kept | tail
+            else:
+                length, kept, tail = _V4_LENGTHS[digits]
+                key = _from_bytes(pack_address(AF_INET, text)) << 31 & kept | tail
+        except (AttributeError, KeyError, OSError, TypeError, ValueError):
+            length = -1
+        if length < 0:
+            row, shared, length = self._locate(prefix)
+            found, covered = keys[row], root_length[row] <= shared
+        else:
+            buckets, bucket = self._buckets, key >> self._shift
+            row = bisect_right(keys, key, buckets[bucket], buckets[bucket + 1]) - 1
+            found = keys[row]
+            if found == key and row:
+                shared, covered = length, True
+            else:
+                shared = 63 - (found ^ key).bit_length()
+                covered = root_length[row] <= shared
+        asn = origin if type(origin) is int and not origin >> 32 else parse_origin(origin) or 0
+        if not covered:
+            return _NOT_FOUND
+        while True:
+            if found & 255 <= shared:
+                grant = grants[row]
+                if grant & 0xFFFFFFFF == asn:
+                    if length < too_long[row]:
+                        return _VALID
+                elif (first := grant >> 32) != row:
+                    wanted = first << 32 | asn
+                    at = bisect_right(grants, wanted, first, row) - 1
+                    if grants[at] == wanted and length < too_long[at]:
+                        return _VALID
+            row = parent[row]
+            if row < 0:
+                return _INVALID
+            found = keys[row]
+
+    def covering(self, prefix: PrefixLike) -> tuple[Vrp, ...]:
+        """The VRPs whose prefix is `prefix` or around it, widest first. Raises `InvalidInputError`."""
+        row, shared, _ = self._locate(prefix)
+        keys, grants, _, parent, _ = self._views
+        v4, v6 = self.table.blocks
+        block, offset = (v4, 1) if row <= len(v4) else (v6, 1 + len(v4))
+        rows: list[int] = []
+        while row > 0:
+            if keys[row] & 255 <= shared:
+                rows += range(row, (grants[row] >> 32) - 1, -1)
+            row = parent[row]
+        return tuple(block.record(row - offset) for row in reversed(rows))
+
+    def codes(self, routes: Routes) -> NDArray[np.uint8]:
+        """The code of each route's verdict, and `ERROR_CODE` for a marked row."""
+        codes = route_codes(self._forest, self.table.block(6), routes.prefixes, routes.origins)
+        if routes.errors:
+            codes[list(routes.errors)] = ERROR_CODE
+        return codes
+
+    def validate_many(
+        self,
+        prefixes: Column | Routes,
+        origins: Column | None = None,
+        *,
+        errors: OnError = "raise",
+        snapshot_id: SnapshotId,
+    ) -> Verdicts[Validity]:
+        """The verdicts of a column of prefixes and one of origins, or of `Routes`.
+
+        A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is marked.
+        Rows that `Routes.parse` has marked stay marked.
+        """
+        if errors != "raise":
+            check_on_error(errors)
+        if isinstance(prefixes, Routes):
+            if origins is not None:
+                raise InvalidInputError("Routes hold their own origins: give no others")
+            if prefixes.few is None:
+                return Verdicts(Validity, self.codes(prefixes), snapshot_id, prefixes.errors)
+            prefixes, origins = prefixes.few
+        elif origins is None:
+            raise InvalidInputError("give a column of origins beside the prefixes, or give Routes")
+        if type(prefixes) is not list or type(origins) is not list:
+            prefixes, origins = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
+            if len(prefixes) < FEW_ROUTES:
+                prefixes, origins = as_list(prefixes), as_list(origins)
+        if len(prefixes) == len(origins) < FEW_ROUTES:
+            try:
+                # Python calls Python faster than `map` does, and `zip` starts faster without a keyword.
+                verdicts = []
+                for prefix, origin in zip(prefixes, origins):  # noqa: B905
+                    verdicts.append(self.validate(prefix, origin))
+                return Verdicts(Validity, verdicts, snapshot_id)
+            except InvalidInputError:
+                pass  # Routes.parse names the row, or marks it
+        routes = Routes.parse(prefixes, origins, errors)
+        return Verdicts(Validity, self.codes(routes), snapshot_id, routes.errors)
+
+    def _locate(self, prefix: object) -> tuple[int, int, int]:
+        """For a prefix in any form: the last row at or before it, the bits they share, and its length."""
+        family, address, length = parse_prefix(prefix)
+        block = self.table.block(family)
+        before = block.place(pack_key(family, address, length + 1))
+        if not before:
+            return 0, 0, length
+        shared = BITS[family] - (block.fields(before - 1)[0] ^ address).bit_length()
+        return before + (len(self.table.blocks[0]) if family == 6 else 0), shared, length

@@ -1,0 +1,178 @@
+"""The verdicts of a fixed list of routes, kept current by checking only the routes that a delta covers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
+from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.text.asns import NO_ORIGIN
+from rpki_supervisor.model.text.prefixes import BITS, HIGH_MASKS, Prefixes
+from rpki_supervisor.model.validate.routes import Routes, refuse_marked
+from rpki_supervisor.model.validate.rov import VrpIndex
+from rpki_supervisor.model.validate.verdicts import Validity
+
+Cause = Literal["initial", "data", "expiry", "failover", "config"]
+NO_DATA_CODE = 255
+_VERDICTS: dict[int, Validity | None] = {**dict(enumerate(Validity)), NO_DATA_CODE: None}
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class RouteChange:
+    """One route's verdict `before` and `after`; `None` is no data.
+
+    `added` and `removed` are the VRPs responsible: those of the change that cover the route. They are
+    empty where data was lost or came back.
+    """
+
+    row: int
+    prefix: str
+    origin: int | None
+    before: Validity | None
+    after: Validity | None
+    added: tuple[Vrp, ...] = ()
+    removed: tuple[Vrp, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values."""
+        return {
+            "row": self.row,
+            "prefix": self.prefix,
+            "origin": self.origin,
+            "before": None if self.before is None else self.before.value,
+            "after": None if self.after is None else self.after.value,
+            "added": list(map(record_to_dict, self.added)),
+            "removed": list(map(record_to_dict, self.removed)),
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RouteChanges:
+    """The changes of one step, in the order of the routes: sized, and iterable as `RouteChange`.
+
+    They are held as columns, since a loss of data changes every route. `before` and `after` have the
+    codes of a batch result, and `NO_DATA_CODE`.
+    """
+
+    routes: Routes
+    """All the watched routes, which `rows` indexes."""
+    rows: NDArray[np.intp]
+    before: NDArray[np.uint8]
+    after: NDArray[np.uint8]
+    delta: Delta | None
+    """`None` where data was lost or came back."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[RouteChange]:
+        for start in range(0, len(self), _CHUNK_ROWS):
+            rows, before, after = (
+                c[start : start + _CHUNK_ROWS] for c in (self.rows, self.before, self.after)
+            )
+            some = self.routes.take(rows)
+            columns = (
+                rows.tolist(),
+                some.prefixes.texts(),
+                some.origins.tolist(),
+                before.tolist(),
+                after.tolist(),
+            )
+            for row, prefix, origin, old, new in zip(*columns, strict=True):
+                asn = None if origin == NO_ORIGIN else origin
+                responsible = (index.covering(prefix) for index in self._changed_vrps)
+                yield RouteChange(row, prefix, asn, _VERDICTS[old], _VERDICTS[new], *responsible)
+
+    @cached_property
+    def _changed_vrps(self) -> list[VrpIndex]:
+        sides = () if self.delta is None else (self.delta.added, self.delta.removed)
+        return [VrpIndex(side.table(RecordClass.VRPS)) for side in sides]
+
+    def __repr__(self) -> str:
+        return f"<RouteChanges of {len(self):,}>"
+
+
+@dataclass(frozen=True, slots=True)
+class RouteEvent:
+    """The watched routes whose verdict one step changed. Iterating it gives each `RouteChange`."""
+
+    cause: Cause
+    snapshot_id: SnapshotId
+    has_data: bool
+    """False from the loss of data to its return. Meanwhile every verdict is `None`."""
+    changes: RouteChanges
+
+    def __iter__(self) -> Iterator[RouteChange]:
+        return iter(self.changes)
+
+
+class WatchedRoutes:
+    """Routes and their verdicts. It starts with no data, so the first `update` gives every route's verdict.
+
+    It is for one thread, and holds no snapshot. Raises `InvalidInputError` if a route is malformed.
+    """
+
+    def __init__(self, routes: Routes) -> None:
+        refuse_marked(routes.errors, "raise")
+        self.routes = routes
+        self._codes = np.full(len(routes), NO_DATA_CODE, np.uint8)
+        self._has_data = False
+        self._by_address = {family: _sorted_rows(routes.prefixes, family) for family in BITS}
+
+    @property
+    def has_data(self) -> bool:
+        return self._has_data
+
+    def update(self, snapshot: Snapshot, delta: Delta | None = None) -> RouteChanges:
+        """Move on to `snapshot`. `delta` leads there from the last one; without it all routes are checked.
+
+        The snapshot's deadline plays no part, so that a queue of them can be worked off late: data is
+        lost when a snapshot without VRPs is given.
+        """
+        had_data, self._has_data = self._has_data, RecordClass.VRPS in snapshot.capabilities
+        if had_data != self._has_data:
+            delta = None
+        rows = np.arange(len(self.routes)) if delta is None else self._covered(delta)
+        if self._has_data and len(rows):
+            after = snapshot.view.vrp_index.codes(self.routes if delta is None else self.routes.take(rows))
+        else:
+            after = np.full(len(rows), NO_DATA_CODE, np.uint8)
+        before = self._codes[rows]
+        self._codes[rows] = after
+        changed = before != after
+        return RouteChanges(self.routes, rows[changed], before[changed], after[changed], delta)
+
+    def _covered(self, delta: Delta) -> NDArray[np.intp]:
+        """The sorted rows whose first 64 bits lie in a changed VRP's: all that it covers, and a few more."""
+        tables = (side.table(RecordClass.VRPS) for side in (delta.added, delta.removed))
+        changed = Prefixes.concat([block.prefixes() for table in tables for block in table.blocks])
+        found = []
+        for family, (addresses, rows) in self._by_address.items():
+            own = changed.family == family
+            first = changed.high[own]
+            last = first | ~HIGH_MASKS[changed.length[own]]
+            found.append(rows[_spanned(addresses.searchsorted(first), addresses.searchsorted(last, "right"))])
+        return np.sort(np.concatenate(found))
+
+
+def _sorted_rows(prefixes: Prefixes, family: int) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+    rows = np.flatnonzero(prefixes.family == family)
+    rows = rows[prefixes.high[rows].argsort()]
+    return prefixes.high[rows], rows
+
+
+def _spanned(starts: NDArray[np.intp], stops: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Each number that lies in one of the ranges, once, however deeply they nest."""
+    order = starts.argsort()
+    stops = np.maximum.accumulate(stops[order])
+    starts = np.maximum(starts[order], np.append(0, stops)[:-1])
+    sizes = stops - starts
+    spanned: NDArray[np.intp] = (stops - sizes.cumsum()).repeat(sizes) + np.arange(sizes.sum())
+    return spanned

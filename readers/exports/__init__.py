@@ -1,0 +1,1 @@
+"""Reading the JSON and CSV exports of validators."""

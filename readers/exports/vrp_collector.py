@@ -1,0 +1,155 @@
+"""VRPs gathered as columns, a slice of the document at a time."""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, Final, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.text.asns import parse_asns
+from rpki_supervisor.model.text.column_text import Texts, as_lines
+from rpki_supervisor.model.text.columns import shown
+from rpki_supervisor.model.text.prefixes import Prefixes, parse_prefix_texts
+from rpki_supervisor.readers.exports.tally import Tally
+
+BATCH_ROWS = 250_000
+MAX_TRUST_ANCHORS: Final = 255
+"""Names past these are not kept. There are five in the world; a name is only a label."""
+
+_COLUMN_TYPES: Final = ("u1", "u8", "u8", "u1", "u1", "u4", "u1", "i8")
+"""Family, both halves of the address, length, max length, AS number, trust anchor and expiry."""
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Memo(dict[K, V]):
+    """Converts a column with few distinct values at the speed of a dict: `map(memo.__getitem__, column)`."""
+
+    def __init__(self, convert: Callable[[K], V]) -> None:
+        self._convert = convert
+
+    def __missing__(self, key: K) -> V:
+        if len(self) > 200_000:
+            self.clear()
+        value = self[key] = self._convert(key)
+        return value
+
+
+class VrpSlice(NamedTuple):
+    """Parallel columns. Max lengths are from 0 to 255, and an expiry of 0 is none."""
+
+    prefixes: Sequence[str]
+    max_lengths: Sequence[int]
+    asns: Sequence[int | str]
+    tas: Sequence[str | None]
+    expires: Sequence[int]
+
+
+class _Batch:
+    """Slices joined without numpy, whose every call would wait its turn beside a busy thread."""
+
+    def __init__(self) -> None:
+        self.prefixes: list[bytes] = []
+        """Joined as they come, so that the next slice's strings reuse memory that is in the cache."""
+        self.asns: list[int | str] = []
+        self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
+        self.places: list[tuple[int, Callable[[int], str]]] = []
+
+    def place(self, row: int) -> str:
+        start, place = self.places[bisect_right(self.places, row, key=itemgetter(0)) - 1]
+        return place(row - start)
+
+
+class VrpCollector:
+    """Checks VRPs, tells the tally of the malformed ones, and makes a table of the rest."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._batch = _Batch()
+        # These grow in place: joining arrays at the end would hold every row twice.
+        self._columns = [bytearray() for _ in _COLUMN_TYPES]
+        self._ta_names: list[str | None] = [None]
+        # Not a bound method: that cycle would keep the columns until the next full garbage collection.
+        self._ta_codes: Memo[str | None, int] = Memo(partial(_ta_code, self._ta_names))
+
+    def add(self, rows: VrpSlice, place: Callable[[int], str]) -> None:
+        """Take a slice that was counted already. `place` names one of its rows in the document."""
+        if not rows.prefixes:
+            return
+        batch = self._batch
+        batch.places.append((len(batch.asns), place))
+        batch.prefixes.append(as_lines(rows.prefixes))
+        batch.asns += rows.asns
+        batch.max_lengths += bytearray(rows.max_lengths)
+        batch.tas += bytearray(map(self._ta_codes.__getitem__, rows.tas))
+        batch.expires += struct.Struct(f"{len(rows.expires)}q").pack(*rows.expires)
+        if len(batch.asns) >= BATCH_ROWS:
+            self._check_batch()
+
+    def table(self) -> VrpTable:
+        """The table of all good rows. Only now does the tally know of every bad one."""
+        self._check_batch()
+        self._tally.check()
+        columns: list[NDArray[Any]] = list(map(np.frombuffer, self._columns, _COLUMN_TYPES))
+        family, high, low, length, max_lengths, asns, tas, expires = columns
+        prefixes = Prefixes(family, high, low, length, np.zeros(len(family), np.bool_))
+        return VrpTable.from_prefixes(
+            prefixes, max_lengths, asns, ta=tas, ta_names=tuple(self._ta_names), expires=expires
+        )
+
+    def _check_batch(self) -> None:
+        batch, self._batch = self._batch, _Batch()
+        texts = Texts.of_lines(batch.prefixes)
+        prefixes, asns = parse_prefix_texts(texts), parse_asns(batch.asns)
+        max_lengths = np.frombuffer(batch.max_lengths, np.uint8)
+        bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
+        bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
+        bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
+        for row in np.flatnonzero(prefixes.length == bits).tolist():
+            if "/" not in texts.row(row):
+                bad[row] = True
+        tas, expires = np.frombuffer(batch.tas, np.uint8), np.frombuffer(batch.expires, np.int64)
+        rows = np.flatnonzero(bad).tolist()
+        for row in rows:
+            self._tally.skip(
+                batch.place(row), vrp_fault(texts.row(row), batch.max_lengths[row], batch.asns[row])
+            )
+        good = ~bad if rows else slice(None)
+        columns: tuple[NDArray[Any], ...] = (
+            prefixes.family,
+            prefixes.high,
+            prefixes.low,
+            prefixes.length,
+            max_lengths,
+            asns,
+            tas,
+            expires,
+        )
+        for kept, column, kind in zip(self._columns, columns, _COLUMN_TYPES, strict=True):
+            kept += np.ascontiguousarray(column[good], kind).data
+
+
+def _ta_code(names: list[str | None], written: str | None) -> int:
+    name = (written or "").strip() or None
+    if name not in names:
+        if name == "N/A" or len(names) >= MAX_TRUST_ANCHORS:
+            return 0
+        names.append(name)
+    return names.index(name)
+
+
+def vrp_fault(prefix: str, max_length: int, asn: int | str) -> str | None:
+    """Why one row is malformed, in words. The collector makes the same checks on whole columns."""
+    try:
+        Vrp(prefix, max_length, asn)
+    except InvalidInputError as error:
+        return str(error)
+    return None if "/" in prefix else f"the prefix {shown(prefix)} has no length"

@@ -1,0 +1,198 @@
+"""Counts and changes over time, for the page's plot. Its size is bounded, and it lasts with the process."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._subscription import Subscription
+from rpki_supervisor.model.errors import ClosedError, ResyncRequired
+from rpki_supervisor.model.events import SnapshotEvent
+from rpki_supervisor.model.plain import to_plain
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.tables.dataset import Dataset
+
+SPANS = (120, 600, 3600, 6 * 3600, 24 * 3600, 7 * 24 * 3600)
+INTERVALS = 120
+"""To a span."""
+CHANGES_KEPT = 50
+_SAMPLE = 3
+_SAMPLE_CHARACTERS = 120
+
+
+@dataclass(slots=True)
+class Point:
+    """An interval in which something happened. `counts` and `group` are those at its end."""
+
+    time: int
+    counts: Mapping[str, int] = field(default_factory=dict)
+    group: str | None = None
+    lowest: dict[str, int] = field(default_factory=dict)
+    """So that a dip shorter than the interval shows."""
+    added: Counter[str] = field(default_factory=Counter)
+    removed: Counter[str] = field(default_factory=Counter)
+    switched: bool = False
+    outage: bool = False
+    incomplete: bool = False
+    """Events were lost, so `added` and `removed` are too low."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One change of the records, with the first few of them."""
+
+    snapshot_id: str
+    time: float
+    reason: str
+    added: Mapping[str, int]
+    removed: Mapping[str, int]
+    sample: tuple[str, ...]
+
+
+class History:
+    """One series of points per span. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # The one point more says what held when the span began.
+        self._series = {span: deque[Point](maxlen=INTERVALS + 1) for span in SPANS}
+        self._changes = deque[Change](maxlen=CHANGES_KEPT)
+        self._since: float | None = None
+        self._counts: Mapping[str, int] = {}
+        self._group: str | None = None
+        self._had_data = False
+
+    def begin(self, time: float, counts: Mapping[str, int], group: str | None) -> None:
+        """Take the state that a subscription starts from."""
+        with self._lock:
+            for point in self._move(time, counts, group):
+                point.incomplete |= self._since is not None
+            if self._since is None:
+                self._since = time
+
+    def record(self, event: SnapshotEvent) -> None:
+        # A class that comes or goes whole shows in the counts; as a bar it would dwarf all others.
+        steady = event.capabilities - event.revalidate
+        added, removed = event.added.only(steady), event.removed.only(steady)
+        with self._lock:
+            counts = {
+                name.value: self._counts.get(name, 0)
+                + len(event.added.table(name))
+                - len(event.removed.table(name))
+                for name in RecordClass
+                if name in event.capabilities
+            }
+            for point in self._move(event.time, counts, event.active_group):
+                point.added.update(added.counts())
+                point.removed.update(removed.counts())
+            if added.size or removed.size:
+                sample = (*_sample("+", added), *_sample("\N{MINUS SIGN}", removed))
+                self._changes.append(
+                    Change(
+                        event.snapshot_id, event.time, event.reason, added.counts(), removed.counts(), sample
+                    )
+                )
+
+    def _move(self, time: float, counts: Mapping[str, int], group: str | None) -> list[Point]:
+        points = [_point_at(series, time, span // INTERVALS) for span, series in self._series.items()]
+        for point in points:
+            point.counts, point.group = counts, group
+            point.lowest |= {name: min(n, point.lowest.get(name, n)) for name, n in counts.items()}
+            point.switched |= self._had_data and group not in (None, self._group)
+            point.outage |= self._had_data and None in (group, self._group)
+        self._counts, self._group = counts, group
+        self._had_data |= group is not None
+        return points
+
+    def read(self, now: float, span: int | None = None) -> dict[str, Any]:
+        """One of `SPANS` up to `now`, as JSON values; by default the shortest that holds all there is."""
+        with self._lock:
+            since = now if self._since is None else min(self._since, now)
+            whole = span or next((span for span in SPANS if now - since < span), SPANS[-1])
+            plain: dict[str, Any] = to_plain(
+                {"points": list(self._series[whole]), "changes": list(self._changes)}
+            )
+        step = whole // INTERVALS
+        end = (int(now // step) + 1) * step
+        start = end - whole
+        if span is None:  # leave out the time before it began, up to half
+            start = max(start, min(int(since // step) * step, end - whole // 2))
+        return plain | {"since": since, "start": start, "end": end, "step": step}
+
+
+def _point_at(series: deque[Point], time: float, step: int) -> Point:
+    start = int(time // step) * step
+    while series and series[-1].time > start:  # the clock was set back
+        series.pop()
+    if not series or series[-1].time < start:
+        series.append(Point(start))
+    return series[-1]
+
+
+def _sample(sign: str, records: Dataset) -> list[str]:
+    return [f"{sign} {record}"[:_SAMPLE_CHARACTERS] for record in islice(records, _SAMPLE)]
+
+
+class Recorder:
+    """Feeds a `History` from one subscription, on a thread that ends with the supervisor or at `close`.
+
+    If `face` gives another supervisor by then, it goes on with that one.
+    """
+
+    def __init__(self, face: Callable[[], SupervisorBase]) -> None:
+        self.history = History()
+        self._face = face
+        self._lock = threading.Lock()
+        self._subscription: Subscription | None = None
+        self._thread: threading.Thread | None = None
+        self._wanted = True
+
+    def follow(self) -> None:
+        """Start, unless it is running or there is nothing to subscribe to yet. Does not block."""
+        with self._lock:
+            running = self._thread is not None and self._thread.is_alive()
+            if not running and (subscription := self._subscribe()) is not None:
+                self._thread = threading.Thread(
+                    target=self._run, args=(subscription,), name="rpki-history", daemon=True
+                )
+                self._thread.start()
+
+    def abandon(self) -> None:
+        """Have the thread end within a second. It takes no lock, so a finalizer may call it."""
+        self._wanted = False
+
+    def close(self) -> None:
+        """Blocks until the thread has ended."""
+        with self._lock:
+            self.abandon()
+            if self._subscription is not None:
+                self._subscription.close()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _subscribe(self) -> Subscription | None:
+        subscription = None
+        if self._wanted:
+            # Closed, at the limit of subscriptions, or not there yet, which a host may say in any way.
+            with suppress(Exception):
+                face = self._face()
+                now = face._runtime.context.clock.wall()
+                subscription = face.subscribe()
+                first = subscription.snapshot
+                del subscription.snapshot  # it would keep its tables in memory for as long as we run
+                self.history.begin(now, first.view.records.counts(), first.group)
+        self._subscription = subscription
+        return subscription
+
+    def _run(self, subscription: Subscription | None) -> None:
+        while subscription is not None:
+            with subscription, suppress(ResyncRequired, ClosedError):
+                while self._wanted:
+                    with suppress(TimeoutError):
+                        self.history.record(subscription.get(timeout=1))
+            with self._lock:
+                subscription = self._subscribe()

@@ -1,0 +1,67 @@
+"""The status page: its files, and the history that it plots."""
+
+import weakref
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http.page.history import SPANS, Recorder
+from rpki_supervisor.service.http.replies import json_reply, reply
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",  # the tab's icon
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'self'",
+    "require-trusted-types-for 'script'",  # the browser refuses to take any string for markup
+)
+_HEADERS = {"content-security-policy": "; ".join(_POLICY), "referrer-policy": "no-referrer"}
+
+
+def mount_page(app: FastAPI) -> None:
+    """Serve the page at `/`, and start its history, which `app.state.recorder.close()` ends."""
+    for file in files(__package__).iterdir():
+        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "page.html" else f"/page/{file.name}"
+            _serve_file(app, path, file.read_bytes(), media_type)
+    app.add_api_route("/page/history", _history, include_in_schema=False)
+    app.state.recorder = recorder = Recorder(app.state.backend.face)
+    app.add_middleware(_Following, recorder=recorder)
+    weakref.finalize(app, recorder.abandon)
+    recorder.follow()
+
+
+def _serve_file(app: FastAPI, path: str, body: bytes, media_type: str) -> None:
+    async def send(_: Request) -> Response:
+        return reply(body, media_type, headers=_HEADERS)
+
+    app.add_route(path, send, include_in_schema=False)
+
+
+async def _history(request: Request, span: int | None = None) -> Response:
+    if span is not None and span not in SPANS:
+        raise InvalidInputError(f"parameter span: use one of {', '.join(map(str, SPANS))}")
+    now = backend_of(request).runtime.context.clock.wall()
+    return json_reply(request.app.state.recorder.history.read(now, span))
+
+
+class _Following:
+    """A mounted application has no lifespan, so any request starts the history of a client opened since."""
+
+    def __init__(self, app: ASGIApp, recorder: Recorder) -> None:
+        self._app, self._recorder = app, recorder
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._recorder.follow()
+        await self._app(scope, receive, send)

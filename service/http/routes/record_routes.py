@@ -1,0 +1,206 @@
+"""The records themselves: tokens, pages, exports, and where the sources disagree."""
+
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from email.utils import formatdate
+from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
+
+from fastapi import Query
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rpki_supervisor.actors.supervisor.reporting import status_of
+from rpki_supervisor.model.compare import compare, plain_comparison
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.records import RecordClass, record_to_dict
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.model.text.asns import parse_asn
+from rpki_supervisor.remote.http_wire import BINARY
+from rpki_supervisor.service.http import shapes
+from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http.disagreement import records_by_source
+from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http.replies import JSON, Streamed, json_reply, not_modified
+from rpki_supervisor.service.http.routes.routing import Source, Token, new_router
+
+router = new_router("records")
+
+MAX_PAGE = 10_000
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Offset = Annotated[int, Query(ge=0, le=2**32, description="Above 0 it needs `snapshot`: follow `next`.")]
+Asn = Annotated[str | None, Query(description="Only the records of this AS; for ASPAs, the customer.")]
+_CSV = "text/csv; charset=utf-8"
+
+
+@router.get("/api/v1/snapshot", **documented(shapes.SnapshotRef))
+async def snapshot_ref(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+    """Retain the current snapshot, and give its token, so that several requests get the same data."""
+
+    def answer(data: Snapshot) -> shapes.SnapshotRef:
+        getattr(data, min(data.capabilities, default=RecordClass.VRPS))  # raises without usable data
+        return shapes.SnapshotRef(
+            data.snapshot_id,
+            data.config_revision,
+            sorted(data.capabilities),
+            data.view.records.counts(),
+            data.group,
+            list(data.source_ids),
+            data.generated_at,
+            data.expires_at,
+        )
+
+    return json_reply(await backend_of(request).ask(snapshot, source, answer, retain=True))
+
+
+@router.get("/api/v1/snapshot.bin", **documented(media=[BINARY]))
+async def snapshot_bytes(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+    """The whole snapshot, for `Snapshot.from_bytes`. Without usable data it is one whose queries raise."""
+    backend = backend_of(request)
+    data = await backend.snapshot(snapshot, source)
+    etag = f'"{data.snapshot_id}.bin"'
+    chunks = map(Snapshot.to_bytes, [data])
+    return not_modified(request, etag) or Streamed(backend.stream(chunks), BINARY, {"etag": etag})
+
+
+@router.get("/api/v1/vrps", **documented(shapes.VrpPage))
+async def vrps(
+    request: Request,
+    asn: Asn = None,
+    prefix: Annotated[str | None, Query(description="Only this prefix and its more specifics.")] = None,
+    limit: Limit = 1000,
+    offset: Offset = 0,
+    snapshot: Token = None,
+    source: Source = None,
+) -> Response:
+    """A page of VRPs, in the order of their prefixes."""
+
+    def select(data: Snapshot) -> VrpTable:
+        table = data.vrps if prefix is None else data.vrps.within(prefix)
+        return table if asn is None else table.for_asn(asn)
+
+    return await _page(request, snapshot, source, select, offset, limit)
+
+
+@router.get("/api/v1/router-keys", **documented(shapes.RouterKeyPage))
+async def router_keys(
+    request: Request,
+    asn: Asn = None,
+    limit: Limit = 1000,
+    offset: Offset = 0,
+    snapshot: Token = None,
+    source: Source = None,
+) -> Response:
+    """A page of BGPsec router keys."""
+    return await _page(request, snapshot, source, _of_asn(RecordClass.ROUTER_KEYS, "asn", asn), offset, limit)
+
+
+@router.get("/api/v1/aspas", **documented(shapes.AspaPage))
+async def aspas(
+    request: Request,
+    asn: Asn = None,
+    limit: Limit = 1000,
+    offset: Offset = 0,
+    snapshot: Token = None,
+    source: Source = None,
+) -> Response:
+    """A page of ASPAs, in the order of their customers."""
+    return await _page(request, snapshot, source, _of_asn(RecordClass.ASPAS, "customer", asn), offset, limit)
+
+
+def _of_asn(name: RecordClass, field: str, asn: str | None) -> Callable[[Snapshot], list[Any]]:
+    number = None if asn is None else parse_asn(asn)
+    return lambda data: [record for record in getattr(data, name) if number in (None, getattr(record, field))]
+
+
+async def _page(
+    request: Request,
+    token: str | None,
+    source: str | None,
+    select: Callable[[Snapshot], VrpTable | list[Any]],
+    offset: int,
+    limit: int,
+) -> Response:
+    if offset and token is None:
+        raise InvalidInputError("an offset needs `snapshot`, or pages could skip records: follow `next`")
+
+    def answer(data: Snapshot) -> Response:
+        found, stop, etag = select(data), offset + limit, f'"{data.snapshot_id}"'
+        if (unchanged := not_modified(request, etag)) is not None:
+            return unchanged
+        records = found.page(offset, stop) if isinstance(found, VrpTable) else found[offset:stop]
+        following = {**request.query_params, "snapshot": data.snapshot_id, "offset": stop}
+        page = {
+            "snapshot_id": data.snapshot_id,
+            "total": len(found),
+            "offset": offset,
+            "next": f"?{urlencode(following)}" if stop < len(found) else None,
+            "records": list(map(record_to_dict, records)),
+        }
+        return json_reply(page, headers={"etag": etag})
+
+    backend = backend_of(request)
+    return await backend.ask(token, source, answer, backend.side_threads, retain=True)
+
+
+@router.get("/api/v1/export.{format}", **documented(media=[JSON, _CSV]))
+async def export(
+    request: Request, format: Literal["json", "csv"], snapshot: Token = None, source: Source = None
+) -> Response:
+    """All records as rpki-client writes them; CSV has only the VRPs. It is dated by its data."""
+    backend = backend_of(request)
+    gzipped = _accepts_gzip(request)
+
+    def answer(data: Snapshot) -> Response:
+        chunks = data.export_chunks(format)  # first, so that data past its deadline gets 503 and not 304
+        headers = {
+            "etag": f'"{data.snapshot_id}.{format}{".gz" * gzipped}"',
+            "vary": "accept-encoding",
+            "snapshot-id": data.snapshot_id,
+            "config-revision": str(data.config_revision),
+        }
+        if data.generated_at is not None:  # CSV has no other place for its date
+            headers["last-modified"] = formatdate(data.generated_at, usegmt=True)
+        if gzipped:
+            headers["content-encoding"], chunks = "gzip", _gzip(chunks)
+        media_type = JSON if format == "json" else _CSV
+        return not_modified(request, headers["etag"]) or Streamed(backend.stream(chunks), media_type, headers)
+
+    return await backend.ask(snapshot, source, answer)
+
+
+def _accepts_gzip(request: Request) -> bool:
+    codings = request.headers.get("accept-encoding", "").lower().replace(" ", "").split(",")
+    return any(re.fullmatch(r"gzip(;q=(1.*|0\.0*[1-9].*))?", coding) for coding in codings)
+
+
+def _gzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    packer = zlib.compressobj(1, wbits=31)
+    yield from map(packer.compress, chunks)
+    yield packer.flush()
+
+
+@router.get("/api/v1/compare", **documented(shapes.SourceComparison))
+async def compare_sources(
+    request: Request,
+    sources: Annotated[str | None, Query(description="Ids, with commas between. Default: all.")] = None,
+    limit: Annotated[int, Query(ge=0, le=MAX_PAGE, description="Records listed per disagreement.")] = 100,
+) -> Response:
+    """Where the sources that have data disagree, with each one's age. SLURM plays no part."""
+    backend = backend_of(request)
+
+    def answer() -> Response:
+        runtime = backend.runtime
+        state = runtime.current()
+        held = records_by_source(state, runtime.context.clock.now(), sources.split(",") if sources else None)
+        status = status_of(state, runtime.context)
+        if len(held) < 2:
+            raise DataUnavailableError(f"fewer than two sources have data: {status.describe_sources()}")
+        return json_reply(
+            {"snapshot_id": status.snapshot_id} | plain_comparison(compare(held), status, limit)
+        )
+
+    async with backend.large.place():
+        return await backend.threads.run(answer)

@@ -1,0 +1,70 @@
+"""What the groups of routes have in common: strict query strings, and the parameters that recur."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, get_type_hints
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Query
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.text.columns import shown
+from rpki_supervisor.remote.http_wire import BINARY
+from rpki_supervisor.service.http.openapi import error_responses
+
+Token = Annotated[
+    str | None,
+    Query(description="A token: answer from that snapshot, while it is retained. It overrides `source`."),
+]
+Source = Annotated[str | None, Query(description="Answer from this source's own records, without SLURM.")]
+
+
+class _StrictRoute(APIRoute):
+    """A misspelt `snapshot` or `asn` would otherwise be ignored, and the answer be to another question."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        parameters = dict(inspect.signature(self.endpoint).parameters)
+        del parameters["request"]
+        known = parameters.keys() - self.param_convertors.keys()
+        required = {name for name in known if parameters[name].default is inspect.Parameter.empty}
+        hints = get_type_hints(self.endpoint)
+        all_text = all(hints[name] in (str, str | None) for name in parameters)
+
+        async def checked(request: Request) -> Response:
+            query = _query(request, known)
+            # Text needs no conversion, and FastAPI takes longer to find that out than we take to answer.
+            if all_text and required <= query.keys():
+                # A host's mount point may have parameters of its own.
+                in_path = {name: request.path_params[name] for name in parameters.keys() - known}
+                response: Response = await self.endpoint(request, **in_path, **query)
+                return response
+            return await handle(request)
+
+        return checked
+
+
+def _query(request: Request, known: set[str]) -> dict[str, str]:
+    query = {}
+    for name, value in parse_qsl(request.scope["query_string"].decode("latin-1"), keep_blank_values=True):
+        if name not in known:
+            takes = ", ".join(sorted(known)) or "none"
+            raise InvalidInputError(f"there is no parameter {shown(name)}; this request takes: {takes}")
+        if name in query:
+            raise InvalidInputError(f"parameter {name} is given more than once")
+        query[name] = value
+    return query
+
+
+def new_router(tag: str) -> APIRouter:
+    return APIRouter(
+        route_class=_StrictRoute, default_response_class=Response, tags=[tag], responses=error_responses()
+    )
+
+
+def is_binary(request: Request) -> bool:
+    """Any other body is read as JSON, since curl calls what it sends a form."""
+    return request.headers.get("content-type") == BINARY

@@ -1,0 +1,67 @@
+"""Status, liveness, readiness and metrics."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import Query
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rpki_supervisor.actors.supervisor.readiness import not_ready
+from rpki_supervisor.actors.waiting import await_for
+from rpki_supervisor.model.errors import DataUnavailableError
+from rpki_supervisor.model.status import Status
+from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http.replies import json_reply, reply
+from rpki_supervisor.service.http.routes.routing import new_router
+
+router = new_router("state")
+
+
+@router.get("/api/v1/status", **documented(Status))
+async def status(request: Request) -> Response:
+    """What is running, and how each source is doing. It answers without data too."""
+    backend = backend_of(request)
+    if backend.runtime.files is not None:
+        await backend.side_threads.run(backend.runtime.look_at_files)
+    found = backend.face().get_status()
+    return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz", **documented())
+async def liveness(request: Request) -> Response:
+    """200 while the supervisor runs, with or without data."""
+    backend_of(request).runtime.board.read()
+    return json_reply({"live": True})
+
+
+@router.head("/readyz", include_in_schema=False)
+@router.get("/readyz", **documented())
+async def readiness(
+    request: Request,
+    required: Annotated[
+        str | None, Query(description="Classes of records, such as `vrps,aspas`. Default: the config's.")
+    ] = None,
+    source: Annotated[str | None, Query(description="Ask whether this source has synced.")] = None,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")] = 0,
+) -> Response:
+    """200 if queries are answered; else 503, saying what each source is doing."""
+    face = backend_of(request).face()
+    classes = None if required is None else list(filter(None, required.split(",")))
+    look, _ = face._readiness(wait, classes, source)
+    state = await await_for(look, face._board.listening, wait)
+    if state is None:
+        raise DataUnavailableError(f"{not_ready(source)}: {face.get_status().describe_sources()}")
+    return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
+
+
+@router.get("/metrics", **documented(media=["text/plain"]))
+async def metrics(request: Request) -> Response:
+    """For Prometheus. It answers without data too."""
+    backend = backend_of(request)
+    return reply(
+        await backend.side_threads.run(lambda: generate_latest(backend.registry)), CONTENT_TYPE_LATEST
+    )
