@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rpki_supervisor.actors.keyed_semaphore import KeyedSemaphore
 from rpki_supervisor.actors.messages import SupervisorMessage
-from rpki_supervisor.actors.outputs.subscriptions import Hub
+from rpki_supervisor.actors.outputs.subscriptions import Subscribers
 from rpki_supervisor.actors.reconfigure.ledger_writer import LedgerWriter
 from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.actors.state_publisher import StatePublisher
@@ -28,14 +28,14 @@ class Context:
     """Every member is safe to use from any thread."""
 
     clock: Clock
-    board: StatePublisher
+    publisher: StatePublisher
     scheduler: Scheduler
     workers: Workers
     retention: Retention
     report: Callable[[SupervisorMessage], None]
     """Sends to the supervisor actor."""
-    turns: KeyedSemaphore = field(default_factory=KeyedSemaphore)
-    hub: Hub = field(default_factory=Hub)
+    semaphores: KeyedSemaphore = field(default_factory=KeyedSemaphore)
+    subscribers: Subscribers = field(default_factory=Subscribers)
     ledger: LedgerWriter = field(default_factory=LedgerWriter)
     meters: dict[str, Meter] = field(default_factory=dict)
     """By source id."""

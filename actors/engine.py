@@ -22,7 +22,7 @@ from rpki_supervisor.actors.reconfigure.changes import (
     ApplyConfig,
     ConfigReceipt,
     PatchConfig,
-    Ticket,
+    PendingChange,
     require_change,
     require_config,
 )
@@ -55,12 +55,12 @@ log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
 
 _SETTLE_TIMEOUT = 30.0
-_boards: WeakSet[StatePublisher] = WeakSet()
+_publishers: WeakSet[StatePublisher] = WeakSet()
 
 
 def _after_fork() -> None:
-    for board in _boards:
-        board.orphan()
+    for publisher in _publishers:
+        publisher.orphan()
 
 
 if hasattr(os, "register_at_fork"):
@@ -82,9 +82,14 @@ class Engine:
         world = before_start(
             config, ConfigRevision(secrets.token_hex(4), secrets.token_hex(4), 1), clock.now()
         )
-        self.board = StatePublisher(self._unloaded(world, clock))
+        self.publisher = StatePublisher(self._unloaded(world, clock))
         self.context = Context(
-            clock, self.board, Scheduler(clock), Workers(self.board.notify), Retention(clock), self._report
+            clock,
+            self.publisher,
+            Scheduler(clock),
+            Workers(self.publisher.notify),
+            Retention(clock),
+            self._report,
         )
         start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
         world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
@@ -94,11 +99,11 @@ class Engine:
 
             self._store = store_actor.StoreActor(self.context, config.persistence)
             world = self._store.open(world)
-        self.board.post(self._unloaded(world, clock))
+        self.publisher.post(self._unloaded(world, clock))
         self._slot = threading.Lock()
-        self._ticket: Callable[[], Ticket | None] = lambda: None
+        self._pending: Callable[[], PendingChange | None] = lambda: None
         """The latest, held weakly: a refusal's traceback holds its caller's frames."""
-        self.context.hub.reshape(config.limits)
+        self.context.subscribers.reshape(config.limits)
         self._owned: list[Callable[[], object]] = []
         self.files: Attachment | None = None
         self.annotations: list[Callable[[Status], Status]] = [self.context.ledger.annotate]
@@ -136,7 +141,7 @@ class Engine:
             self._actors["store actor"] = self._store
             self.annotations.append(self._store.annotate)
         self._stop_listening = context.clock.listen(self._clock_moved)
-        _boards.add(self.board)
+        _publishers.add(self.publisher)
         try:
             context.workers.spawn("scheduler", context.scheduler.run)
             for name, actor in self._actors.items():
@@ -154,17 +159,17 @@ class Engine:
 
     def _settle(self, *, fully: bool = False) -> None:
         done = threading.Event()
-        with self.board.listening(lambda: done.set() if self.board.closed else None):
-            if self.board.closed is None:
+        with self.publisher.listening(lambda: done.set() if self.publisher.closed else None):
+            if self.publisher.closed is None:
                 self._report(PublishBarrier(done, fully))
                 done.wait(_SETTLE_TIMEOUT)
 
     def current(self) -> Published:
         """The published state. If its snapshot has just expired, waits the instant until it is replaced."""
-        state = self.board.read()
+        state = self.publisher.read()
         while state.snapshot.deadline <= self.context.clock.now():
             self._settle()
-            expired, state = state, self.board.read()
+            expired, state = state, self.publisher.read()
             if state.snapshot is expired.snapshot:
                 break
         return state
@@ -192,7 +197,7 @@ class Engine:
         return self._propose(change, self._slot.release, has_callbacks)
 
     def attached(self) -> "Attachment":
-        self.board.read()
+        self.publisher.read()
         if self.files is None:
             raise ConfigurationError("this supervisor has no config files attached", code="no_files")
         return self.files
@@ -217,7 +222,7 @@ class Engine:
             self._slot.release()
 
     def _take_slot(self) -> None:
-        self.board.read()
+        self.publisher.read()
         if not self._slot.acquire(blocking=False):
             raise ResourceLimitError("another config change is being prepared, and only one is at a time")
 
@@ -225,19 +230,19 @@ class Engine:
         self, change: ApplyConfig, release: Callable[[], None], has_callbacks: bool
     ) -> Future[ConfigReceipt]:
         run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else lambda work: work()
-        ticket = Ticket(release, run)
-        self._ticket = ref(ticket)
-        ticket.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)
-        if self.board.closed is not None:
-            ticket.decide(ClosedError(self.board.closed))
-        self._config_actor.send(Prepare(change, ticket))
-        return ticket.future
+        pending = PendingChange(release, run)
+        self._pending = ref(pending)
+        pending.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)
+        if self.publisher.closed is not None:
+            pending.decide(ClosedError(self.publisher.closed))
+        self._config_actor.send(Prepare(change, pending))
+        return pending.future
 
     def plan(self, change: ApplyConfig) -> ConfigReceipt:
         return plan(change, self.current().world, self.context)
 
     def refresh(self, source_id: str | None) -> None:
-        world = self.board.read().world
+        world = self.publisher.read().world
         if source_id is not None:
             state_of(world, source_id)
         self._report(RefreshSources(source_id))
@@ -256,8 +261,8 @@ class Engine:
 
     def open_feed(self, *, with_snapshots: bool) -> tuple[Feed, Snapshot]:
         """A feed, and the snapshot that its first event follows."""
-        self.board.read()  # after a fork, the hub's lock may be held for ever
-        feed = self.context.hub.open(with_snapshots=with_snapshots)
+        self.publisher.read()  # after a fork, the subscribers' lock may be held for ever
+        feed = self.context.subscribers.open(with_snapshots=with_snapshots)
         snapshot = self.current().snapshot
         feed.after = snapshot.snapshot_id.sequence
         return feed, snapshot
@@ -273,9 +278,9 @@ class Engine:
     def own(self, close: Callable[[], object]) -> None:
         """Have `close`, which bears being called twice, called when the supervisor closes."""
         self._owned.append(close)
-        if self.board.closed is not None:
+        if self.publisher.closed is not None:
             close()
-            self.board.read()
+            self.publisher.read()
 
     def disown(self, close: Callable[[], object]) -> None:
         with suppress(ValueError):
@@ -283,10 +288,10 @@ class Engine:
 
     def close(self) -> tuple[Worker, ...]:
         """Stop everything. Blocks up to `cleanup_timeout`, and returns the threads that outlived it."""
-        if self.board.forked:
+        if self.publisher.forked:
             return ()
         self._stop("the supervisor is closed", None)
-        deadline = time.monotonic() + self.board.last.world.config.cleanup_timeout
+        deadline = time.monotonic() + self.publisher.last.world.config.cleanup_timeout
         for close in reversed(self._owned.copy()):
             close()
         left = self.context.workers.join(deadline - time.monotonic())
@@ -300,14 +305,14 @@ class Engine:
     def _died(self, name: str, error: BaseException) -> None:
         why = f"the supervisor has stopped, because its {name} failed: {printable(repr(error))}"
         self._stop(why, error)
-        if (ticket := self._ticket()) is not None and name == "supervisor actor":
-            ticket.answer(ClosedError(why))
+        if (pending := self._pending()) is not None and name == "supervisor actor":
+            pending.answer(ClosedError(why))
         log_safely(log, logging.ERROR, why)
 
     def _stop(self, why: str, cause: BaseException | None) -> None:
-        if self.board.close(why, cause):
-            if (ticket := self._ticket()) is not None:
-                ticket.decide(ClosedError(why))
+        if self.publisher.close(why, cause):
+            if (pending := self._pending()) is not None:
+                pending.decide(ClosedError(why))
             self._stop_listening()
             self.context.scheduler.stop()
             for actor in self._actors.values():

@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.actors.reconfigure.changes import Ticket
+from rpki_supervisor.actors.reconfigure.changes import PendingChange
 from rpki_supervisor.actors.supervisor.views import ViewSpec
 from rpki_supervisor.actors.supervisor.world import Candidate
 from rpki_supervisor.model.freshness import Arrival
@@ -80,7 +80,7 @@ class Built:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    ticket: Ticket
+    pending: PendingChange
     candidate: Candidate
 
 

@@ -52,21 +52,21 @@ class _Subscriber:
 class Requests:
     """Answers from whichever supervisor is current. Any thread may call it."""
 
-    def __init__(self, runtime: Callable[[], Engine]) -> None:
-        self._runtime = runtime
+    def __init__(self, engine: Callable[[], Engine]) -> None:
+        self._engine = engine
         self._lock = threading.Lock()
         self._subscribers: dict[str, _Subscriber] = {}
         self._changes: dict[str, Callable[[Arguments], ConfigReceipt]] = {
             "apply": lambda given: self._commit(self._apply_config(given, _revision(given))),
             "patch": lambda given: self._commit(_patch_config(given)),
-            "reload": lambda given: runtime().attached().reload(given.handover),
+            "reload": lambda given: engine().attached().reload(given.handover),
         }
         self._questions: dict[str, Callable[[Arguments], object]] = {
             "get_config": self._get_config,
             "get_status": self._get_status,
             "snapshot": self._snapshot,
             "plan": self._plan,
-            "plan_reload": lambda given: to_plain(runtime().attached().plan_reload(given.handover)),
+            "plan_reload": lambda given: to_plain(engine().attached().plan_reload(given.handover)),
             "subscribe": self._subscribe,
             "next_event": self._next_event,
             "unsubscribe": lambda given: self.drop_subscribers(lambda name, _: name == given.feed),
@@ -107,10 +107,10 @@ class Requests:
         return receipt
 
     def _commit(self, change: ApplyConfig | PatchConfig) -> ConfigReceipt:
-        return self._runtime().submit(change, has_callbacks=False).result()
+        return self._engine().submit(change, has_callbacks=False).result()
 
     def _apply_config(self, given: Arguments, revision: ConfigRevision | None) -> ApplyConfig:
-        world = self._runtime().board.read().world
+        world = self._engine().publisher.read().world
         # Placeholders must not be filled from another config than the one that the sender has seen.
         check_revision(revision or world.revision, world.revision)
         config = from_tree(given.config or {}, current=world.config)
@@ -118,25 +118,25 @@ class Requests:
 
     def _plan(self, given: Arguments) -> object:
         revision = None if given.revision is None else _revision(given)
-        return to_plain(self._runtime().plan(self._apply_config(given, revision)))
+        return to_plain(self._engine().plan(self._apply_config(given, revision)))
 
     def _get_config(self, _: Arguments) -> object:
-        world = self._runtime().board.read().world
+        world = self._engine().publisher.read().world
         return [to_tree(world.config), str(world.revision)]
 
     def _get_status(self, _: Arguments) -> object:
-        self._runtime().look_at_files()
-        return self._runtime().status().to_dict()
+        self._engine().look_at_files()
+        return self._engine().status().to_dict()
 
     def _snapshot(self, given: Arguments) -> bytes:
-        runtime = self._runtime()
-        state = runtime.current()
+        engine = self._engine()
+        state = engine.current()
         if given.source is None:
             return state.snapshot.to_bytes()
-        return source_snapshot(state, given.source, runtime.context).to_bytes()
+        return source_snapshot(state, given.source, engine.context).to_bytes()
 
     def _subscribe(self, _: Arguments) -> object:
-        feed, snapshot = self._runtime().open_feed(with_snapshots=False)
+        feed, snapshot = self._engine().open_feed(with_snapshots=False)
         name = secrets.token_hex(16)
         with self._lock:
             self._subscribers[name] = _Subscriber(feed, time.monotonic())

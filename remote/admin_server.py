@@ -21,8 +21,8 @@ from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.section import anchored
 from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
-from rpki_supervisor.remote.admin_doors import ZAP_ENDPOINT, AdminListener, Gate
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
+from rpki_supervisor.remote.admin_listener import ZAP_ENDPOINT, AdminListener, Gate
 from rpki_supervisor.remote.admin_requests import FEED_IDLE_SECONDS, Requests
 from rpki_supervisor.remote.admin_wire import pack_error
 
@@ -37,11 +37,11 @@ _UNPAIRED = pack_error(NotPairedError("this key is no longer paired"))
 class AdminServer:
     """Answers `AdminClient`s until it, or its supervisor, is closed."""
 
-    def __init__(self, runtime: Callable[[], Engine], service: AdminService | None) -> None:
-        """`runtime` gives the current supervisor's. Raises `ConfigurationError` or `TransportError`."""
-        self._requests, self._gate = Requests(runtime), Gate(None)
+    def __init__(self, engine: Callable[[], Engine], service: AdminService | None) -> None:
+        """`engine` gives the current supervisor's. Raises `ConfigurationError` or `TransportError`."""
+        self._requests, self._gate = Requests(engine), Gate(None)
         self._workers = Workers(lambda: None)
-        self._doors: list[AdminListener] = []
+        self._listeners: list[AdminListener] = []
         self._routers: dict[AdminListener, zmq.Socket[bytes]] = {}
         self._serving: list[AdminListener] = []
         self._jobs: deque[Callable[[], None]] = deque()
@@ -59,19 +59,19 @@ class AdminServer:
             raise
 
     @classmethod
-    def embedded(cls, runtime: Engine, service: AdminService) -> Self:
+    def embedded(cls, engine: Engine, service: AdminService) -> Self:
         # The list of keys is read at each request, wherever the host has gone by then.
-        """One that is closed with the supervisor of `runtime`. Raises as the constructor does."""
-        server = cls(lambda: runtime, anchored(service, os.getcwd()) if service.key_file else service)
-        runtime.context.ledger.set_limit(service.record_limit)
-        server._on_close = partial(runtime.disown, server.close)
-        runtime.own(server.close)
+        """One that is closed with the supervisor of `engine`. Raises as the constructor does."""
+        server = cls(lambda: engine, anchored(service, os.getcwd()) if service.key_file else service)
+        engine.context.ledger.set_limit(service.record_limit)
+        server._on_close = partial(engine.disown, server.close)
+        engine.own(server.close)
         return server
 
     @property
     def addresses(self) -> tuple[str, ...]:
         """As bound, in the form that `AdminClient` takes."""
-        return tuple(door.address for door in self._doors)
+        return tuple(listener.address for listener in self._listeners)
 
     @contextmanager
     def changing_to(self, service: AdminService | None) -> Iterator[None]:
@@ -79,20 +79,22 @@ class AdminServer:
 
         Connections to an address that stays are kept. One that goes still delivers the replies it owes.
         """
-        doors: list[AdminListener] = []
+        listeners: list[AdminListener] = []
         try:
             for endpoint, secret in _wanted(service):
                 same = (
-                    d for d in self._doors if (d.endpoint, d.secret) == (endpoint, secret) and d not in doors
+                    d
+                    for d in self._listeners
+                    if (d.endpoint, d.secret) == (endpoint, secret) and d not in listeners
                 )
-                doors.append(next(same, None) or AdminListener(endpoint, secret, self._doors))
+                listeners.append(next(same, None) or AdminListener(endpoint, secret, self._listeners))
             yield
         except BaseException:
-            for door in set(doors) - set(self._doors):
-                door.close()
+            for listener in set(listeners) - set(self._listeners):
+                listener.close()
             raise
-        self._doors, self._gate.service = doors, service
-        self._later(partial(self._serve, doors))
+        self._listeners, self._gate.service = listeners, service
+        self._later(partial(self._serve, listeners))
 
     def close(self) -> None:
         """Stop listening. A change under way runs to its end. Blocks briefly; may be called again."""
@@ -124,69 +126,77 @@ class AdminServer:
         except Exception:
             log.exception("the admin channel has failed")
         finally:
-            for door in {*self._routers, *self._doors}:
-                self._retire(door)
+            for listener in {*self._routers, *self._listeners}:
+                self._retire(listener)
             self._woken.close()
             self._waker.close()
             self._context.term()
 
     def _turn(self, authenticator: "zmq.Socket[bytes]") -> None:
         poller = zmq.Poller()
-        for readable in authenticator, self._woken.fileno(), *(self._routers[door] for door in self._serving):
+        for readable in (
+            authenticator,
+            self._woken.fileno(),
+            *(self._routers[listener] for listener in self._serving),
+        ):
             poller.register(readable, zmq.POLLIN)
         ready = dict(poller.poll(10_000 if self._stop_at is None else 20))
         if authenticator in ready:
             authenticator.send_multipart(self._gate.authenticate(authenticator.recv_multipart()))
-        for door in self._serving:
-            if self._routers[door] in ready:
-                self._receive(door)
+        for listener in self._serving:
+            if self._routers[listener] in ready:
+                self._receive(listener)
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
         while self._jobs:
             self._jobs.popleft()()
-        for door in [door for door in self._routers if door not in self._serving and not door.pending]:
-            self._retire(door)
+        for listener in [
+            listener for listener in self._routers if listener not in self._serving and not listener.pending
+        ]:
+            self._retire(listener)
         self._requests.drop_subscribers(lambda _, idle: idle > FEED_IDLE_SECONDS)
 
-    def _serve(self, doors: list[AdminListener]) -> None:
-        self._routers |= {door: door.open(self._context) for door in doors if door not in self._routers}
-        self._serving = doors
+    def _serve(self, listeners: list[AdminListener]) -> None:
+        self._routers |= {
+            listener: listener.open(self._context) for listener in listeners if listener not in self._routers
+        }
+        self._serving = listeners
 
-    def _retire(self, door: AdminListener) -> None:
-        door.close()
-        if door in self._routers:
-            self._routers.pop(door).close()
+    def _retire(self, listener: AdminListener) -> None:
+        listener.close()
+        if listener in self._routers:
+            self._routers.pop(listener).close()
 
-    def _receive(self, door: AdminListener) -> None:
+    def _receive(self, listener: AdminListener) -> None:
         try:
-            peer, number, *rest = self._routers[door].recv_multipart(zmq.NOBLOCK, copy=False)
+            peer, number, *rest = self._routers[listener].recv_multipart(zmq.NOBLOCK, copy=False)
             user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
         except zmq.ZMQError:  # nothing was there after all, or it came from no one that was admitted
             return
-        if (who := self._gate.who(door, user)) is None:
+        if (who := self._gate.who(listener, user)) is None:
             refusal = _UNPAIRED
         elif len(rest) != 1:
             refusal = pack_error(InvalidInputError("an admin request is two frames"))
         elif sum(each.pending for each in self._routers) >= MAX_REQUESTS_AT_ONCE:
             refusal = pack_error(ResourceLimitError(f"{MAX_REQUESTS_AT_ONCE} admin requests are under way"))
         else:
-            door.pending += 1
+            listener.pending += 1
             self._workers.spawn(
-                "admin request", partial(self._answer, door, envelope, rest[0].bytes, who, user)
+                "admin request", partial(self._answer, listener, envelope, rest[0].bytes, who, user)
             )
             return
-        self._routers[door].send_multipart([*envelope, refusal])
+        self._routers[listener].send_multipart([*envelope, refusal])
 
     def _answer(
-        self, door: AdminListener, envelope: list[bytes], request: bytes, who: str, user: str
+        self, listener: AdminListener, envelope: list[bytes], request: bytes, who: str, user: str
     ) -> None:
         reply, changed = self._requests.answer(request, who)
 
         def send() -> None:
-            door.pending -= 1
+            listener.pending -= 1
             # An event may have been waited for since before the key was unpaired. A receipt is still owed.
-            admitted = changed or self._gate.who(door, user) is not None
-            self._routers[door].send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
+            admitted = changed or self._gate.who(listener, user) is not None
+            self._routers[listener].send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
 
         self._later(send)
 

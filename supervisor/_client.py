@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-from rpki_supervisor._face import SupervisorBase
 from rpki_supervisor._supervisor import Supervisor, withdrawn
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -49,7 +49,7 @@ class Client(SupervisorBase):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._supervisor: Supervisor | None = None
         not_open: Any = _NotOpen()
-        self._runtime = self._board = not_open
+        self.engine = self._publisher = not_open
 
     async def start(self) -> Self:
         """As `Supervisor.start`; `async with` calls it. If it fails or is cancelled, nothing is running."""
@@ -57,14 +57,14 @@ class Client(SupervisorBase):
             raise ClosedError("a client is opened once")
         self._loop = asyncio.get_running_loop()
         self._supervisor = await _acquire(self._start, Supervisor.close)
-        self._attach(self._supervisor._runtime)
+        self._attach(self._supervisor.engine)
         return self
 
     @property
     def supervisor(self) -> Supervisor:
         """The same actors with blocking calls, for code that runs in other threads."""
         if self._supervisor is None:
-            self._board.read()
+            self._publisher.read()
         assert self._supervisor is not None
         return self._supervisor
 
@@ -83,7 +83,7 @@ class Client(SupervisorBase):
         """As `Supervisor.wait_ready`."""
         self._on_our_loop()
         look, timeout = self._readiness(timeout, required, source)
-        return self._ready(await await_for(look, self._board.listening, timeout), timeout, source)
+        return self._ready(await await_for(look, self._publisher.listening, timeout), timeout, source)
 
     async def ask(self, message: ApplyConfig | PatchConfig, *, timeout: float | None = None) -> ConfigReceipt:
         """As `Supervisor.ask`.

@@ -30,9 +30,9 @@ class RouteWatch(Follower[RouteEvent]):
     Routes are checked when an event is asked for, on the reader's thread, or for asyncio on another.
     """
 
-    def __init__(self, runtime: Engine, routes: Routes) -> None:
+    def __init__(self, engine: Engine, routes: Routes) -> None:
         self._watched = WatchedRoutes(routes)
-        super().__init__(runtime, with_snapshots=True)
+        super().__init__(engine, with_snapshots=True)
         self._initial: Snapshot | None = self._first
         del self._first
         self._checking: asyncio.Future[RouteEvent | None] | None = None

@@ -20,16 +20,16 @@ class Follower(QueuedEvents[T]):
     fell too far behind, and `ClosedError` if the supervisor died.
     """
 
-    def __init__(self, runtime: Engine, *, with_snapshots: bool) -> None:
-        self._board = runtime.board
-        self._feed, self._first = runtime.open_feed(with_snapshots=with_snapshots)
+    def __init__(self, engine: Engine, *, with_snapshots: bool) -> None:
+        self._publisher = engine.publisher
+        self._feed, self._first = engine.open_feed(with_snapshots=with_snapshots)
 
     def _listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return self._feed.listening(listener)
 
     def _poll_step(self) -> Step | None:
-        if self._board.forked:
-            self._board.read()
+        if self._publisher.forked:
+            self._publisher.read()
         return self._feed.poll()
 
     def close(self) -> None:
@@ -37,15 +37,15 @@ class Follower(QueuedEvents[T]):
         self._feed.end(ClosedError("the subscription is closed"))
 
     def _raise_unless_orderly(self) -> None:
-        if self._board.cause is not None or self._board.forked:
-            self._board.read()
+        if self._publisher.cause is not None or self._publisher.forked:
+            self._publisher.read()
 
 
 class Subscription(Follower[SnapshotEvent]):
     """`snapshot`, then every later event in order, with no gap between."""
 
-    def __init__(self, runtime: Engine) -> None:
-        super().__init__(runtime, with_snapshots=False)
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, with_snapshots=False)
         self.snapshot = self._first
         """The state that the first event follows. Without usable data it has no `capabilities`."""
         del self._first

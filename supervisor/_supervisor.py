@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
 from rpki_supervisor.actors.waiting import wait_for
@@ -31,10 +31,10 @@ def withdrawn(timeout: float | None) -> TimeoutError:
 class Supervisor(SupervisorBase):
     """Keeps RPKI data in sync, and answers from it. Make one with `start`; any thread may use it."""
 
-    def __init__(self, runtime: Engine) -> None:
-        if not isinstance(runtime, Engine):
+    def __init__(self, engine: Engine) -> None:
+        if not isinstance(engine, Engine):
             raise TypeError("make a supervisor with Supervisor.start(config)")
-        self._attach(runtime)
+        self._attach(engine)
 
     @classmethod
     def start(
@@ -66,7 +66,7 @@ class Supervisor(SupervisorBase):
         what each source is doing; they keep trying.
         """
         look, timeout = self._readiness(timeout, required, source)
-        return self._ready(wait_for(look, self._board.listening, timeout), timeout, source)
+        return self._ready(wait_for(look, self._publisher.listening, timeout), timeout, source)
 
     @overload
     def ask(
@@ -88,7 +88,7 @@ class Supervisor(SupervisorBase):
         A `PatchConfig` needs files that a `LiveConfig` has attached, and cannot be withdrawn once it saves.
         With `block=False` it returns a future at once. If its `cancel()` succeeds, nothing is published.
         """
-        future = self._runtime.submit(message, has_callbacks=not block)
+        future = self.engine.submit(message, has_callbacks=not block)
         if not block:
             return future
         try:
@@ -129,7 +129,7 @@ class Supervisor(SupervisorBase):
         Blocks while it reads the key and certificate files of new sources.
         """
         revision = self.get_config().revision if expected_revision is None else expected_revision
-        return self._runtime.plan(
+        return self.engine.plan(
             ApplyConfig(config, revision, transports=transports, readers=readers, handover=handover)
         )
 
@@ -138,7 +138,7 @@ class Supervisor(SupervisorBase):
 
         Does not block. An unknown id raises `InvalidInputError`.
         """
-        self._runtime.refresh(source)
+        self.engine.refresh(source)
 
     def flush(self, timeout: float | None = None) -> ConfigRevision | None:
         """Block until the present state is in the store, and return its revision; None without a store.
@@ -146,7 +146,7 @@ class Supervisor(SupervisorBase):
         Raises `PersistenceError` if the write fails, or takes longer than `timeout`, by default the
         config's `flush_timeout` (it is then a `TimeoutError` too). Nothing is undone, and writing goes on.
         """
-        return self._runtime.flush(timeout)
+        return self.engine.flush(timeout)
 
     def serve_rtr(self, *listen: str, **fields: Any) -> "RtrServer":
         """Serve the effective set to routers, on addresses such as `"127.0.0.1:3324"`, until closed.
@@ -157,7 +157,7 @@ class Supervisor(SupervisorBase):
         from rpki_supervisor.actors.outputs.rtr_server import RtrServer
         from rpki_supervisor.config.schema.service import RtrService
 
-        return RtrServer(self._runtime, RtrService(**{"listen": listen, **fields}))
+        return RtrServer(self.engine, RtrService(**{"listen": listen, **fields}))
 
     def serve_admin(self, *listen: str, live: "LiveConfig | None" = None, **fields: Any) -> "AdminServer":
         """Take requests from `AdminClient`s, on addresses such as `"ipc://admin.sock"`, until closed.
@@ -173,7 +173,7 @@ class Supervisor(SupervisorBase):
         service = named or AdminService(**{"listen": listen, **fields})
         if live is not None:
             live.attach(self)
-        return AdminServer.embedded(self._runtime, service)
+        return AdminServer.embedded(self.engine, service)
 
     def close(self) -> tuple[Worker, ...]:
         """Stop the sources and the actors, and cancel a change that is being prepared.
@@ -181,7 +181,7 @@ class Supervisor(SupervisorBase):
         Blocks for at most `cleanup_timeout`, and returns the threads that outlived it, such as a reader
         of yours that does not return. Snapshots that were handed out keep working. It may be called again.
         """
-        return self._runtime.close()
+        return self.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rpki_supervisor._cache import RtrCache
-from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import ManualClock
 from rpki_supervisor.model.status import Status
@@ -24,7 +24,7 @@ def wait_for_status(
         status = supervisor.get_status()
         return status if predicate(status) else None
 
-    found = wait_for(look, supervisor._board.listening, timeout)
+    found = wait_for(look, supervisor.engine.publisher.listening, timeout)
     if found is None:
         raise TimeoutError(f"not reached within {timeout:g} s: {supervisor.get_status().describe_sources()}")
     return found

@@ -22,10 +22,10 @@ class Announcer(Actor[Announce]):
         self._context = context
 
     def handle(self, message: Announce) -> None:
-        if feeds := self._context.hub.feeds():
+        if feeds := self._context.subscribers.feeds():
             event = event_between(message.before, message.after, message.reason, message.time)
             for feed in feeds:
                 feed.put(event, message.before, message.after)
 
     def finish(self) -> None:
-        self._context.hub.close(self._context.board.closed or "the supervisor has stopped")
+        self._context.subscribers.close(self._context.publisher.closed or "the supervisor has stopped")

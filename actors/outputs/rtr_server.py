@@ -26,34 +26,34 @@ log = logging.getLogger(__name__)
 class RtrServer:
     """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
 
-    def __init__(self, runtime: Engine, service: RtrService) -> None:
-        runtime.board.read()
+    def __init__(self, engine: Engine, service: RtrService) -> None:
+        engine.publisher.read()
         self.service = service
         self._closing = threading.Lock()
         self._tls_files = _tls_files(service)
-        self._listener = RtrListener(_endpoints(service), _options(service), clock=runtime.context.clock)
+        self._listener = RtrListener(_endpoints(service), _options(service), clock=engine.context.clock)
         try:
-            self.join(runtime)
+            self.join(engine)
         except BaseException:
             self._listener.close()
             raise
 
-    def join(self, runtime: Engine) -> None:
-        """Follow `runtime`: at the start, or after `leave`. Routers get the difference as a delta."""
-        self._publish(runtime.current().snapshot)
-        self._runtime, self._left = runtime, threading.Event()
-        self._thread = runtime.context.workers.spawn("rtr server", partial(self._follow, runtime, self._left))
-        runtime.annotations.append(self._annotate)
-        runtime.own(self.close)
+    def join(self, engine: Engine) -> None:
+        """Follow `engine`: at the start, or after `leave`. Routers get the difference as a delta."""
+        self._publish(engine.current().snapshot)
+        self._engine, self._left = engine, threading.Event()
+        self._thread = engine.context.workers.spawn("rtr server", partial(self._follow, engine, self._left))
+        engine.annotations.append(self._annotate)
+        engine.own(self.close)
 
     def leave(self) -> None:
         """Outlive the supervisor, to `join` its successor. The last set is served until its deadline."""
         if not self._left.is_set():
             self._left.set()
-            self._runtime.annotations.remove(self._annotate)
-            self._runtime.disown(self.close)
-            self._runtime.board.notify()
-            patience = self._runtime.board.last.world.config.cleanup_timeout / 2
+            self._engine.annotations.remove(self._annotate)
+            self._engine.disown(self.close)
+            self._engine.publisher.notify()
+            patience = self._engine.publisher.last.world.config.cleanup_timeout / 2
             self._thread.join(patience if self._closing.locked() else None)
 
     @property
@@ -109,19 +109,19 @@ class RtrServer:
         self._served = snapshot
         self._listener.publish(snapshot.view.records, snapshot.deadline)
 
-    def _follow(self, runtime: Engine, left: threading.Event) -> None:
+    def _follow(self, engine: Engine, left: threading.Event) -> None:
         """Only the newest snapshot matters, so there is no queue to overflow."""
-        board = runtime.board
+        publisher = engine.publisher
 
         def over() -> bool:
-            return board.closed is not None or left.is_set() or self._closing.locked()
+            return publisher.closed is not None or left.is_set() or self._closing.locked()
 
         def news() -> bool | None:
-            return over() or board.last.snapshot is not self._served or None
+            return over() or publisher.last.snapshot is not self._served or None
 
         try:
-            while wait_for(news, board.listening, None) and not over():
-                self._publish(board.last.snapshot)
+            while wait_for(news, publisher.listening, None) and not over():
+                self._publish(publisher.last.snapshot)
         except Exception:
             log.exception("the RTR server can no longer follow the data")
         if not left.is_set():

@@ -49,7 +49,7 @@ class StoreActor(Actor[None]):
             message = "needs an object with open(), read(), write(), set_aside() and close()"
             raise refusal(("persistence", "backend"), message)
         self._context, self._settings = context, settings
-        self._writer = StoreWriter(backend, context.board.last.world.revision.store_id, self._warn)
+        self._writer = StoreWriter(backend, context.publisher.last.world.revision.store_id, self._warn)
         self._identities = Identities()
         self._outcome: tuple[ConfigRevision | None, str | None] = None, None
         """The revision that was last written, and why the last attempt failed."""
@@ -60,7 +60,7 @@ class StoreActor(Actor[None]):
         self._queued = False
         self._not_before = 0.0
         self._failures = 0
-        self._seen = context.board.last
+        self._seen = context.publisher.last
         self._listening = ExitStack()
         self.publisher_ended = threading.Event()
         """The last write waits for this, since a commit under way at `close` is still published."""
@@ -94,7 +94,7 @@ class StoreActor(Actor[None]):
         """Block until all that was published before the call is written. Any thread may."""
         written: Future[ConfigRevision] = Future()
         self._flushes.append(written)
-        self._context.board.read()
+        self._context.publisher.read()
         self._wake(at_once=True)
         try:
             return written.result(timeout)
@@ -114,14 +114,14 @@ class StoreActor(Actor[None]):
 
     def finish_before_exit(self) -> None:
         """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
-        settings, pid = self._context.board.last.world.config.persistence, os.getpid()
+        settings, pid = self._context.publisher.last.world.config.persistence, os.getpid()
         if settings is not None and not self._closed.is_set():
             closed, deadline = self._closed, time.monotonic() + settings.flush_timeout
             atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - time.monotonic(), 0)))
 
     def begin(self) -> None:
-        self._seen = self._context.board.last
-        self._listening.enter_context(self._context.board.listening(self._board_changed))
+        self._seen = self._context.publisher.last
+        self._listening.enter_context(self._context.publisher.listening(self._board_changed))
         self._wake(at_once=True)
 
     def handle(self, message: None) -> None:
@@ -139,7 +139,7 @@ class StoreActor(Actor[None]):
     def finish(self) -> None:
         self._listening.close()
         try:
-            self.publisher_ended.wait(self._context.board.last.world.config.cleanup_timeout)
+            self.publisher_ended.wait(self._context.publisher.last.world.config.cleanup_timeout)
             # With nothing new it still notes the date, by which the next start can tell one set back.
             self._write(always=True)
         finally:
@@ -147,7 +147,7 @@ class StoreActor(Actor[None]):
             self._closed.set()
 
     def _board_changed(self) -> None:
-        before, after = self._seen, self._context.board.last
+        before, after = self._seen, self._context.publisher.last
         if after is not before:
             self._seen, old, new = after, before.world, after.world
             # Readers that have no data should not wait out the interval for the first.
@@ -165,7 +165,7 @@ class StoreActor(Actor[None]):
     def _write(self, *, always: bool = False) -> None:
         flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
         context = self._context
-        state = context.board.last
+        state = context.publisher.last
         try:
             content = content_of(state, self._identities, context.sightings.copy())
             self._writer.write(content, Moment.of(context.clock), always=always)
@@ -198,7 +198,7 @@ class StoreActor(Actor[None]):
         elif problem is None and before[1] is not None:
             log_safely(log, logging.INFO, f"the store {self._settings.path} is written again")
         if before != self._outcome:
-            self._context.board.notify()
+            self._context.publisher.notify()
 
     def _warn(self, what: str) -> None:
         text = printable(f"the store {self._settings.path} {what}", 600)

@@ -80,14 +80,14 @@ class Feed(Listeners):
         self.notify()
 
 
-class Hub:
+class Subscribers:
     """The open feeds. One that its subscriber has let go of closes by itself."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._feeds: WeakSet[Feed] = WeakSet()
         self._limits = Limits()
-        """Not read from the board: a subscriber that is told to resync is back before the next post."""
+        """A copy, because a subscriber that is told to resync can be back before the next publication."""
 
     def feeds(self) -> list[Feed]:
         with self._lock:

@@ -12,7 +12,7 @@ from rpki_supervisor.actors.reconfigure.changes import (
     ApplySaved,
     ConfigReceipt,
     PatchConfig,
-    Ticket,
+    PendingChange,
 )
 from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.files.document import ConfigDocument
@@ -30,29 +30,29 @@ log = logging.getLogger(__name__)
 class Attachment:
     """The `Target` of a `LiveConfig`, for a supervisor that nothing can rebuild. The daemon extends it."""
 
-    def __init__(self, runtime: Engine, live: LiveConfig) -> None:
+    def __init__(self, engine: Engine, live: LiveConfig) -> None:
         self.live = live
         self.service = live.current.service
         """The listeners that are taken to be running."""
         self._behind = False
         self._queued: tuple[Change, ...] = ()
         self._compared: tuple[ClientConfig, ClientConfig, bool] | None = None
-        self.join(runtime)
+        self.join(engine)
 
-    def join(self, runtime: Engine) -> None:
-        if runtime.files is not None:
-            runtime.annotations.remove(runtime.files._annotate)
-        self.runtime, runtime.files = runtime, self
-        runtime.annotations.append(self._annotate)
+    def join(self, engine: Engine) -> None:
+        if engine.files is not None:
+            engine.annotations.remove(engine.files._annotate)
+        self.engine, engine.files = engine, self
+        engine.annotations.append(self._annotate)
 
     def running(self) -> SupervisorState:
-        return self.runtime.board.read().world
+        return self.engine.publisher.read().world
 
     def commit(
         self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
     ) -> ConfigReceipt:
         change = ApplyConfig(document.client, revision, handover=handover)
-        return self.runtime.submit(change, has_callbacks=False).result()
+        return self.engine.submit(change, has_callbacks=False).result()
 
     def live_part(self, config: ClientConfig) -> ClientConfig:
         """What is committed of a patch. Here it is all, so one that needs a restart is refused."""
@@ -65,30 +65,30 @@ class Attachment:
         ) -> Callable[[], ConfigReceipt]:
             kind = ApplySaved if saves else ApplyConfig
             change = kind(self.live_part(document.client), self.running().revision, handover=handover)
-            planned = self.runtime.plan(change)
+            planned = self.engine.plan(change)
             return lambda: replace(publish(change, planned), queued=self.needing_reload(document))
 
         def publish(change: ApplyConfig, planned: ConfigReceipt) -> ConfigReceipt:
             try:
                 return commit(change)
             except Exception as error:
-                state = self.runtime.board.last
+                state = self.engine.publisher.last
                 if state.world.revision == change.expected_revision:
                     raise
                 log.error("revision %s is committed, though %s followed", state.world.revision, type(error))
                 return replace(planned, snapshot_id=state.snapshot.snapshot_id)
 
-        with self.runtime.reserve() as commit:
+        with self.engine.reserve() as commit:
             yield stage
 
     def submit(self, patch: PatchConfig) -> Future[ConfigReceipt]:
         """Patch on a thread of its own, which the caller can no longer cancel once the save has begun."""
-        ticket = Ticket(lambda: None, lambda answer: answer())
+        pending = PendingChange(lambda: None, lambda answer: answer())
         claimed = False
 
         def claim() -> None:
             nonlocal claimed
-            if not (claimed := ticket.claim()):
+            if not (claimed := pending.claim()):
                 raise CancelledError
 
         def work() -> None:
@@ -102,10 +102,10 @@ class Attachment:
                     outcome = self.live.receipt
             except BaseException as error:
                 outcome = error
-            ticket.answer(outcome) if claimed else ticket.decide(outcome)
+            pending.answer(outcome) if claimed else pending.decide(outcome)
 
-        self.runtime.context.workers.spawn("patch", work)
-        return ticket.future
+        self.engine.context.workers.spawn("patch", work)
+        return pending.future
 
     def reload(self, handover: float | None) -> ConfigReceipt:
         """What an admin asks for: that all of the files take effect, or nothing."""
@@ -121,7 +121,7 @@ class Attachment:
 
     def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:
         change = ApplyConfig(self.live_part(document.client), self.running().revision, handover=handover)
-        return self.runtime.plan(change)
+        return self.engine.plan(change)
 
     def require_rebuildable(self, document: ConfigDocument) -> None:
         if changes := self.needing_reload(document):
@@ -130,7 +130,7 @@ class Attachment:
 
     def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
         """What `document` changes that no live commit can apply."""
-        fixed = diff_config(self.runtime.board.last.world.config, document.client).restart_required
+        fixed = diff_config(self.engine.publisher.last.world.config, document.client).restart_required
         return (*fixed, *diff_sections(self.service, document.service, ("service",)))
 
     def fell_behind(self) -> None:
@@ -142,7 +142,7 @@ class Attachment:
         records = [LedgerRecord((), self.revision, "rejected", SCOPE_UNAVAILABLE)]
         if document is not None:
             code = error.code if isinstance(error, RpkiError) else RpkiError.code
-            live = diff_config(self.runtime.board.last.world.config, document.client).changes
+            live = diff_config(self.engine.publisher.last.world.config, document.client).changes
             paths = [change.path for change in (*live, *self.needing_reload(document))]
             records = [LedgerRecord(path, self.revision, "rejected", code) for path in paths]
         self._behind = True
@@ -163,13 +163,13 @@ class Attachment:
 
     @property
     def revision(self) -> int:
-        return self.runtime.board.last.world.revision.revision
+        return self.engine.publisher.last.world.revision.revision
 
     def write(
         self, records: list[LedgerRecord], ending: Callable[[LedgerRecord], bool] | None = None
     ) -> None:
-        self.runtime.context.ledger.write(records, ending=ending)
-        self.runtime.board.notify()
+        self.engine.context.ledger.write(records, ending=ending)
+        self.engine.publisher.notify()
 
     def _annotate(self, status: Status) -> Status:
         document = self.live.current
@@ -182,7 +182,7 @@ class Attachment:
         )
 
     def _differs(self, saved: ClientConfig) -> bool:
-        running, last = self.runtime.board.last.world.config, self._compared
+        running, last = self.engine.publisher.last.world.config, self._compared
         if last is None or last[0] is not running or last[1] is not saved:
             last = self._compared = running, saved, running != saved
         return last[2]

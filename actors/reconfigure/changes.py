@@ -1,4 +1,4 @@
-"""A config change on its way: the request, the ticket that follows it, and the receipt."""
+"""A config change on its way: the request, its pending outcome, and the receipt."""
 
 import math
 import threading
@@ -123,7 +123,7 @@ class CurrentConfig(NamedTuple):
     revision: ConfigRevision
 
 
-class Ticket:
+class PendingChange:
     """One change's outcome. Whoever claims it first decides it: a commit, a refusal or a cancellation."""
 
     def __init__(
@@ -161,7 +161,7 @@ class Ticket:
             self._run_callbacks(lambda: self.future.set_result(outcome))
 
     def decide(self, outcome: ConfigReceipt | BaseException) -> None:
-        """Answer, unless someone else has claimed the ticket."""
+        """Answer, unless someone else has claimed the change."""
         if self.claim():
             self.answer(outcome)
 

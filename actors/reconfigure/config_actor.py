@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.messages import Commit
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, Ticket
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, PendingChange
 from rpki_supervisor.actors.reconfigure.preparation import prepare
 from rpki_supervisor.actors.supervisor.world import receipt_for
 
@@ -13,7 +13,7 @@ from rpki_supervisor.actors.supervisor.world import receipt_for
 @dataclass(frozen=True, slots=True)
 class Prepare:
     change: ApplyConfig
-    ticket: Ticket
+    pending: PendingChange
 
 
 class ConfigActor(Actor[Prepare]):
@@ -22,15 +22,15 @@ class ConfigActor(Actor[Prepare]):
         self._context = context
 
     def handle(self, message: Prepare) -> None:
-        ticket, state = message.ticket, self._context.board.last
-        if not ticket.open:
+        pending, state = message.pending, self._context.publisher.last
+        if not pending.open:
             return
         try:
             candidate = prepare(message.change, state.world, self._context)
         except BaseException as refusal:  # preparing changes nothing, so the caller gets whatever it raises
-            ticket.decide(refusal)
+            pending.decide(refusal)
             return
         if candidate.changed:
-            self._context.report(Commit(ticket, candidate))
+            self._context.report(Commit(pending, candidate))
         else:
-            ticket.decide(receipt_for(candidate, state.world, state.snapshot.snapshot_id))
+            pending.decide(receipt_for(candidate, state.world, state.snapshot.snapshot_id))

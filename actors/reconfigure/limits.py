@@ -49,14 +49,14 @@ def _usage(
     held = [(id, entry.records.size, entry.size) for id, entry in data]
     arriving = [(id, meter.records, meter.bytes) for id, meter in context.meters.copy().items()]
     sizes = [row for row in held + arriving if row[0] in sources and row[0] not in leaving]
-    feeds = context.hub.feeds()
+    feeds = context.subscribers.feeds()
     return {
         "max_records": max((records for _, records, _ in sizes), default=0),
         "max_document_bytes": max((size for id, _, size in sizes if sources[id].kind == "json"), default=0),
         "max_response_bytes": max((size for id, _, size in sizes if sources[id].kind == "rtr"), default=0),
-        "max_parses": context.turns.taken(PARSING),
+        "max_parses": context.semaphores.taken(PARSING),
         "max_subscriptions": len(feeds),
         "max_queued_events": max((feed.queued for feed in feeds), default=0),
         "max_queued_bytes": max((feed.queued_bytes for feed in feeds), default=0),
-        "max_retained_bytes": bytes_of([*context.board.last.views, *context.retention.views_in_use()]),
+        "max_retained_bytes": bytes_of([*context.publisher.last.views, *context.retention.views_in_use()]),
     }

@@ -29,7 +29,7 @@ class JsonSourceActor(SourceActor[JsonSource]):
     """A refresh was asked for while a poll was under way, which may have read the older document."""
 
     def start_attempt(self, now: float) -> None:
-        state = self.context.board.last.world.sources.get(self.source.id)
+        state = self.context.publisher.last.world.sources.get(self.source.id)
         ours = state is not None and state.incarnation == self.incarnation and not state.inherited
         self._held = state.data.document if ours and state is not None and state.data is not None else None
         if self._held and self._confirmed and self._held.served_digest == self._confirmed.served_digest:

@@ -44,7 +44,7 @@ def load(
         return replace(held, validators=fetched.validators)
 
     # A poll that was given up on gives its turn back at once, whatever its thread still does.
-    with context.turns.take(PARSING, limits.max_parses, cancel) as release, cancel.waking(release):
+    with context.semaphores.take(PARSING, limits.max_parses, cancel) as release, cancel.waking(release):
         content = decompress(fetched.data, max_bytes=most, check=cancel.check)
         progress(len(content))
         digest = served_digest if content is fetched.data else _digest_aside(content, context)
@@ -77,7 +77,7 @@ def load(
 
 
 def _read_custom(reader: Any, content: bytes, limits: Limits, context: Context, cancel: Cancel) -> Document:
-    with context.turns.alone_with(reader, cancel):
+    with context.semaphores.alone_with(reader, cancel):
         return document_of(reader.read(content), max_records=limits.max_records)
 
 

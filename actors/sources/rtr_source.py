@@ -43,7 +43,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
 
     def _resume(self) -> Resume | None:
         """The session that an earlier process left in the store."""
-        state = self.context.board.last.world.sources.get(self.source.id)
+        state = self.context.publisher.last.world.sources.get(self.source.id)
         data = state.data if state is not None and state.incarnation == self.incarnation else None
         return (
             None
@@ -72,7 +72,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
         if self.binding is None:
             return connect(source, None, cancel)
         deadline = time.monotonic() + source.connect_timeout
-        with self.context.turns.alone_with(self.binding, cancel):
+        with self.context.semaphores.alone_with(self.binding, cancel):
             return connect(source, self.binding, cancel, timeout=max(deadline - time.monotonic(), 0.001))
 
     def obey(self, order: SourceCommand, now: float) -> None:

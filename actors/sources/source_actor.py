@@ -165,7 +165,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
     def report(self, news: SourceReport) -> None:
         self.context.report(news)
         self._unseen += 1
-        if self._unseen >= _REPORTS_UNSEEN and self.context.board.closed is None:
+        if self._unseen >= _REPORTS_UNSEEN and self.context.publisher.closed is None:
             self._unseen, seen = 0, threading.Event()
             self.context.report(PublishBarrier(seen))
             seen.wait(0.25)

@@ -50,7 +50,7 @@ def publish(
     announce: Callable[[Announce | Notice], None],
 ) -> Published:
     """Post `world`. It gets a new snapshot only if the last one no longer describes it."""
-    before, utc = context.board.last, context.clock.wall()
+    before, utc = context.publisher.last, context.clock.wall()
     old = before.snapshot
     snapshot = snapshot_of(world, view, old.snapshot_id.sequence + 1, context.clock)
     if world.revision == before.world.revision and _same(old, snapshot):
@@ -65,9 +65,9 @@ def publish(
         before.failovers + (reason is Reason.FAILOVER and not _is_first_sync(before.world, world)),
         (*before.notices, *notices)[-_NOTICES_KEPT:],
     )
-    context.board.post(state)
+    context.publisher.post(state)
     # A subscriber joins the hub before it reads the board, so looking after the post misses nobody.
-    if reason is not None and context.hub.feeds():
+    if reason is not None and context.subscribers.feeds():
         announce(Announce(old, snapshot, reason, utc))
     for notice in notices:
         announce(notice)

@@ -52,7 +52,7 @@ class SupervisorActor(Actor[SupervisorMessage]):
     ) -> None:
         super().__init__()
         self._context, self._build, self._announce = context, build, announce
-        self._world = context.board.last.world
+        self._world = context.publisher.last.world
         """As last published. The sources' states may have moved on, in `_intake`."""
         self._intake = PendingUpdates(dict(self._world.sources), context.sightings)
         self._views = Views()
@@ -173,10 +173,10 @@ class SupervisorActor(Actor[SupervisorMessage]):
 
         That world is derived anew each time, so it takes in any failure or expiry since the last.
         """
-        if self._commit is None or not self._commit.ticket.open:
+        if self._commit is None or not self._commit.pending.open:
             self._commit = None
             return None
-        ticket, candidate, before = self._commit.ticket, self._commit.candidate, self._live()
+        pending, candidate, before = self._commit.pending, self._commit.candidate, self._live()
         after = reconfigured(before, candidate, self._last_incarnation + 1, now)
         if not self._views.complete(after):
             return after
@@ -185,18 +185,18 @@ class SupervisorActor(Actor[SupervisorMessage]):
             check_revision(candidate.base, before.revision)
             check_limits(candidate, before, self._intake.all_data(), self._context)
         except RpkiError as refusal:
-            ticket.decide(refusal)
+            pending.decide(refusal)
             return None
-        if ticket.claim():
+        if pending.claim():
             self._last_incarnation += len(candidate.starting)
             self._dropped += self._intake.discard(candidate.removed + candidate.replaced)
             self._intake.live = dict(after.sources)
-            self._context.hub.reshape(after.config.limits)
+            self._context.subscribers.reshape(after.config.limits)
             self._context.retention.trim(after.config.limits)
             self._context.ledger.committed(candidate.changes, after.revision.revision, after.sources)
             self._publish(after)
             self._children.follow(before, after)
-            ticket.answer(receipt_for(candidate, after, self._context.board.last.snapshot.snapshot_id))
+            pending.answer(receipt_for(candidate, after, self._context.publisher.last.snapshot.snapshot_id))
         return None
 
     def _publish(self, world: SupervisorState) -> None:

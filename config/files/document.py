@@ -9,7 +9,7 @@ from rpki_supervisor.config.files.build import Disabled, SourceCheck
 from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.files.edit import editing
 from rpki_supervisor.config.files.layers import Origin
-from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 from rpki_supervisor.config.files.saving import edits_since, stored_values
 from rpki_supervisor.config.files.tree import Changes, form_at, get, parse_path, put
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -27,39 +27,39 @@ class ConfigDocument:
 
     client: ClientConfig
     service: ServiceConfig = field(default_factory=ServiceConfig)
-    reading: LoadedConfig | None = field(default=None, repr=False, compare=False, kw_only=True)
+    loaded: LoadedConfig | None = field(default=None, repr=False, compare=False, kw_only=True)
     """How it was loaded; `None` if it was made in memory."""
 
     @classmethod
-    def of(cls, reading: LoadedConfig) -> "ConfigDocument":
-        """Raises `ConfigurationError` if `reading` has problems."""
-        if reading.problems or reading.client is None or reading.service is None:
-            raise ConfigurationError.of(reading.problems)
-        return cls(reading.client, reading.service, reading=reading)
+    def of(cls, loaded: LoadedConfig) -> "ConfigDocument":
+        """Raises `ConfigurationError` if `loaded` has problems."""
+        if loaded.problems or loaded.client is None or loaded.service is None:
+            raise ConfigurationError.of(loaded.problems)
+        return cls(loaded.client, loaded.service, loaded=loaded)
 
     @property
     def paths(self) -> tuple[Path, ...]:
         """The files that it was loaded from, in the order of their layers."""
-        return self.reading.inputs.paths if self.reading else ()
+        return self.loaded.inputs.paths if self.loaded else ()
 
     @property
     def warnings(self) -> tuple[Problem, ...]:
         """What is doubtful in it, but no reason to refuse it."""
-        return tuple(self.reading.warnings) if self.reading else ()
+        return tuple(self.loaded.warnings) if self.loaded else ()
 
     @property
     def disabled(self) -> tuple[Disabled, ...]:
         """The sources and listeners that `allow_degraded` has left off, and why."""
-        return tuple(self.reading.disabled) if self.reading else ()
+        return tuple(self.loaded.disabled) if self.loaded else ()
 
     def origin(self, path: str | KeyPath) -> Origin:
         """The layer that gave the value at a dotted path when it was loaded. Raises `ConfigurationError`."""
         names = parse_path(path)
         if form_at(names) is None:
             raise refusal(names, "unknown setting")
-        if self.reading is None:
+        if self.loaded is None:
             return Origin("memory")
-        merged = self.reading.merged
+        merged = self.loaded.merged
         return Origin("default") if get(merged.tree, names) is None else merged.origins[names]
 
     def patch(self, changes: Changes) -> "ConfigDocument":
@@ -67,9 +67,9 @@ class ConfigDocument:
 
         Returns what they then give. Blocks. On `ConfigurationError` the files are as they were.
         """
-        if self.reading is None:
+        if self.loaded is None:
             raise refusal((), "this config was not loaded from a file; give save() a path")
-        return _commit(self.reading.inputs, changes)
+        return _commit(self.loaded.inputs, changes)
 
     def save(self, path: str | os.PathLike[str] | None = None) -> "ConfigDocument":
         """Write what differs from the config as it was loaded; what others saved meanwhile stays.
@@ -78,7 +78,7 @@ class ConfigDocument:
         written. Returns what the files then give. Blocks. On `ConfigurationError` they are as they were.
         """
         if path is None or self._is_own(path):
-            return self.patch(edits_since(self.reading, self.client, self.service))
+            return self.patch(edits_since(self.loaded, self.client, self.service))
         return self._save_as(Path(path).absolute(), replacing=False)
 
     def force_save(self, path: str | os.PathLike[str] | None = None) -> "ConfigDocument":
@@ -89,21 +89,21 @@ class ConfigDocument:
         """
         if path is not None and not self._is_own(path):
             return self._save_as(Path(path).absolute(), replacing=bool(os.path.dirname(path)))
-        if self.reading is None:
+        if self.loaded is None:
             return self.save()
-        loaded = {file: self.reading.files[file] for file in self.paths}
-        return _commit(self.reading.inputs, edits_since(self.reading, self.client, self.service), loaded)
+        loaded = {file: self.loaded.files[file] for file in self.paths}
+        return _commit(self.loaded.inputs, edits_since(self.loaded, self.client, self.service), loaded)
 
     def _is_own(self, path: str | os.PathLike[str]) -> bool:
         return Path(path).resolve() in {file.resolve() for file in self.paths}
 
     def _save_as(self, path: Path, *, replacing: bool) -> "ConfigDocument":
-        whole = stored_values(self.reading) if self.reading else {}
-        for key, value in edits_since(self.reading, self.client, self.service).items():
+        whole = stored_values(self.loaded) if self.loaded else {}
+        for key, value in edits_since(self.loaded, self.client, self.service).items():
             put(whole, key, value)
         if not whole.get("service"):
             whole.pop("service", None)
-        inputs = replace(self.reading.inputs, paths=(path,)) if self.reading else Inputs((path,), {})
+        inputs = replace(self.loaded.inputs, paths=(path,)) if self.loaded else Inputs((path,), {})
         with editing(inputs, {(name,): whole[name] for name in whole}, base={path: Content(b"")}) as edit:
             if os.path.lexists(path) and not replacing:
                 advice = "force_save() overwrites it, if given its folder too, as in './name'"

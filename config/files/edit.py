@@ -9,7 +9,7 @@ from typing import Any
 
 from rpki_supervisor.config.files.disk import Content, Files, locked, write_private
 from rpki_supervisor.config.files.layers import FileLayer, parse_toml
-from rpki_supervisor.config.files.reading import Inputs, LoadedConfig, holds_credential, map_paths
+from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig, holds_credential, map_paths
 from rpki_supervisor.config.files.tree import (
     TOP,
     Changes,

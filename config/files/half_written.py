@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rpki_supervisor.config.files.disk import Content, Files, is_open_for_writing
 from rpki_supervisor.config.files.layers import FileLayer
-from rpki_supervisor.config.files.reading import LoadedConfig
+from rpki_supervisor.config.files.loaded_config import LoadedConfig
 from rpki_supervisor.config.files.tree import Tree, get, is_source, leaves
 from rpki_supervisor.model.errors import Problem
 
@@ -16,10 +16,10 @@ _LOST = "has lost all its sources; if that is meant, write groups = {}, or sourc
 class Baseline:
     """The files as they were last loaded."""
 
-    def __init__(self, reading: LoadedConfig) -> None:
-        self.reading = reading
+    def __init__(self, loaded: LoadedConfig) -> None:
+        self.loaded = loaded
         # Some network file systems always claim a writer, and a program may keep its own file open.
-        self._closed = {path for path in reading.layers if not is_open_for_writing(path)}
+        self._closed = {path for path in loaded.layers if not is_open_for_writing(path)}
 
     def is_cut_short(self, files: Files) -> bool:
         """Whether one of `files` is the same file with only its beginning left."""
@@ -27,14 +27,14 @@ class Baseline:
             before.inode == (now := files[path]).inode
             and 0 < len(now.data) < len(before.data)
             and before.data.startswith(now.data)
-            for path, before in self.reading.files.items()
+            for path, before in self.loaded.files.items()
         )
 
     def unfinished(self, layers: Mapping[Path, FileLayer], files: Files) -> Iterator[Problem]:
         """The layers that have lost a setting, and whose writer is at work or was when they were read."""
         for path, layer in layers.items():
-            if path in self._closed and files[path] != self.reading.files[path]:
-                lost = any(get(layer.tree, key) is None for key, _ in leaves(self.reading.layers[path].tree))
+            if path in self._closed and files[path] != self.loaded.files[path]:
+                lost = any(get(layer.tree, key) is None for key, _ in leaves(self.loaded.layers[path].tree))
                 if lost and (is_open_for_writing(path) or Content.of(path) != files[path]):
                     yield Problem((), _UNFINISHED, str(path))
 
@@ -44,7 +44,7 @@ class Baseline:
             groups = layer.tree.get("groups")
             names = groups if isinstance(groups, dict) else ()
             says_so = groups == {} or any(get(groups, (name, "sources")) is not None for name in names)
-            if not says_so and _defines_sources(self.reading.layers[path].tree):
+            if not says_so and _defines_sources(self.loaded.layers[path].tree):
                 yield Problem((), _LOST, str(path))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rpki_supervisor.config.files.layers import Merged, Origin
-from rpki_supervisor.config.files.reading import LoadedConfig, holds_credential, map_paths
+from rpki_supervisor.config.files.loaded_config import LoadedConfig, holds_credential, map_paths
 from rpki_supervisor.config.files.tree import Tree, differences, form_at, get, leaves, put
 from rpki_supervisor.config.files.vault import reference_in, within
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -16,11 +16,11 @@ from rpki_supervisor.model.errors import refusal
 
 
 def edits_since(
-    reading: LoadedConfig | None, client: ClientConfig, service: ServiceConfig
+    loaded: LoadedConfig | None, client: ClientConfig, service: ServiceConfig
 ) -> dict[KeyPath, Any]:
-    """What differs from `reading`. What an override gave is no difference, and so is not saved."""
-    before = _tree(reading.client, reading.service) if reading and reading.client and reading.service else {}
-    references = dict(_references(reading, before)) if reading else {}
+    """What differs from `loaded`. What an override gave is no difference, and so is not saved."""
+    before = _tree(loaded.client, loaded.service) if loaded and loaded.client and loaded.service else {}
+    references = dict(_references(loaded, before)) if loaded else {}
     changes = {}
     for path, value in differences(before, _tree(client, service)):
         whole: Tree = {}
@@ -30,36 +30,36 @@ def edits_since(
     return changes
 
 
-def stored_values(reading: LoadedConfig) -> Tree:
-    """What the files of `reading` say together, in a form that holds in any other file."""
-    stored = Merged(reading.layers.values())
+def stored_values(loaded: LoadedConfig) -> Tree:
+    """What the files of `loaded` say together, in a form that holds in any other file."""
+    stored = Merged(loaded.layers.values())
     tree: Tree = {}
     for path, value in leaves(stored.tree):
-        put(tree, path, _portable(reading, stored.origins[path], path, value))
+        put(tree, path, _portable(loaded, stored.origins[path], path, value))
     return tree
 
 
-def _portable(reading: LoadedConfig, origin: Origin, path: KeyPath, value: Any) -> Any:
-    folder = reading.folder_of(origin)
+def _portable(loaded: LoadedConfig, origin: Origin, path: KeyPath, value: Any) -> Any:
+    folder = loaded.folder_of(origin)
     match reference_in(value):
         case ("file", name):
             return {"file": str(within(folder, name))}
         case ("encrypted", _):
             try:
-                return reading.vault_of(origin).open(value)
+                return loaded.vault_of(origin).open(value)
             except ValueError as error:
                 raise refusal(path, str(error), str(origin)) from None
     return map_paths(form_at(path), value, lambda name: str(within(folder, name)))
 
 
-def _references(reading: LoadedConfig, resolved: Tree) -> Iterator[tuple[str, Any]]:
+def _references(loaded: LoadedConfig, resolved: Tree) -> Iterator[tuple[str, Any]]:
     """Secrets that no file holds, each with its reference: one that moves to another source stays outside."""
     for path, secret in leaves(resolved):
         if not holds_credential(path, secret):
             continue
-        value, origin = get(reading.merged.tree, path), reading.merged.origins[path]
+        value, origin = get(loaded.merged.tree, path), loaded.merged.origins[path]
         if reference_in(value) and "encrypted" not in value:
-            yield secret, _portable(reading, origin, path, value)
+            yield secret, _portable(loaded, origin, path, value)
         elif origin.layer == "environment":
             yield secret, {"env": origin.name}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rpki_supervisor.config.files.layers import Origin
-from rpki_supervisor.config.files.reading import LoadedConfig
+from rpki_supervisor.config.files.loaded_config import LoadedConfig
 from rpki_supervisor.config.files.tree import form_at, get, leaves
 from rpki_supervisor.config.files.vault import reference_in
 from rpki_supervisor.config.schema.plain import tree_of
@@ -18,15 +18,15 @@ class Shown(NamedTuple):
     origin: Origin
 
 
-def shown_values(reading: LoadedConfig, *, defaults: bool = False) -> Iterator[Shown]:
+def shown_values(loaded: LoadedConfig, *, defaults: bool = False) -> Iterator[Shown]:
     """The values as their layers wrote them; with `defaults`, also those that no layer sets."""
-    for path, value in leaves(reading.merged.tree):
-        yield Shown(path, _masked(path, value), reading.merged.origins[path])
-    if defaults and reading.client and reading.service:
-        whole = tree_of(reading.client, lambda *_: None, defaults=True)
-        whole["service"] = tree_of(reading.service, lambda *_: None, defaults=True)
+    for path, value in leaves(loaded.merged.tree):
+        yield Shown(path, _masked(path, value), loaded.merged.origins[path])
+    if defaults and loaded.client and loaded.service:
+        whole = tree_of(loaded.client, lambda *_: None, defaults=True)
+        whole["service"] = tree_of(loaded.service, lambda *_: None, defaults=True)
         for path, value in leaves(whole):
-            if form_at(path) is Form.VALUE and get(reading.merged.tree, path) is None:
+            if form_at(path) is Form.VALUE and get(loaded.merged.tree, path) is None:
                 yield Shown(path, value, Origin("default"))
 
 

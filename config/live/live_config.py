@@ -13,7 +13,7 @@ from rpki_supervisor.config.files.disk import Files
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.files.edit import Edit, editing
 from rpki_supervisor.config.files.half_written import Baseline
-from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 from rpki_supervisor.config.files.tree import Changes, parse_path
 from rpki_supervisor.config.schema.client import ClientConfig, Source
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
@@ -117,11 +117,11 @@ class LiveConfig:
             check=check,
         )
         self._baseline = Baseline(LoadedConfig(inputs))
-        self._current = self._accepted(self._reading, ())
+        self._current = self._accepted(self._loaded, ())
 
     @property
-    def _reading(self) -> LoadedConfig:
-        return self._baseline.reading
+    def _loaded(self) -> LoadedConfig:
+        return self._baseline.loaded
 
     @property
     def current(self) -> ConfigDocument:
@@ -148,12 +148,12 @@ class LiveConfig:
 
     def changed(self) -> bool:
         """Whether the bytes of any file that `current` rests on differ now. Blocks on the disk."""
-        files = self._reading.files
+        files = self._loaded.files
         changed = self._unapplied or files.again() != files
         # A reload under way has the last word, and is not waited for.
         if self.lock.acquire(blocking=False):
             try:
-                if files is self._reading.files:
+                if files is self._loaded.files:
                     self._tell(changed)
             finally:
                 self.lock.release()
@@ -187,7 +187,7 @@ class LiveConfig:
         previous call too.
         """
         with self.lock:
-            known, seen = self._reading.files, self._reading.files.again()
+            known, seen = self._loaded.files, self._loaded.files.again()
             suspect, self._suspect = self._suspect, None
             self._tell(seen != known or self._unapplied)
             if seen == known and not self._unapplied:
@@ -199,7 +199,7 @@ class LiveConfig:
             time.sleep(settle)
             if seen.again() != seen:
                 return False
-            settled = Files({path: seen[path] for path in self._reading.inputs.paths})
+            settled = Files({path: seen[path] for path in self._loaded.inputs.paths})
             self._load(self._inputs(), settled, (), handover)
             self._suspect = None
             return True
@@ -262,13 +262,13 @@ class LiveConfig:
         def check(source: Source) -> Iterable[Problem]:
             return self._check(source) if self._check and source != unchecked.get(source.id) else ()
 
-        return replace(self._reading.inputs, may_disable=off.__contains__, check=check)
+        return replace(self._loaded.inputs, may_disable=off.__contains__, check=check)
 
     def _read(self, inputs: Inputs, files: Files) -> LoadedConfig:
-        reading = LoadedConfig(inputs, files)
-        reading.problems += self._baseline.unfinished(reading.layers, reading.files)
-        reading.problems += self._baseline.lost_sources(reading.layers)
-        return reading
+        loaded = LoadedConfig(inputs, files)
+        loaded.problems += self._baseline.unfinished(loaded.layers, loaded.files)
+        loaded.problems += self._baseline.lost_sources(loaded.layers)
+        return loaded
 
     def _load(
         self,
@@ -280,8 +280,8 @@ class LiveConfig:
     ) -> None:
         target, revision, document = self._target, self._revision(), None
         try:
-            reading = self._read(inputs, files)
-            document = self._accepted(reading, rules)
+            loaded = self._read(inputs, files)
+            document = self._accepted(loaded, rules)
             if check is not None:
                 check(document)
             if target is not None and revision is not None:
@@ -290,15 +290,15 @@ class LiveConfig:
             if target is not None:
                 target.refused(document, error)
             raise
-        self._adopt(reading, document)
+        self._adopt(loaded, document)
 
-    def _accepted(self, reading: LoadedConfig, rules: Iterable[Rule]) -> ConfigDocument:
-        document = ConfigDocument.of(reading)
+    def _accepted(self, loaded: LoadedConfig, rules: Iterable[Rule]) -> ConfigDocument:
+        document = ConfigDocument.of(loaded)
         if problems := [problem for rule in (*self._rules, *rules) for problem in rule.problems(document)]:
             raise ConfigurationError.of(problems)
         return document
 
-    def _adopt(self, reading: LoadedConfig, document: ConfigDocument) -> None:
-        self._baseline, self._current, self._unapplied = Baseline(reading), document, False
+    def _adopt(self, loaded: LoadedConfig, document: ConfigDocument) -> None:
+        self._baseline, self._current, self._unapplied = Baseline(loaded), document, False
         if self._target is not None:
             self._target.caught_up(loaded=True)

@@ -15,7 +15,7 @@ from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.options import AsJson, UsageError
 
 if TYPE_CHECKING:
-    from rpki_supervisor.config.files.reading import LoadedConfig
+    from rpki_supervisor.config.files.loaded_config import LoadedConfig
 
 app = typer.Typer(help="Make, check, read and change config files.", no_args_is_help=True)
 
@@ -79,7 +79,7 @@ def _say(label: str, problems: Iterable[Problem]) -> None:
 def _read(
     configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False
 ) -> "LoadedConfig":
-    from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+    from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
     from rpki_supervisor.transports.check import check_source
 
     check = check_source if check_files else None
@@ -102,7 +102,7 @@ def init(
     from rpki_supervisor.config.files.disk import Content
     from rpki_supervisor.config.files.edit import editing
     from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
-    from rpki_supervisor.config.files.reading import Inputs
+    from rpki_supervisor.config.files.loaded_config import Inputs
     from rpki_supervisor.config.files.saving import edits_since
 
     path = (file or config or Path(os.environ.get(CONFIG_VARIABLE) or "rpki-supervisor.toml")).absolute()
@@ -120,20 +120,20 @@ def init(
 @app.command()
 def check(config: Configs = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """List every problem, in the sources' key and certificate files too. Exit status 1 if there is one."""
-    reading = _read(config, overrides, check_files=True)
+    loaded = _read(config, overrides, check_files=True)
     if as_json:
-        found = {"problems": reading.problems, "warnings": reading.warnings}
+        found = {"problems": loaded.problems, "warnings": loaded.warnings}
         plain = {name: [problem._asdict() for problem in problems] for name, problems in found.items()}
-        output.write_json({"valid": not reading.problems, **plain})
+        output.write_json({"valid": not loaded.problems, **plain})
     else:
-        _say("warning", reading.warnings)
-        _say("error", reading.problems)
-        if reading.client and not reading.problems:
-            groups, sources = len(reading.client.groups), len(reading.client.sources)
+        _say("warning", loaded.warnings)
+        _say("error", loaded.problems)
+        if loaded.client and not loaded.problems:
+            groups, sources = len(loaded.client.groups), len(loaded.client.sources)
             output.write(
                 f"Valid: {output.counted(sources, 'source')} in {output.counted(groups, 'group')}.\n"
             )
-    raise typer.Exit(1 if reading.problems else 0)
+    raise typer.Exit(1 if loaded.problems else 0)
 
 
 @app.command()
@@ -149,12 +149,12 @@ def show(
     from rpki_supervisor.config.files.tree import format_path, parse_path
     from rpki_supervisor.model.errors import refusal
 
-    reading = _read(config, overrides)
-    if not reading.layers:
-        raise ConfigurationError.of(reading.problems)
-    _say("warning", [*reading.problems, *reading.warnings])
+    loaded = _read(config, overrides)
+    if not loaded.layers:
+        raise ConfigurationError.of(loaded.problems)
+    _say("warning", [*loaded.problems, *loaded.warnings])
     prefix = parse_path(path) if path else ()
-    values = shown_values(reading, defaults=defaults or bool(prefix))
+    values = shown_values(loaded, defaults=defaults or bool(prefix))
     rows = [row for row in values if row.path[: len(prefix)] == prefix]
     if prefix and not rows:
         raise refusal(prefix, "has no value")
@@ -223,7 +223,7 @@ def patch(
 
 def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force: bool) -> None:
     from rpki_supervisor.config.files.edit import editing
-    from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+    from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 
     inputs = Inputs.of(*configs or ())
     with editing(inputs, changes) as edit:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rpki_supervisor.config.files.disk import Content, Files
 from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
-from rpki_supervisor.config.files.reading import Inputs, LoadedConfig
+from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 from rpki_supervisor.config.schema.service import AdminService, ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.service.cli.options import UsageError
@@ -27,13 +27,13 @@ def has_config(configs: Sequence[Path] | None) -> bool:
 
 def service_of(configs: Sequence[Path] | None) -> ServiceConfig:
     """The files' `[service]`, whatever is wrong elsewhere in them. Raises `ConfigurationError`."""
-    reading = LoadedConfig(Inputs.of(*configs or (), allow_degraded=True))
-    for part in reading.disabled:
+    loaded = LoadedConfig(Inputs.of(*configs or (), allow_degraded=True))
+    for part in loaded.disabled:
         if part.path == ("service", "admin"):
             raise ConfigurationError.of(part.problems)
-    service = reading.service or _admin_alone(reading)
+    service = loaded.service or _admin_alone(loaded)
     if service is None:
-        raise ConfigurationError.of(reading.problems)
+        raise ConfigurationError.of(loaded.problems)
     return service
 
 

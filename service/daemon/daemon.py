@@ -39,7 +39,7 @@ class Daemon:
                 raise
 
     def _attach_files(self, live: LiveConfig) -> Target:
-        return self.parts.runtime.files or _Rebuilding(self.parts, live)
+        return self.parts.engine.files or _Rebuilding(self.parts, live)
 
     @property
     def supervisor(self) -> Supervisor:
@@ -48,12 +48,12 @@ class Daemon:
 
     def reload(self, handover: float | None = None) -> ConfigReceipt:
         """Read the files again and apply all of them. Blocks. If it raises, the old config runs."""
-        return self.parts.runtime.attached().reload(handover)
+        return self.parts.engine.attached().reload(handover)
 
     def check(self) -> None:
         """Raises `ClosedError`, with the cause, if the supervisor has died."""
         with self._lock:
-            self.parts.runtime.board.read()
+            self.parts.engine.publisher.read()
 
     def close(self) -> None:
         """Stop, after a reload or a save that is under way. Blocks until the store is written."""
@@ -71,8 +71,8 @@ class _Rebuilding(Attachment):
     """A reload rebuilds what no live commit can change. A patch leaves that queued for the next reload."""
 
     def __init__(self, parts: Parts, live: LiveConfig) -> None:
-        super().__init__(parts.runtime, live)
-        self._parts, parts.on_new_runtime = parts, self.join
+        super().__init__(parts.engine, live)
+        self._parts, parts.on_new_engine = parts, self.join
 
     def live_part(self, config: ClientConfig) -> ClientConfig:
         running = self.running().config
@@ -102,7 +102,7 @@ class _Rebuilding(Attachment):
     def commit(
         self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
     ) -> ConfigReceipt:
-        with self.runtime.reserve() as commit:
+        with self.engine.reserve() as commit:
             change = ApplyConfig(document.client, revision, handover=handover)
             check_revision(revision, self.running().revision)
             rebuilt = self.needing_reload(document)
@@ -119,7 +119,7 @@ class _Rebuilding(Attachment):
                 return receipt
             if not restarts:
                 self.write([LedgerRecord(item.path, self.revision, "applied_live") for item in rebuilt])
-            state = self.runtime.current()
+            state = self.engine.current()
             return replace(
                 planned,
                 config_revision=state.world.revision,

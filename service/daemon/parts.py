@@ -43,7 +43,7 @@ class _Listener(NamedTuple):
 
 
 class Parts:
-    """For one thread at a time, except `supervisor` and `runtime`."""
+    """For one thread at a time, except `supervisor` and `engine`."""
 
     def __init__(self, config: ClientConfig) -> None:
         """Start the supervisor, with no listeners yet."""
@@ -51,12 +51,12 @@ class Parts:
         self._admin: AdminServer | None = None
         self._off: dict[str, LeftOff] = {}
         self._record_limit = DEFAULT_RECORD_LIMIT
-        self.on_new_runtime: Callable[[Engine], None] = lambda runtime: None
+        self.on_new_engine: Callable[[Engine], None] = lambda engine: None
         self._adopt(Supervisor.start(config))
 
     @property
-    def runtime(self) -> Engine:
-        return self.supervisor._runtime
+    def engine(self) -> Engine:
+        return self.supervisor.engine
 
     @property
     def addresses(self) -> dict[str, tuple[str, ...]]:
@@ -112,7 +112,7 @@ class Parts:
             yield
         self._off = off
         self._record_limit = service.admin.record_limit if service.admin else DEFAULT_RECORD_LIMIT
-        self.runtime.context.ledger.set_limit(self._record_limit)
+        self.engine.context.ledger.set_limit(self._record_limit)
 
     @contextmanager
     def _admin_by(self, service: AdminService | None) -> Iterator[None]:
@@ -125,7 +125,7 @@ class Parts:
             from rpki_supervisor.remote.admin_server import AdminServer
 
             with ExitStack() as undo:
-                server = undo.enter_context(AdminServer(lambda: self.runtime, None))
+                server = undo.enter_context(AdminServer(lambda: self.engine, None))
                 with server.changing_to(service):
                     yield
                 self._admin = server
@@ -172,7 +172,7 @@ class Parts:
 
     def _start(self, service: HttpService | RtrService) -> _Listener:
         if isinstance(service, RtrService):
-            return _Listener(service, RtrServer(self.runtime, service))
+            return _Listener(service, RtrServer(self.engine, service))
         from rpki_supervisor.service.http.server import HttpServer
 
         return _Listener(service, HttpServer(lambda: self.supervisor, service))
@@ -197,7 +197,7 @@ class Parts:
         with self.listening_by(service):
             # A store has one writer. The successor starts from what the old one leaves in it.
             _flush(self.supervisor)
-            self.runtime.release_store()
+            self.engine.release_store()
             try:
                 new = Supervisor.start(config)
             except RpkiError:
@@ -214,15 +214,15 @@ class Parts:
             rtr.server.leave()
         self._adopt(new)
         if rtr is not None:
-            rtr.server.join(self.runtime)
+            rtr.server.join(self.engine)
         time.sleep(_DRAIN_SECONDS)
         _close(old)
 
     def _adopt(self, supervisor: Supervisor) -> None:
-        runtime = supervisor._runtime
-        runtime.context.ledger.set_limit(self._record_limit)
-        runtime.annotations.append(self._annotate)
-        self.on_new_runtime(runtime)
+        engine = supervisor.engine
+        engine.context.ledger.set_limit(self._record_limit)
+        engine.annotations.append(self._annotate)
+        self.on_new_engine(engine)
         self.supervisor = supervisor
 
     def _annotate(self, status: Status) -> Status:
@@ -238,7 +238,7 @@ class Parts:
 
 def _flush(supervisor: Supervisor) -> None:
     try:
-        if supervisor._board.closed is None:
+        if supervisor.engine.publisher.closed is None:
             supervisor.flush()
     except PersistenceError as error:
         log.warning("%s", error)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from prometheus_client.registry import Collector
 
-    from rpki_supervisor._face import SupervisorBase
+    from rpki_supervisor._supervisor_base import SupervisorBase
 
 
 def require_extra(*modules: str) -> None:

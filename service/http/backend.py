@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect, Request
 
-from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
@@ -27,8 +27,10 @@ WATCHES, WATCHED_ROUTES = 32, 5_000_000
 
 
 class Backend:
-    def __init__(self, face: Callable[[], SupervisorBase], max_body_bytes: int, metrics: Collector) -> None:
-        self.face = face
+    def __init__(
+        self, supervisor: Callable[[], SupervisorBase], max_body_bytes: int, metrics: Collector
+    ) -> None:
+        self.supervisor = supervisor
         self.registry = CollectorRegistry()
         self.registry.register(metrics)
         self.registry.register(ProcessCollector(registry=None))
@@ -41,19 +43,19 @@ class Backend:
         """For short work that must not wait behind large requests, such as a scrape or a page."""
 
     @property
-    def runtime(self) -> Engine:
-        return self.face()._runtime
+    def engine(self) -> Engine:
+        return self.supervisor().engine
 
     async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:
         """The snapshot that a request asks for. Its id becomes a token; without `retain`, only briefly."""
-        runtime = self.runtime
+        engine = self.engine
         if token is not None:
-            return runtime.snapshot_for_token(SnapshotId.parse(token))
+            return engine.snapshot_for_token(SnapshotId.parse(token))
         if source is None:
-            snapshot = runtime.current().snapshot
+            snapshot = engine.current().snapshot
         else:
-            snapshot = await self.side_threads.run(lambda: self.face().snapshot(source))
-        runtime.context.retention.keep(snapshot, runtime.board.last.world.config.limits, passing=not retain)
+            snapshot = await self.side_threads.run(lambda: self.supervisor().snapshot(source))
+        engine.context.retention.keep(snapshot, engine.publisher.last.world.config.limits, passing=not retain)
         return snapshot
 
     async def ask(

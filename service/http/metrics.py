@@ -7,7 +7,7 @@ from typing import Any, get_args
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.status import SourceCondition, SourceStatus, Status
 from rpki_supervisor.service.http.disagreement import LastingDisagreement, data_by_source
@@ -32,8 +32,10 @@ _OF_EACH_SOURCE: tuple[tuple[str, str, Callable[[SourceStatus], float | None]], 
 class SupervisorCollector(Collector):
     """Reads the status at each scrape, and runs no thread. Made by `metrics_collector`."""
 
-    def __init__(self, face: Callable[[], SupervisorBase], lag: float, labels: Mapping[str, str]) -> None:
-        self._face, self._lag, self._labels = face, lag, dict(labels)
+    def __init__(
+        self, supervisor: Callable[[], SupervisorBase], lag: float, labels: Mapping[str, str]
+    ) -> None:
+        self._supervisor, self._lag, self._labels = supervisor, lag, dict(labels)
         self._disagreement = LastingDisagreement(lag)
 
     def describe(self) -> list[Metric]:
@@ -42,8 +44,8 @@ class SupervisorCollector(Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            runtime = self._face()._runtime
-            status, state, now = runtime.status(), runtime.current(), runtime.context.clock.now()
+            engine = self._supervisor().engine
+            status, state, now = engine.status(), engine.current(), engine.context.clock.now()
         except ClosedError:  # the host's other metrics must still be scraped
             return [self._metric(*row) for row in _life(up=False, ready=False, healthy=False)]
         lasting = self._disagreement.look(data_by_source(state, now), now)

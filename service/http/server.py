@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
-from rpki_supervisor._face import SupervisorBase
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.config.schema.service import HttpService, split_address
 from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.service.http import create_app, require_extra

@@ -67,7 +67,7 @@ def test_errors_arrive_with_their_type_code_and_problems(sup, admin):
             admin.ask(message)
         seen = [(type(e), e.code, e.problems, str(e)) for e in (here.value, there.value)]
         assert seen[0] == seen[1]
-    with sup._runtime.reserve(), pytest.raises(ResourceLimitError):
+    with sup.engine.reserve(), pytest.raises(ResourceLimitError):
         admin.apply_config(config, expected_revision=revision)
     with pytest.raises(InvalidInputError, match="no source"):
         admin.snapshot("z")
@@ -211,7 +211,7 @@ def test_events_replay_to_the_current_records(sup, admin, cache):
     assert (first.reason, second.reason) == ("data_changed", "configuration_changed")
     assert second.snapshot_id == receipt.snapshot_id and first.sequence < second.sequence
     assert first.epoch == receipt.config_revision.epoch
-    assert list(events) == [] and sup._runtime.context.hub.feeds() == []
+    assert list(events) == [] and sup.engine.context.subscribers.feeds() == []
 
 
 def test_a_subscriber_notices_a_lost_event(sup, admin):
@@ -227,7 +227,7 @@ def test_a_subscriber_notices_a_lost_event(sup, admin):
 def test_a_subscriber_that_falls_behind_is_told_and_slows_nobody(sup, admin, cache):
     apply(sup, limits=Limits(max_queued_events=1))
     with admin.events() as events:
-        (feed,) = sup._runtime.context.hub.feeds()
+        (feed,) = sup.engine.context.subscribers.feeds()
         ended = threading.Event()
         with feed.listening(lambda: feed.ended and ended.set()):
             for vrp in B, C:

@@ -19,7 +19,7 @@ from rpki_supervisor import (
     Vrp,
     Watcher,
 )
-from rpki_supervisor.config.files import reading
+from rpki_supervisor.config.files import loaded_config
 from rpki_supervisor.testing import RtrCache
 
 PORT = "groups.main.sources.a.port"
@@ -132,8 +132,8 @@ def test_overridden_files_are_tracked_and_the_environment_waits_for_reload(file)
 
 
 def test_an_edit_during_the_first_load_shows_at_the_next_poll(file, monkeypatch):
-    merged = reading.Merged
-    monkeypatch.setattr(reading, "Merged", lambda layers: edit(file) or merged(layers))
+    merged = loaded_config.Merged
+    monkeypatch.setattr(loaded_config, "Merged", lambda layers: edit(file) or merged(layers))
     live = LiveConfig(file)
     assert port(live) == 3323 and live.changed()
 
@@ -231,14 +231,14 @@ def test_an_edit_that_meets_a_conflict_or_a_busy_commit_is_applied_at_the_next_p
     watcher = Watcher(live, settle=0, on_error=errors.append)
     edit(file, "timeout = 30", "timeout = 31")
 
-    def overtaken(layers, merged=reading.Merged):
+    def overtaken(layers, merged=loaded_config.Merged):
         supervisor.apply_config(ClientConfig(), expected_revision=supervisor.get_config().revision)
         return merged(layers)
 
     with monkeypatch.context() as patched:
-        patched.setattr(reading, "Merged", overtaken)
+        patched.setattr(loaded_config, "Merged", overtaken)
         assert not watcher.poll()
-    with supervisor._runtime.reserve():
+    with supervisor.engine.reserve():
         assert not watcher.poll() and live.current.client.startup_timeout == 30
     assert list(map(type, errors)) == [ConfigurationConflictError, ResourceLimitError]
     assert watcher.poll() and supervisor.get_config().config.startup_timeout == 31

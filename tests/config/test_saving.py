@@ -21,7 +21,7 @@ from rpki_supervisor import (
     load_config,
 )
 from rpki_supervisor.config.files.edit import editing
-from rpki_supervisor.config.files.reading import Inputs
+from rpki_supervisor.config.files.loaded_config import Inputs
 from rpki_supervisor.config.files.toml_text import rewrite
 from rpki_supervisor.config.files.tree import put
 
@@ -275,7 +275,7 @@ for step in itertools.count():
             names = ("open", "write", "flush", "fsync", "replace", "unlink", "fchown", "close")
             if event == "c_return" and function.__name__ in names and next(calls) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
-        with editing(load_config(file).reading.inputs, %r) as edit:
+        with editing(load_config(file).loaded.inputs, %r) as edit:
             sys.setprofile(on_call)
             edit.save()
         os._exit(0)

@@ -14,13 +14,13 @@ class Wire:
     """Stands between the supervisor actor and all who send to it. Attach it while the sources rest."""
 
     def __init__(self, sup, clock):
-        self._sup, self._clock, self._actor = sup, clock, sup._runtime._supervisor
+        self._sup, self._clock, self._actor = sup, clock, sup.engine._supervisor
         self._changed = threading.Condition()
         self._held, self._traffic = [], 0
         self.holding = (*OUTCOMES, messages.Commit)
         self.chatter = {}
         """The last activity, and the last timer or result, that passed for each source id."""
-        self.send, sup._runtime.context.report = sup._runtime.context.report, self._report
+        self.send, sup.engine.context.report = sup.engine.context.report, self._report
 
     def _report(self, message):
         with self._changed:

@@ -258,7 +258,7 @@ def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(star
 def test_the_process_ends_with_the_cause_when_its_supervisor_dies(file):
     def doomed():
         daemon = Daemon(LiveConfig(file, env={}))
-        threading.Timer(0.2, daemon.parts.runtime._died, ["view builder", MemoryError()]).start()
+        threading.Timer(0.2, daemon.parts.engine._died, ["view builder", MemoryError()]).start()
         return daemon
 
     with pytest.raises(ClosedError, match="view builder failed: MemoryError"):

@@ -24,7 +24,7 @@ class Planning(Requests):
 
     def _commit(self, change):
         if isinstance(change, ApplyConfig):
-            return self._runtime().plan(change)
+            return self._engine().plan(change)
         raise ConfigurationError("there is no file to patch")
 
 
@@ -64,7 +64,7 @@ def check(data):
     revision = str(supervisor().get_config().revision)
     with suppress(ValueError, OverflowError, RecursionError):
         data = pack("admin request", json.loads(data.replace(b"NOW", revision.encode())))
-    requests = Planning(lambda: supervisor()._runtime)
+    requests = Planning(lambda: supervisor().engine)
     reply, _ = requests.answer(data, "a test")
     requests.drop_subscribers()
     try:

@@ -187,9 +187,9 @@ def test_a_client_that_stalls_or_leaves_gives_up_its_place(sup, serve, monkeypat
 def test_watches_are_bounded_and_one_that_is_left_is_freed(sup, serve, connect, monkeypatch, bound):
     monkeypatch.setattr(backend, bound, 1)
     remote = connect(serve(sup).url)
-    others = set(sup._runtime.context.hub.feeds())
+    others = set(sup.engine.context.subscribers.feeds())
     with remote.watch_routes([A.prefix], [A.asn]):
-        [feed] = set(sup._runtime.context.hub.feeds()) - others
+        [feed] = set(sup.engine.context.subscribers.feeds()) - others
         with pytest.raises(ResourceLimitError, match=r"over 1 .*watch"):
             remote.watch_routes([A.prefix], [A.asn])
         ended = threading.Event()
@@ -202,7 +202,7 @@ def test_watches_are_bounded_and_one_that_is_left_is_freed(sup, serve, connect, 
 def test_the_status_is_whole_but_for_the_ledger_records_of_sources(api, sup, connect):
     own = LedgerRecord(("service",), 1, "queued_for_reload", "daemon_reload_required")
     of_source = LedgerRecord(("groups",), 1, "pending", source_id="a", incarnation=1)
-    sup._runtime.annotations.append(lambda status: replace(status, ledger=Ledger((own, of_source))))
+    sup.engine.annotations.append(lambda status: replace(status, ledger=Ledger((own, of_source))))
     assert connect(api.url).get_status() == replace(sup.get_status(), ledger=Ledger((own,)))
 
 

@@ -92,11 +92,11 @@ def test_deltas_do_not_add_up_past_the_limit_on_aspas(monkeypatch):
 def test_a_dripping_cache():
     clock, turn = ManualClock(), threading.Semaphore(0)
     with synced_with((wire.record(v) for v in wire.many(100) if turn.acquire()), clock=clock) as sup:
-        meter, started = sup._runtime.context.meters["a"], clock.now()
+        meter, started = sup.engine.context.meters["a"], clock.now()
         for sent in range(1, 37):
             turn.release()
             while meter.records < sent:
-                sup._runtime._settle()
+                sup.engine._settle()
             assert not sup.get_status().sources["a"].errors
             clock.advance(50)
         check_refused(sup, f"took over {clock.now() - started:g} s")

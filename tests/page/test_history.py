@@ -36,8 +36,8 @@ class WatchedHistory(History):
 def record(stack, clock):
     """Starts a recorder. Gives the function that waits for its latest point to have some values."""
 
-    def record(face):
-        recorder = Recorder(face)
+    def record(supervisor):
+        recorder = Recorder(supervisor)
         history = recorder.history = WatchedHistory()
         stack.callback(recorder.close)
         recorder.follow()

@@ -251,7 +251,7 @@ from rpki_supervisor.store.writer import StoreWriter
 
 with Supervisor.start(single(RtrSource(id="cache", host="127.0.0.1", port=int(sys.argv[2])))) as sup:
     sup.wait_ready()
-    published = sup._board.last
+    published = sup.engine.publisher.last
 state = published.world.sources["cache"]
 for line in sys.stdin:
     if pid := os.fork():

@@ -237,7 +237,7 @@ def test_a_flush_under_way_keeps_its_timeout(start, in_memory, backend):
     backend.proceed.clear(), backend.entered.clear()
     apply(sup, startup_timeout=5)
     assert backend.entered.wait(10)
-    store = sup._runtime._store
+    store = sup.engine._store
     store._hurry.clear()
     flushing = threading.Thread(target=lambda: results.append(sup.flush()))
     flushing.start()

@@ -168,7 +168,7 @@ def test_the_commit_checks_the_revision_again(start):
     detour = Detour(sup, lambda m: isinstance(m, Commit))
     first = submit(sup, ClientConfig(startup_timeout=1))
     detour.wait_for(Commit)
-    sup._runtime._slot = threading.Lock()  # as if the single slot had failed
+    sup.engine._slot = threading.Lock()  # as if the single slot had failed
     detour._wanted = lambda message: False
     apply(sup, startup_timeout=2)
     detour.deliver()

@@ -189,7 +189,7 @@ def test_a_connected_transport_has_one_owner_even_before_its_first_use(start, ca
         stream = ConnectedTransport(sock)
         with pytest.raises(ConfigurationError, match="one source only"):
             apply(sup, single(a.source("a"), a.source("b")), transports={"a": stream, "b": stream})
-        with sup._runtime.context.turns.alone_with(stream, Cancel()):  # so that it cannot be taken yet
+        with sup.engine.context.semaphores.alone_with(stream, Cancel()):  # so that it cannot be taken yet
             apply(sup, single(a.source("a")), transports={"a": stream})
             with pytest.raises(ConfigurationError, match="needs a new one"):
                 apply(sup, single(a.source("a", trust_profile_id="other")))

@@ -221,8 +221,8 @@ def test_a_later_group_gets_the_start_window_in_force_when_it_is_added(start, ca
 def test_a_wait_under_way_keeps_its_own_terms_and_a_later_one_takes_the_new(start, cache, monkeypatch):
     a, waiting = cache([A], max_version=1), threading.Event()
     sup = start(single(required={"vrps", "aspas"}, startup_timeout=20))
-    listening = sup._board.listening
-    monkeypatch.setattr(sup._board, "listening", lambda wake: waiting.set() or listening(wake))
+    listening = sup.engine.publisher.listening
+    monkeypatch.setattr(sup.engine.publisher, "listening", lambda wake: waiting.set() or listening(wake))
     with ThreadPoolExecutor(1) as pool:
         earlier = pool.submit(sup.wait_ready)
         assert waiting.wait(10)

@@ -43,7 +43,7 @@ def retire_and_deliver(sup, detour, successor):
     apply(sup, single(successor))
     before = all_healthy(sup)
     wait_for_status(sup, lambda s: not s.retiring_workers)
-    sup._runtime._settle()
+    sup.engine._settle()
     dropped = sup.get_status().dropped_messages
     late = detour.deliver()
     after = wait_for_status(sup, lambda s: s.dropped_messages >= dropped + len(late))
@@ -91,7 +91,7 @@ def test_an_old_build_result_dies_at_the_gate(start, cache):
     detour.wait_for(Built)
     apply(sup, single(new.source("x")))
     wait_for_status(sup, lambda s: not s.retiring_workers)
-    sup._runtime._settle()
+    sup.engine._settle()
     dropped = sup.get_status().dropped_messages
     detour.deliver()
     assert all_healthy(sup).dropped_messages == dropped + 1
@@ -184,7 +184,7 @@ def test_a_crashed_source_restarts_as_a_new_incarnation_and_keeps_its_data(start
     a = cache([A])
     sup = start(single(a.source("a")))
     old = all_healthy(sup).sources["a"]
-    sup._runtime.context.report(
+    sup.engine.context.report(
         Relay("a", old.incarnation, Retune(sup.get_config().config.sources["a"], None, 1))
     )
     crashed = until(
@@ -264,7 +264,7 @@ def test_a_source_that_keeps_crashing_waits_longer_each_time(start, cache, clock
     first = all_healthy(sup).sources["a"].incarnation
     poison = Retune(sup.get_config().config.sources["a"], None, 1)
     for n, wait in enumerate((1, 2, 4, 8)):
-        sup._runtime.context.report(Relay("a", first + n, poison))
+        sup.engine.context.report(Relay("a", first + n, poison))
         until(
             sup,
             "a",

@@ -53,9 +53,9 @@ def test_a_response_in_flight_counts(start, cache):
     sup = start(single(a.source("a")))
     hold.wait()
     until(sup, "a", activity="syncing")
-    meter = sup._runtime.context.meters["a"]
+    meter = sup.engine.context.meters["a"]
     while meter.records < 200:
-        sup._runtime._settle()
+        sup.engine._settle()
     with pytest.raises(ResourceLimitError, match="max_records"):
         apply(sup, limits=Limits(max_records=199))
 
@@ -100,7 +100,7 @@ def test_a_document_past_a_limit_fails_until_the_limit_is_raised(start, tmp_path
 def test_retention_evicts_the_oldest_token_and_less_of_it_ends_more(start, cache):
     sup = start(single(cache([A]).source("a"), limits=Limits(max_retained_snapshots=2)))
     all_healthy(sup)
-    find, tokens = sup._runtime.snapshot_for_token, []
+    find, tokens = sup.engine.snapshot_for_token, []
     for n in range(3):
         tokens.append(find(sup.snapshot().snapshot_id).snapshot_id)
         apply(sup, startup_timeout=n)
@@ -117,7 +117,7 @@ def test_retention_evicts_by_size_too_and_refuses_no_update(start, cache):
     sup = start(single(a.source("a")))
     all_healthy(sup)
     apply(sup, limits=Limits(max_retained_bytes=sup.snapshot().view.nbytes * 5 // 2))
-    find, tokens = sup._runtime.snapshot_for_token, []
+    find, tokens = sup.engine.snapshot_for_token, []
     for count in (20_001, 20_002, 20_003, 20_004):
         tokens.append(find(sup.snapshot().snapshot_id).snapshot_id)
         a.set(many(count))
@@ -187,6 +187,6 @@ def test_threads_that_have_not_ended_count_and_close_waits_as_long_as_is_now_con
     finally:
         for reader in readers.values():
             reader.proceed.set()
-    workers, waits = sup._runtime.context.workers, []
+    workers, waits = sup.engine.context.workers, []
     workers.join = lambda timeout, join=workers.join: waits.append(timeout) or join(timeout)
     assert sup.close() == () and 10 < waits[0] <= 20

@@ -120,15 +120,15 @@ def test_watched_routes_give_their_verdicts_and_then_each_change_with_its_cause(
 
 def test_a_change_that_is_in_the_first_snapshot_does_not_come_as_an_event_too(start, monkeypatch):
     sup = start(ClientConfig())
-    hub = sup._runtime.context.hub
-    join = hub.open
+    subscribers = sup.engine.context.subscribers
+    join = subscribers.open
 
     def join_just_before_a_change(**options):
         feed = join(**options)
         apply(sup, startup_timeout=1)
         return feed
 
-    monkeypatch.setattr(hub, "open", join_just_before_a_change)
+    monkeypatch.setattr(subscribers, "open", join_just_before_a_change)
     with sup.subscribe() as events:
         apply(sup, startup_timeout=2)
         assert events.get(5).previous_snapshot_id == events.snapshot.snapshot_id

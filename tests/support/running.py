@@ -109,7 +109,7 @@ class Detour:
     """Holds back the messages to the supervisor actor that `wanted` picks, until `deliver`."""
 
     def __init__(self, sup, wanted):
-        context = sup._runtime.context
+        context = sup.engine.context
         self._send, self._wanted = context.report, wanted
         self.held, self._changed = [], threading.Condition()
         context.report = self._report

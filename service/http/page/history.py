@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from rpki_supervisor._face import SupervisorBase
 from rpki_supervisor._subscription import Subscription
+from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.plain import to_plain
@@ -140,12 +140,12 @@ def _sample(sign: str, records: Dataset) -> list[str]:
 class Recorder:
     """Feeds a `History` from one subscription, on a thread that ends with the supervisor or at `close`.
 
-    If `face` gives another supervisor by then, it goes on with that one.
+    If `supervisor` returns another one by then, it goes on with that one.
     """
 
-    def __init__(self, face: Callable[[], SupervisorBase]) -> None:
+    def __init__(self, supervisor: Callable[[], SupervisorBase]) -> None:
         self.history = History()
-        self._face = face
+        self._supervisor = supervisor
         self._lock = threading.Lock()
         self._subscription: Subscription | None = None
         self._thread: threading.Thread | None = None
@@ -179,9 +179,9 @@ class Recorder:
         if self._wanted:
             # Closed, at the limit of subscriptions, or not there yet, which a host may say in any way.
             with suppress(Exception):
-                face = self._face()
-                now = face._runtime.context.clock.wall()
-                subscription = face.subscribe()
+                supervisor = self._supervisor()
+                now = supervisor.engine.context.clock.wall()
+                subscription = supervisor.subscribe()
                 first = subscription.snapshot
                 del subscription.snapshot  # it would keep its tables in memory for as long as we run
                 self.history.begin(now, first.view.records.counts(), first.group)

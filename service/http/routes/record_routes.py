@@ -192,10 +192,10 @@ async def compare_sources(
     backend = backend_of(request)
 
     def answer() -> Response:
-        runtime = backend.runtime
-        state = runtime.current()
-        held = records_by_source(state, runtime.context.clock.now(), sources.split(",") if sources else None)
-        status = status_of(state, runtime.context)
+        engine = backend.engine
+        state = engine.current()
+        held = records_by_source(state, engine.context.clock.now(), sources.split(",") if sources else None)
+        status = status_of(state, engine.context)
         if len(held) < 2:
             raise DataUnavailableError(f"fewer than two sources have data: {status.describe_sources()}")
         return json_reply(

@@ -24,9 +24,9 @@ router = new_router("state")
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
     backend = backend_of(request)
-    if backend.runtime.files is not None:
-        await backend.side_threads.run(backend.runtime.look_at_files)
-    found = backend.face().get_status()
+    if backend.engine.files is not None:
+        await backend.side_threads.run(backend.engine.look_at_files)
+    found = backend.supervisor().get_status()
     return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
 
 
@@ -34,7 +34,7 @@ async def status(request: Request) -> Response:
 @router.get("/healthz", **documented())
 async def liveness(request: Request) -> Response:
     """200 while the supervisor runs, with or without data."""
-    backend_of(request).runtime.board.read()
+    backend_of(request).engine.publisher.read()
     return json_reply({"live": True})
 
 
@@ -49,12 +49,12 @@ async def readiness(
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")] = 0,
 ) -> Response:
     """200 if queries are answered; else 503, saying what each source is doing."""
-    face = backend_of(request).face()
+    supervisor = backend_of(request).supervisor()
     classes = None if required is None else list(filter(None, required.split(",")))
-    look, _ = face._readiness(wait, classes, source)
-    state = await await_for(look, face._board.listening, wait)
+    look, _ = supervisor._readiness(wait, classes, source)
+    state = await await_for(look, supervisor.engine.publisher.listening, wait)
     if state is None:
-        raise DataUnavailableError(f"{not_ready(source)}: {face.get_status().describe_sources()}")
+        raise DataUnavailableError(f"{not_ready(source)}: {supervisor.get_status().describe_sources()}")
     return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
 
 

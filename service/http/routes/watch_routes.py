@@ -52,7 +52,7 @@ async def _follow(backend: Backend, routes: Routes, binary: bool) -> AsyncGenera
     with (
         backend.watches.share(),
         backend.watched_routes.share(len(routes)),
-        await threads.run(lambda: backend.face().watch_routes(routes)) as events,
+        await threads.run(lambda: backend.supervisor().watch_routes(routes)) as events,
     ):
         message: _Message = None
         while not isinstance(message, Exception):

@@ -38,15 +38,13 @@ class AdminListener:
         self._file: tuple[Path, int] | None = None
         try:
             if secret is None:
-                self._listener, self.address = self._listen_locally(Path(endpoint[6:]).absolute())
+                self._socket, self.address = self._listen_locally(Path(endpoint[6:]).absolute())
             else:
-                self._listener, self.address = _listen(
-                    endpoint[6:], [o._listener for o in others if o.secret]
-                )
+                self._socket, self.address = _listen(endpoint[6:], [o._socket for o in others if o.secret])
         except OSError as error:
             why = describe(error) if error.errno else str(error)
             raise TransportError(f"cannot listen on {printable(endpoint)}: {why}") from None
-        self._listener.setblocking(False)
+        self._socket.setblocking(False)
 
     def _listen_locally(self, path: Path) -> tuple[socket.socket, str]:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -71,7 +69,7 @@ class AdminListener:
         if self.secret is not None:
             router.curve_secretkey, router.curve_server = self.secret, True
             router.ipv6, router.tcp_keepalive = "[" in self.address, 1
-        router.setsockopt(zmq.USE_FD, self._listener.dup().detach())
+        router.setsockopt(zmq.USE_FD, self._socket.dup().detach())
         router.bind(self.address)
         return router
 
@@ -82,7 +80,7 @@ class AdminListener:
                 if path.stat().st_ino == inode:
                     path.unlink()
         self._file = None
-        self._listener.close()
+        self._socket.close()
 
 
 def _clear(path: Path) -> None:
@@ -134,9 +132,9 @@ class Gate:
             return [version, number, b"400", b"not paired", b"", b""]
         return [version, number, b"200", b"OK", user.encode(), b""]
 
-    def who(self, door: AdminListener, user: str) -> str | None:
+    def who(self, listener: AdminListener, user: str) -> str | None:
         """The name, for the log, of a `user` that `authenticate` has admitted. `None` if it no longer is."""
-        if door.secret is None:
+        if listener.secret is None:
             return user
         key, _, peer = user.partition(" ")
         name = self._name_of(key)

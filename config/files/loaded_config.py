@@ -138,20 +138,20 @@ class LoadedConfig:
 
 
 class _LayerBuilder(Builder):
-    def __init__(self, reading: LoadedConfig) -> None:
-        super().__init__(may_disable=reading.inputs.may_disable, check=reading.inputs.check)
-        self._reading = reading
+    def __init__(self, loaded: LoadedConfig) -> None:
+        super().__init__(may_disable=loaded.inputs.may_disable, check=loaded.inputs.check)
+        self._loaded = loaded
 
     def resolve(self, path: KeyPath, form: Form, value: Any) -> Any:
-        origin = self._reading.merged.origin(path)
+        origin = self._loaded.merged.origin(path)
         if form is Form.INJECTED and not (origin and origin.layer == "memory"):
             raise ValueError("can only be set from Python")
         if form in (Form.SECRET, Form.LOCATION) and isinstance(value, Mapping):
-            value = self._reading.vault_of(origin).open(value)
+            value = self._loaded.vault_of(origin).open(value)
             if form is Form.LOCATION and not is_url(value):
                 # Were it taken for a file's path, it would be shown in status.
                 raise ValueError("should be a URL when it is encrypted or referred to")
-        return map_paths(form, value, lambda name: str(within(self._reading.folder_of(origin), name)))
+        return map_paths(form, value, lambda name: str(within(self._loaded.folder_of(origin), name)))
 
     def slurm(self, path: KeyPath, table: Any) -> Slurm | None:
         named = self.section(SlurmFiles, path, table)
@@ -159,5 +159,5 @@ class _LayerBuilder(Builder):
             return None
         for name in named.files:
             # Noted before they are loaded, so that an edit in between shows as a change.
-            self._reading.files.read(Path(name), MAX_FILE_BYTES)
+            self._loaded.files.read(Path(name), MAX_FILE_BYTES)
         return Slurm.load(*named.files)

@@ -27,17 +27,17 @@ if TYPE_CHECKING:
 class SupervisorBase(Queries):
     """Any thread may call these. After closing, and in a forked child, they raise `ClosedError`."""
 
-    _runtime: Engine
-    _board: StatePublisher
+    engine: Engine
+    _publisher: StatePublisher
 
-    def _attach(self, runtime: Engine) -> None:
-        self._runtime, self._board = runtime, runtime.board
+    def _attach(self, engine: Engine) -> None:
+        self.engine, self._publisher = engine, engine.publisher
 
     def _attach_files(self, live: "LiveConfig") -> "Target":
         from rpki_supervisor.actors.reconfigure.attachment import Attachment
 
-        held = self._runtime.files
-        return held if held is not None and held.live is live else Attachment(self._runtime, live)
+        held = self.engine.files
+        return held if held is not None and held.live is live else Attachment(self.engine, live)
 
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
         """The origin validation state of one route.
@@ -45,7 +45,7 @@ class SupervisorBase(Queries):
         Raises `DataUnavailableError` without usable data, and `InvalidInputError` for malformed input.
         """
         try:
-            return self._board.snapshot.validate(prefix, origin)
+            return self._publisher.snapshot.validate(prefix, origin)
         except DataUnavailableError:
             pass  # the general path knows of closing, and of a deadline that passed this instant
         return super().validate(prefix, origin)
@@ -55,7 +55,7 @@ class SupervisorBase(Queries):
     ) -> Verdicts[Validity]:
         """The verdicts of many routes, all from one snapshot. See `Snapshot.validate_many`."""
         try:
-            return self._board.snapshot.validate_many(prefixes, origins, errors=errors)
+            return self._publisher.snapshot.validate_many(prefixes, origins, errors=errors)
         except DataUnavailableError:
             pass  # as in `validate`; no column has been read yet
         return super().validate_many(prefixes, origins, errors=errors)
@@ -66,41 +66,41 @@ class SupervisorBase(Queries):
         Without usable data it is one whose queries raise `DataUnavailableError`. A source's snapshot
         can take some tens of milliseconds to index. An unknown id raises `InvalidInputError`.
         """
-        state = self._runtime.current()
-        return state.snapshot if source is None else source_snapshot(state, source, self._runtime.context)
+        state = self.engine.current()
+        return state.snapshot if source is None else source_snapshot(state, source, self.engine.context)
 
     def get_status(self) -> Status:
         """What is running, and how each source is doing."""
-        return self._runtime.status()
+        return self.engine.status()
 
     def get_config(self) -> CurrentConfig:
         """The config in effect and its revision, as one pair: `config, revision = sup.get_config()`."""
-        world = self._board.read().world
+        world = self._publisher.read().world
         return CurrentConfig(world.config, world.revision)
 
     def subscribe(self) -> Subscription:
         """Follow every change of the records. Raises `ResourceLimitError` at `max_subscriptions`."""
-        return Subscription(self._runtime)
+        return Subscription(self.engine)
 
     def watch_routes(self, prefixes: Routes | Column, origins: Column | None = None) -> RouteWatch:
         """Follow the verdicts of some routes, given as for `validate_many`. It counts as a subscription.
 
         Only the routes that a change covers are checked again. Raises `InvalidInputError` for a bad row.
         """
-        return RouteWatch(self._runtime, Routes.of(prefixes, origins))
+        return RouteWatch(self.engine, Routes.of(prefixes, origins))
 
     def _readiness(
         self, timeout: float | None, required: Iterable[str] | None, source: str | None
     ) -> tuple[Callable[[], Published | None], float]:
         """How to look for readiness, and for how long. Both are fixed now, whatever the config becomes."""
-        config, now = self._board.read().world.config, self._runtime.context.clock.now
+        config, now = self._publisher.read().world.config, self.engine.context.clock.now
         if required is not None:
             classes = record_classes(required)
         else:
             classes = config.required if source is None else frozenset()
 
         def look() -> Published | None:
-            state = self._board.read()
+            state = self._publisher.read()
             return state if is_ready(state, classes, source, now()) else None
 
         return look, config.startup_timeout if timeout is None else timeout
