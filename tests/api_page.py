@@ -28,8 +28,7 @@ TOPICS = {
     "Asking": "Snapshot load_snapshot Routes Paths Role Validity PathValidity Verdicts Explanation"
     " PathExplanation SnapshotId",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm",
-    "Tables": "model.tables.vrp_table:VrpTable model.tables.aspa_table:AspaTable"
-    " model.tables.key_table:RouterKeyTable model.tables.dataset:Dataset",
+    "Tables": "VrpTable AspaTable RouterKeyTable Dataset",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
     " ServiceConfig HttpService RtrService AdminService",
     "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt ConfigRevision Change Effect",
@@ -83,8 +82,7 @@ def page():
         for name in names.split():
             module, _, last = name.rpartition(":")
             thing = pkgutil.resolve_name(f"{'.'.join(filter(None, ['rpki_supervisor', module]))}:{last}")
-            qualified = module and topic != "Tables"  # a table comes from a snapshot; nobody imports one
-            parts.append(f"### {module}.{last}" if qualified else f"### {last}")
+            parts.append(f"### {module}.{last}" if module else f"### {last}")
             parts += _class(thing, described) if inspect.isclass(thing) else _function(thing)
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -64,9 +64,8 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 
 def test_every_public_name_can_be_imported_and_no_other():
-    assert sorted(name for names in rpki_supervisor._MODULES.values() for name in names) == sorted(
-        rpki_supervisor.__all__
-    )
+    listed = re.findall(r" as (\w+)$", (ROOT / "supervisor/__init__.pyi").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == rpki_supervisor.__all__
     for name in rpki_supervisor.__all__:
         assert getattr(rpki_supervisor, name).__doc__, name
     assert not hasattr(rpki_supervisor, "Engine")
