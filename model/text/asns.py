@@ -23,16 +23,20 @@ BAD_ASN: Final = -2
 
 _PACKED_AT_ONCE: Final = 1024
 _ASN_TEXT: Final = re.compile(r"(?:[Aa][Ss])?([0-9]{1,10})")
+_ASDOT_TEXT: Final = re.compile(r"([Aa][Ss])?(0|[1-9][0-9]{0,4})\.(0|[1-9][0-9]{0,4})")
 
 
 def parse_asn(value: object) -> int:
-    """An AS number from 64496, "64496", "AS64496" or 64496.0. Raises `InvalidInputError`."""
+    """An AS number from 64496, "64496", "AS64496", 64496.0 or asdot text such as "1.10".
+
+    Raises `InvalidInputError`.
+    """
     if type(value) is int and 0 <= value <= MAX_ASN:
         return value
     number = -1
     if isinstance(value, str | bytes):
-        if found := _ASN_TEXT.fullmatch(_stripped(value)):
-            number = int(found[1])
+        text = _stripped(value)
+        number = int(found[1]) if (found := _ASN_TEXT.fullmatch(text)) else _asdot(text)
     elif isinstance(value, float | np.floating):
         if float(value).is_integer():
             number = int(value)
@@ -44,6 +48,22 @@ def parse_asn(value: object) -> int:
     if not 0 <= number <= MAX_ASN:
         raise InvalidInputError(f"{shown(value)} is not an AS number (a whole number from 0 to {MAX_ASN})")
     return number
+
+
+def _asdot(text: str) -> int:
+    """The number that "high.low" stands for (RFC 5396), or -1.
+
+    A column of floats that was saved as text has "64496.0" for AS64496, so that form is refused.
+    """
+    found = _ASDOT_TEXT.fullmatch(text)
+    if found is None or int(found[3]) > 0xFFFF:
+        return -1
+    high, low = int(found[2]), int(found[3])
+    if low == 0 and not found[1] and high <= 0xFFFF:
+        raise InvalidInputError(
+            f"{shown(text)} is not an AS number: write {high}, or AS{text} if it is in asdot notation"
+        )
+    return high << 16 | low
 
 
 def parse_origin(value: object) -> int | None:

@@ -22,6 +22,9 @@ def asn(value):
     if isinstance(value, str):
         text = value.strip()
         digits = text[2:] if text[:2] in ("AS", "as", "As", "aS") else text
+        high, _, low = digits.partition(".")
+        if all(is_number(half) and len(half) <= 5 and str(int(half) % 2**16) == half for half in (high, low)):
+            return None if low == "0" and digits == text else int(high) * 2**16 + int(low)
         value = int(digits) if is_number(digits) and len(digits) <= 10 else None
     return int(value) if type(value) in (int, float) and 0 <= value < 2**32 and value % 1 == 0 else None
 

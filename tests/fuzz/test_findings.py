@@ -18,7 +18,7 @@ def test_a_long_row_of_a_column_is_never_taken_for_an_ipv4_address(start):
     assert len(Routes.parse(rows, [1] * len(rows), "mark").errors) == len(rows) > VECTORISED_FROM
 
 
-@pytest.mark.parametrize("path", ["7 -1", "8 1.5", "7 x"])
+@pytest.mark.parametrize("path", ["7 -1", "8 1.05", "7 x"])
 def test_the_peer_is_not_taken_for_the_origin_when_the_first_path_is_malformed(path):
     with pytest.raises(InvalidInputError, match="line 1"):
         list(read_routes(io.BytesIO(f"10.0.0.0/8|7|{path}\n10.0.0.0/8|7|7 8\n".encode())))

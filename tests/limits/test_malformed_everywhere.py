@@ -34,7 +34,7 @@ from tests.support.running import all_healthy, json_source, single
 KINDS = ("prefix", "bgpsec", "aspa")
 PREFIX, ASN = "10.0.0.0/8", 1
 BAD_PREFIXES = ["1.2.3/24", "010.0.0.0/8", "10.0.0.256/8", "10.0.0.0/33", "10.0.0.0/-8", "2001:db8:::/32"]
-BAD_ASNS = [2**32, 2**32 + 1, 2**64 + 1, -1, -2, 1.5, "4294967297", "AS4294967297", "-1", "1.5"]
+BAD_ASNS = [2**32, 2**32 + 1, 2**64 + 1, -1, -2, 1.05, "4294967297", "AS4294967297", "-1", "1.0"]
 
 COLUMNS = {
     "list": list,

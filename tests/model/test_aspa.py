@@ -124,7 +124,7 @@ def test_segments_decide_origin_and_verdict(snapshot, path, origin, verdict):
     [
         "1 4294967296",
         "1 -2",
-        "1.5",
+        "1.65536",
         "1 {2",
         "1 2}",
         "{}",
@@ -210,7 +210,7 @@ def test_the_parsers_agree_on_real_paths(real_data):
 
 def test_paths_as_lists_are_read_as_their_text_is():
     rng = random.Random(4)
-    members = [2, 3, 3, np.int64(4), 2**32 - 1] * 4 + [0, 1, True, -1, 2**32, 2.5, None, "AS5", {6, 7}]
+    members = [2, 3, 3, np.int64(4), 2**32 - 1] * 4 + [0, 1, True, -1, 2**32, 2.05, None, "AS5", {6, 7}]
     lists = [rng.choices(members, k=rng.randrange(5)) for _ in range(1000)]
     rows = [*(rng.choice([list, tuple])(path) for path in lists), np.array([3, 3, 2]), "2 3"]
     texts = [*(" ".join(map(str, path)) for path in lists), "3 3 2", "2 3"]

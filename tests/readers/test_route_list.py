@@ -106,7 +106,7 @@ def test_each_way_of_saving_a_list_gives_the_same_routes(form, block_size):
         ("192.0.2.0/33 1\n", "line 1: .*length"),
         (f"\n\n{A} 4294967296\n", "line 3: .*not an AS number"),
         (f"{A} -1\n", "line 1: .*not an AS number"),
-        (f"{A} 1.5\n", "line 1: .*not an AS number"),
+        (f"{A} 1.05\n", "line 1: .*not an AS number"),
         (f"{A} 1\n{A} {'1' * 100}\n", "line 2: .*not an AS number"),
         (f"{A} 1\n{A} {{1,x}}\n", "line 2: .*not an AS number"),
         (f"{A} 1\n{A}\n", "line 2: the origin is missing"),
