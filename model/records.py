@@ -160,6 +160,17 @@ def vrp_of_roa(prefix: str, asn: AsnLike, max_length: int | None) -> Vrp:
     return Vrp(prefix, parse_prefix(prefix)[2] if max_length is None else max_length, asn)
 
 
+def is_record(value: object, kind: type, look_ups: str) -> bool:
+    """Whether the left side of an `in` is a record of this `kind`.
+
+    For what is no record at all it raises `InvalidInputError`, which recommends `look_ups`: to answer
+    `False` for a prefix or an AS number would read as "there is none".
+    """
+    if not isinstance(value, Vrp | RouterKey | Aspa):
+        raise InvalidInputError(f"`in` takes a record, not {shown(value)}: look that up with {look_ups}")
+    return isinstance(value, kind)
+
+
 def record_to_dict(record: Vrp | RouterKey | Aspa) -> dict[str, Any]:
     """Its fields as JSON values; bytes are in hex."""
     values = ((name, getattr(record, name)) for name in record.__slots__)

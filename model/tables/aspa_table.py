@@ -3,8 +3,9 @@
 from typing import Any, ClassVar
 
 from rpki_supervisor.model.packing import expect
-from rpki_supervisor.model.records import Aspa
+from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.tables.record_table import RecordTable, longer_lived
+from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 
 
 class AspaTable(RecordTable[Aspa]):
@@ -15,8 +16,20 @@ class AspaTable(RecordTable[Aspa]):
 
     EMPTY: ClassVar["AspaTable"]
 
-    def get(self, customer: int) -> Aspa | None:
-        return self._by_key.get(customer)
+    def get(self, customer: AsnLike) -> Aspa | None:
+        """The ASPA of `customer`, or `None` if it has published none. Raises `InvalidInputError`."""
+        return self._by_key.get(parse_asn(customer))
+
+    def customers_of(self, provider: AsnLike) -> tuple[int, ...]:
+        """The AS numbers, in order, whose ASPAs list `provider`. Raises `InvalidInputError`."""
+        number = parse_asn(provider)
+        return tuple(sorted(aspa.customer for aspa in self._by_key.values() if number in aspa.providers))
+
+    def __contains__(self, item: Any) -> bool:
+        """Whether the table holds this record or, given an AS number, an ASPA of that customer."""
+        if isinstance(item, Vrp | RouterKey | Aspa):
+            return isinstance(item, Aspa) and self.get(item.customer) == item
+        return self.get(item) is not None
 
     @staticmethod
     def _key(record: Aspa) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.packing import checking, expect, pack, unpack
-from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp
+from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey, Vrp, is_record
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.model.tables.vrp_table import VrpTable
@@ -81,6 +81,13 @@ class Dataset:
     def __iter__(self) -> Iterator[Record]:
         for table in self.tables().values():
             yield from table
+
+    def __contains__(self, record: object) -> bool:
+        """Raises `InvalidInputError` for anything but a record."""
+        return any(
+            is_record(record, kind, "the methods of a table") and record in self.table(name)
+            for name, kind in _RECORD_TYPES.items()
+        )
 
     def only(self, classes: Iterable[RecordClass]) -> "Dataset":
         """Without the other classes; `self` if it has no others."""

@@ -4,8 +4,9 @@ import base64
 from typing import Any, ClassVar
 
 from rpki_supervisor.model.packing import expect
-from rpki_supervisor.model.records import RouterKey
+from rpki_supervisor.model.records import RouterKey, is_record
 from rpki_supervisor.model.tables.record_table import RecordTable, longer_lived
+from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 
 
 def key_order(record: RouterKey) -> tuple[bytes, int, bytes, int]:
@@ -19,6 +20,15 @@ class RouterKeyTable(RecordTable[RouterKey]):
     EMPTY: ClassVar["RouterKeyTable"]
 
     _key = staticmethod(key_order)
+
+    def for_asn(self, asn: AsnLike) -> "RouterKeyTable":
+        """The keys of the routers of `asn`. Raises `InvalidInputError`."""
+        number = parse_asn(asn)
+        return RouterKeyTable({order: key for order, key in self._by_key.items() if key.asn == number})
+
+    def __contains__(self, key: Any) -> bool:
+        """Raises `InvalidInputError` for anything but a record."""
+        return is_record(key, RouterKey, "`for_asn`") and key_order(key) in self._by_key
 
     @staticmethod
     def _merge(first: RouterKey, second: RouterKey) -> RouterKey:

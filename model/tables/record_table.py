@@ -157,12 +157,6 @@ class RecordTable(ABC, Generic[R]):
     def __iter__(self) -> Iterator[R]:
         return map(self._by_key.__getitem__, sorted(self._by_key))
 
-    def __contains__(self, record: Any) -> bool:
-        try:
-            return bool(self._by_key.get(self._key(record)) == record)
-        except AttributeError:
-            return False
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
             return NotImplemented

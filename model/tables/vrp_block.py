@@ -151,6 +151,21 @@ class Block:
             pack_key(self.family, last, 255)
         )
 
+    def covering(self, address: int, length: int) -> list[int]:
+        """The rows whose prefix is this one or around it, in order."""
+        bits = BITS[self.family]
+        rows: list[int] = []
+        # No covering prefix is longer than what the last row at or before this prefix shares with it.
+        while length >= 0:
+            address = address >> bits - length << bits - length
+            if not (stop := self.place(pack_key(self.family, address, length + 1))):
+                break
+            found, found_length, _, _ = self.fields(stop - 1)
+            if (found, found_length) == (address, length):
+                rows[:0] = range(self.place(pack_key(self.family, address, length)), stop)
+            length = min(length - 1, found_length, bits - (found ^ address).bit_length())
+        return rows
+
     def take(self, rows: Indices | slice) -> "Block":
         """The given rows, which ascend. They are copied, so that a few do not keep all alive."""
         keys = self.keys[rows] if isinstance(rows, slice) else self.keys.take(rows)

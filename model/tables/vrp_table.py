@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.records import Vrp, is_record
 from rpki_supervisor.model.tables.vrp_block import NEVER, Block, Rows, code_type, pack_key
 from rpki_supervisor.model.tables.vrp_frame import frame_columns
 from rpki_supervisor.model.tables.vrp_plain import block_from_plain, block_to_plain
@@ -113,8 +113,9 @@ class VrpTable:
     def __iter__(self) -> Iterator[Vrp]:
         return chain(*self.blocks)
 
-    def __contains__(self, vrp: object) -> bool:
-        if not isinstance(vrp, Vrp):
+    def __contains__(self, vrp: Any) -> bool:
+        """Raises `InvalidInputError` for anything but a record."""
+        if not is_record(vrp, Vrp, "`covering`, `within` or `for_asn`"):
             return False
         family, *fields = vrp.sort_key()
         block, key = self.block(family), pack_key(family, *fields)
@@ -162,6 +163,17 @@ class VrpTable:
         family, address, length = parse_prefix(prefix)
         return self._with(
             block.take(slice(*block.span(address, length)) if block.family == family else slice(0))
+            for block in self.blocks
+        )
+
+    def covering(self, prefix: PrefixLike) -> "VrpTable":
+        """The VRPs for `prefix` and its less specifics, widest first. Raises `InvalidInputError`.
+
+        These are the VRPs that decide the verdict of a route with that prefix.
+        """
+        family, address, length = parse_prefix(prefix)
+        return self._with(
+            block.take(np.array(block.covering(address, length) if block.family == family else [], np.intp))
             for block in self.blocks
         )
 

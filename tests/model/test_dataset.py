@@ -1,4 +1,5 @@
 import msgpack
+import numpy as np
 import pytest
 from hypothesis import given
 
@@ -7,6 +8,7 @@ from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload
 from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from tests.support.snapshots import datasets, in_full
 
 VRP = Vrp("192.0.2.0/24", 24, 64496, expires=300)
@@ -44,6 +46,34 @@ def test_keys_differ_by_any_of_their_parts():
     assert len(table) == 3
     assert KEY in table
     assert ASPA not in table
+
+
+@pytest.mark.parametrize("asn", [513, "513", "AS513", " as513 ", 513.0, np.uint32(513), "AS0.513"], ids=repr)
+def test_every_look_up_takes_an_as_number_as_validate_does(asn):
+    key, vrp = RouterKey(KEY.ski, 513, KEY.key), Vrp("10.0.0.0/8", 8, 513)
+    data = Dataset.of([Aspa(513, [7]), Aspa(9, [513, 7]), Aspa(8, [513]), key, KEY, vrp])
+    assert data.aspas.get(asn) == Aspa(513, [7])
+    assert asn in data.aspas and asn not in AspaTable.EMPTY
+    assert data.aspas.customers_of(asn) == (8, 9)
+    assert list(data.router_keys.for_asn(asn)) == [key]
+    assert list(data.vrps.for_asn(asn)) == [vrp]
+    assert key in data and Aspa(513, [7]) in data and Aspa(513, [8]) not in data and vrp not in data.aspas
+
+
+@pytest.mark.parametrize("bad", ["ASx", None, -1, 2**32, True, 1.5, "10.0.0.0/8", [513]], ids=repr)
+def test_no_look_up_answers_for_what_is_no_as_number(bad):
+    aspas, keys, vrps = AspaTable.of([Aspa(1, [2])]), RouterKeyTable.EMPTY, VrpTable.EMPTY
+    for look_up in (aspas.get, aspas.customers_of, aspas.__contains__, keys.for_asn, vrps.for_asn):
+        with pytest.raises(InvalidInputError, match="is not an AS number"):
+            look_up(bad)
+
+
+@pytest.mark.parametrize("item", ["10.0.0.0/8", 513, "AS513", ("10.0.0.0/8", 8, 513)], ids=repr)
+def test_in_does_not_say_no_to_what_is_no_record(item):
+    data = Dataset.of([Vrp("10.0.0.0/8", 8, 513), RouterKey(KEY.ski, 513, KEY.key)])
+    for container in (data, data.vrps, data.router_keys):
+        with pytest.raises(InvalidInputError, match="`in` takes a record"):
+            assert item in container
 
 
 @given(datasets, datasets)

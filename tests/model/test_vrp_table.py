@@ -3,6 +3,7 @@ import random
 from datetime import datetime, timedelta
 from importlib import import_module
 from ipaddress import ip_network
+from itertools import compress
 
 import msgpack
 import numpy as np
@@ -65,6 +66,8 @@ def test_selections_agree_with_a_scan():
             assert list(table.within(outer)) == [
                 vrp for vrp, keep in zip(listed, inside, strict=True) if keep
             ]
+            around = [net.version == outer.version and net.supernet_of(outer) for net in networks]
+            assert list(table.covering(outer)) == list(compress(listed, around))
             start, stop = rng.randrange(120), rng.randrange(120)
             assert list(table.page(start, stop)) == listed[start:stop]
 
