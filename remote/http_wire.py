@@ -15,7 +15,7 @@ from rpki_supervisor.model.validate.aspa import Role
 from rpki_supervisor.model.validate.aspa_index import PathBatch
 from rpki_supervisor.model.validate.paths import Paths
 from rpki_supervisor.model.validate.routes import Routes
-from rpki_supervisor.model.validate.verdicts import INVALID_CODE
+from rpki_supervisor.model.validate.verdicts import TOO_LONG_CODE
 from rpki_supervisor.model.validate.watch import Cause, RouteChanges, RouteEvent
 
 BINARY = "application/vnd.msgpack"
@@ -75,7 +75,7 @@ def codes_from_bytes(data: bytes, rows: int) -> tuple[SnapshotId, NDArray[np.uin
     with checking("verdicts"):
         name, raw = unpack("verdicts", data)
         codes = np.frombuffer(raw, np.uint8)
-        _require(len(codes) == rows and (codes <= INVALID_CODE).all(), "not a verdict for each row")
+        _require(len(codes) == rows and (codes <= TOO_LONG_CODE).all(), "not a verdict for each row")
         return SnapshotId.parse(name), codes
 
 

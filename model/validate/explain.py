@@ -113,7 +113,8 @@ def explain(
         )
         for vrp in index.covering(prefix)
     )
-    text, verdict = format_prefix(family, address, length), index.validate(prefix, asn)
+    text = format_prefix(family, address, length)
+    verdict: Validity = index.validate(prefix, asn)
     return Explanation(text, asn, verdict, _reason(covering, asn, length), covering, snapshot_id)
 
 

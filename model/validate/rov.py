@@ -1,7 +1,7 @@
 """Route origin validation (RFC 6811) against one table. `rov_forest` explains the method."""
 
 from bisect import bisect_right
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +24,22 @@ from rpki_supervisor.model.text.prefixes import (
 from rpki_supervisor.model.validate.routes import FEW_ROUTES, OnError, Routes, check_on_error
 from rpki_supervisor.model.validate.rov_batch import route_codes
 from rpki_supervisor.model.validate.rov_forest import IPV6_BIT, SHORT, build_forest, update_forest
-from rpki_supervisor.model.validate.verdicts import ERROR_CODE, Validity, Verdicts
+from rpki_supervisor.model.validate.verdicts import (
+    ERROR_CODE,
+    NOT_FOUND_CODE,
+    TOO_LONG_CODE,
+    VALID_CODE,
+    WRONG_AS_CODE,
+    Validity,
+    Verdicts,
+    without_reasons,
+)
 
-_VALID, _NOT_FOUND, _INVALID = Validity
+T = TypeVar("T")
+
+# What to answer for a route that is valid, not found, of the wrong AS, or too long.
+_VERDICTS: Final = (*Validity, Validity.INVALID)
+_DETAILED_CODES: Final = VALID_CODE, NOT_FOUND_CODE, WRONG_AS_CODE, TOO_LONG_CODE
 
 # By the text of a length: the length, the key's bits that it keeps, and those that it sets.
 _V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
@@ -63,10 +76,10 @@ class VrpIndex:
         """Without the table."""
         return sum(column.nbytes for column in self._forest) + int(self._buckets.nbytes)
 
-    def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
+    def validate(self, prefix: PrefixLike, origin: OriginLike, answers: tuple[T, ...] = _VERDICTS) -> T:  # type: ignore[assignment]
         """Raises `InvalidInputError`."""
         # This is one function, with the usual spellings inline, because a call costs a tenth of it.
-        keys, grants, too_long, parent, root_length = self._views
+        keys, grants, too_long, longest, parent, root_length = self._views
         try:
             text, _, digits = prefix.partition("/")  # type: ignore[union-attr]
             if ":" in text:
@@ -91,27 +104,29 @@ class VrpIndex:
                 covered = root_length[row] <= shared
         asn = origin if type(origin) is int and not origin >> 32 else parse_origin(origin) or 0
         if not covered:
-            return _NOT_FOUND
+            return answers[1]
+        failure = 3
         while True:
-            if found & 255 <= shared:
+            if found & 255 <= shared and length <= longest[row]:
+                failure = 2
                 grant = grants[row]
                 if grant & 0xFFFFFFFF == asn:
                     if length < too_long[row]:
-                        return _VALID
+                        return answers[0]
                 elif (first := grant >> 32) != row:
                     wanted = first << 32 | asn
                     at = bisect_right(grants, wanted, first, row) - 1
                     if grants[at] == wanted and length < too_long[at]:
-                        return _VALID
+                        return answers[0]
             row = parent[row]
             if row < 0:
-                return _INVALID
+                return answers[failure]
             found = keys[row]
 
     def covering(self, prefix: PrefixLike) -> tuple[Vrp, ...]:
         """The VRPs whose prefix is `prefix` or around it, widest first. Raises `InvalidInputError`."""
         row, shared, _ = self._locate(prefix)
-        keys, grants, _, parent, _ = self._views
+        keys, grants, _, _, parent, _ = self._views
         v4, v6 = self.table.blocks
         block, offset = (v4, 1) if row <= len(v4) else (v6, 1 + len(v4))
         rows: list[int] = []
@@ -123,6 +138,9 @@ class VrpIndex:
 
     def codes(self, routes: Routes) -> NDArray[np.uint8]:
         """The code of each route's verdict, and `ERROR_CODE` for a marked row."""
+        return without_reasons(self._detailed_codes(routes))
+
+    def _detailed_codes(self, routes: Routes) -> NDArray[np.uint8]:
         codes = route_codes(self._forest, self.table.block(6), routes.prefixes, routes.origins)
         if routes.errors:
             codes[list(routes.errors)] = ERROR_CODE
@@ -147,7 +165,7 @@ class VrpIndex:
             if origins is not None:
                 raise InvalidInputError("Routes hold their own origins: give no others")
             if prefixes.few is None:
-                return Verdicts(Validity, self.codes(prefixes), snapshot_id, prefixes.errors)
+                return Verdicts(Validity, self._detailed_codes(prefixes), snapshot_id, prefixes.errors)
             prefixes, origins = prefixes.few
         elif origins is None:
             raise InvalidInputError("give a column of origins beside the prefixes, or give Routes")
@@ -158,14 +176,14 @@ class VrpIndex:
         if len(prefixes) == len(origins) < FEW_ROUTES:
             try:
                 # Python calls Python faster than `map` does, and `zip` starts faster without a keyword.
-                verdicts = []
+                codes = bytearray()
                 for prefix, origin in zip(prefixes, origins):  # noqa: B905
-                    verdicts.append(self.validate(prefix, origin))
-                return Verdicts(Validity, verdicts, snapshot_id)
+                    codes.append(self.validate(prefix, origin, _DETAILED_CODES))
+                return Verdicts(Validity, codes, snapshot_id)
             except InvalidInputError:
                 pass  # Routes.parse names the row, or marks it
         routes = Routes.parse(prefixes, origins, errors)
-        return Verdicts(Validity, self.codes(routes), snapshot_id, routes.errors)
+        return Verdicts(Validity, self._detailed_codes(routes), snapshot_id, routes.errors)
 
     def _locate(self, prefix: object) -> tuple[int, int, int]:
         """For a prefix in any form: the last row at or before it, the bits they share, and its length."""

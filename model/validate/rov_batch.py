@@ -13,7 +13,7 @@ from rpki_supervisor.model.tables.vrp_keys import Indices, rough_order
 from rpki_supervisor.model.text.columns import slices
 from rpki_supervisor.model.text.prefixes import Prefixes
 from rpki_supervisor.model.validate.rov_forest import SHORT, Forest, place_long
-from rpki_supervisor.model.validate.verdicts import INVALID_CODE, NOT_FOUND_CODE, VALID_CODE
+from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE, TOO_LONG_CODE, VALID_CODE, WRONG_AS_CODE
 
 _ROUTES_AT_ONCE: Final = 1 << 21
 _CLIMBERS_AT_ONCE: Final = 1 << 18
@@ -33,7 +33,7 @@ class _Located(NamedTuple):
 def route_codes(
     forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
 ) -> NDArray[np.uint8]:
-    """The verdict code of each route; that of a malformed one means nothing."""
+    """The detailed code of each route; that of a malformed one means nothing."""
     codes = np.empty(len(origins), np.uint8)
     for part in slices(len(codes), _ROUTES_AT_ONCE):
         order, located = _locate(forest, v6, prefixes.take(part), origins[part])
@@ -89,9 +89,9 @@ def _judge(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
     missed = granted != origins
     del granted
     missed |= _rules_out(forest, rows, shared, length)
-    codes: NDArray[np.uint8] = covered.view(np.uint8) + np.uint8(NOT_FOUND_CODE)
+    codes: NDArray[np.uint8] = covered * np.uint8(TOO_LONG_CODE - NOT_FOUND_CODE) + np.uint8(NOT_FOUND_CODE)
     codes *= missed
-    doubtful = np.flatnonzero(codes == INVALID_CODE)
+    doubtful = np.flatnonzero(codes == TOO_LONG_CODE)
     for part in slices(len(doubtful), _CLIMBERS_AT_ONCE):
         _climb(forest, routes, doubtful[part], codes)
     return codes
@@ -114,10 +114,14 @@ def _climb(forest: Forest, routes: _Located, climbers: Indices, codes: NDArray[n
             forest.parent.take(chain[level], mode="clip", out=chain[level + 1])
         pairs = np.flatnonzero(chain[:-1] > 0)
         at = climbers.take(pairs % len(rows))
-        wanted = forest.grants.take(chain.take(pairs)) & ~_ASN | routes.origins.take(at)
+        last = chain.take(pairs)
+        covers = forest.keys.take(last).astype(np.uint8) <= routes.shared.take(at)
+        fitting = np.flatnonzero(covers & (forest.longest.take(last) >= routes.length.take(at)))
+        at, last = at[fitting], last[fitting]
+        codes[at] = WRONG_AS_CODE
+        wanted = forest.grants.take(last) & ~_ASN | routes.origins.take(at)
         found = forest.grants[1:].searchsorted(wanted, "right")
-        named = np.flatnonzero(forest.grants.take(found) == wanted)
-        at, found = at[named], found[named]
-        codes[at[~_rules_out(forest, found, routes.shared[at], routes.length[at])]] = VALID_CODE
-        onward = np.flatnonzero((chain[-1] > 0) & (codes[climbers] == INVALID_CODE))
+        named = forest.grants.take(found) == wanted
+        codes[at[named & (forest.too_long.take(found) > routes.length.take(at))]] = VALID_CODE
+        onward = np.flatnonzero((chain[-1] > 0) & (codes[climbers] != VALID_CODE))
         climbers, rows = climbers[onward], chain[-1][onward]

@@ -38,6 +38,8 @@ class Forest(NamedTuple):
     """The first row of the same prefix, and below it the ASN. Sorted, so crowded prefixes can be searched."""
     too_long: NDArray[np.uint8]
     """The shortest route that the row does not allow: 0 for AS0, else its max length plus one."""
+    longest: NDArray[np.uint8]
+    """The greatest max length among this row and the earlier rows of its prefix, whatever their ASNs."""
     parent: NDArray[np.int32]
     """The last row of the nearest prefix around this one."""
     root_length: NDArray[np.uint8]
@@ -48,8 +50,8 @@ def build_forest(table: VrpTable) -> Forest:
     v4, v6 = table.rows(4), table.rows(6)
     length = np.concatenate(([255], v4.length, v6.length), dtype=np.uint8, casting="unsafe")
     asn = np.concatenate((np.zeros(1, np.uint32), v4.asn, v6.asn))
-    too_long = np.concatenate((np.zeros(1, np.uint8), v4.max_length, v6.max_length))
-    too_long += 1
+    max_length = np.concatenate((np.zeros(1, np.uint8), v4.max_length, v6.max_length))
+    too_long = max_length + 1
     too_long *= asn != 0
 
     keys = np.zeros(len(length), np.uint64)
@@ -66,9 +68,10 @@ def build_forest(table: VrpTable) -> Forest:
     grants = np.arange(0, len(keys) << 32, 1 << 32)
     grants *= opens
     np.maximum.accumulate(grants, out=grants)
+    longest = np.maximum.accumulate(grants | max_length).astype(np.uint8)
     grants |= asn
     inner, ends = _inner_prefixes(table.block(6), keys, length, opens)
-    return Forest(keys, grants, too_long, *_link(inner, ends, length, grants))
+    return Forest(keys, grants, too_long, longest, *_link(inner, ends, length, grants))
 
 
 def place_long(

@@ -7,11 +7,15 @@ from typing import Any, Final, Generic, NoReturn, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.revision import SnapshotId
 
 VALID_CODE: Final = 0
 NOT_FOUND_CODE: Final = 1
 INVALID_CODE: Final = 2
+WRONG_AS_CODE: Final = 3
+TOO_LONG_CODE: Final = 4
+"""This code and the one before stand for an invalid route together with its reason."""
 ERROR_CODE: Final = 255
 ERROR_LABEL: Final = "error"
 
@@ -47,11 +51,18 @@ V = TypeVar("V", Validity, PathValidity)
 
 # Iterating over an enum class costs more than a small batch does.
 _BY_CODE: Final[dict[type, dict[int, Any]]] = {
-    kind: {**dict(enumerate(kind)), ERROR_CODE: None} for kind in (Validity, PathValidity)
+    kind: dict(enumerate([*kind, kind.INVALID, kind.INVALID])) | {ERROR_CODE: None}
+    for kind in (Validity, PathValidity)
 }
+_WITHOUT_REASON: Final = bytes.maketrans(bytes([WRONG_AS_CODE, TOO_LONG_CODE]), bytes([INVALID_CODE] * 2))
 _CODES: Final[dict[str, int]] = {
     verdict: code for kind in (Validity, PathValidity) for code, verdict in enumerate(kind)
 }
+
+
+def without_reasons(detailed_codes: NDArray[np.uint8] | bytearray) -> NDArray[np.uint8]:
+    """The same codes with `INVALID_CODE` for every invalid route."""
+    return np.frombuffer(bytearray(detailed_codes).translate(_WITHOUT_REASON), np.uint8)
 
 
 class Verdicts(Generic[V]):
@@ -61,28 +72,33 @@ class Verdicts(Generic[V]):
     `errors="mark"` marked has code 255, verdict `None` and label "error", and `errors[row]` says why.
     """
 
-    __slots__ = ("_rows", "errors", "kind", "snapshot_id")
+    __slots__ = ("_codes", "_rows", "errors", "kind", "snapshot_id")
 
     def __init__(
         self,
         kind: type[V],
-        codes: NDArray[np.uint8] | list[V],
+        detailed_codes: NDArray[np.uint8] | bytearray,
         snapshot_id: SnapshotId,
         errors: Mapping[int, str] | None = None,
     ) -> None:
-        """A small batch may come as a list of verdicts: making an array costs as much as an answer does."""
+        """A small batch may come as a `bytearray`: making an array costs as much as an answer does."""
         self.kind: type[V] = kind
-        self._rows: NDArray[np.uint8] | list[V] = codes
+        self._rows = detailed_codes
+        self._codes: NDArray[np.uint8] | None = None
         self.snapshot_id = snapshot_id
         self.errors: Mapping[int, str] = errors or {}
 
     @property
     def codes(self) -> NDArray[np.uint8]:
         """The code of each row, as an array."""
-        rows = self._rows
-        if isinstance(rows, list):
-            rows = self._rows = np.frombuffer(bytearray(map(_CODES.__getitem__, rows)), np.uint8)
-        return rows
+        if self._codes is None:
+            self._codes = without_reasons(self._rows)
+        return self._codes
+
+    @property
+    def detailed_codes(self) -> NDArray[np.uint8]:
+        """As `codes`, but an invalid route has 3 for the reason "as" and 4 for the reason "length"."""
+        return np.asarray(self._rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -91,9 +107,7 @@ class Verdicts(Generic[V]):
         raise TypeError("a batch of verdicts is neither true nor false: use len() or counts()")
 
     def __iter__(self) -> Iterator[V | None]:
-        if isinstance(self._rows, list):
-            return iter(self._rows)
-        return map(_BY_CODE[self.kind].__getitem__, self.codes.tobytes())
+        return map(_BY_CODE[self.kind].__getitem__, bytes(self._rows))
 
     @overload
     def __getitem__(self, row: int) -> V | None: ...
@@ -103,8 +117,8 @@ class Verdicts(Generic[V]):
         if isinstance(row, slice):
             kept = range(len(self))[row]
             errors = {kept.index(at): why for at, why in self.errors.items() if at in kept}
-            return Verdicts(self.kind, self.codes[row], self.snapshot_id, errors)
-        verdict: V | None = _BY_CODE[self.kind][int(self.codes[row])]
+            return Verdicts(self.kind, self._rows[row], self.snapshot_id, errors)
+        verdict: V | None = _BY_CODE[self.kind][int(self._rows[row])]
         return verdict
 
     def __repr__(self) -> str:
@@ -116,6 +130,21 @@ class Verdicts(Generic[V]):
         names[: len(self.kind)] = [verdict.value for verdict in self.kind]
         labels: list[str] = names[self.codes].tolist()
         return labels
+
+    def reasons(self) -> list[str | None]:
+        """Why each route is invalid, in Routinator's words; `None` for every other row.
+
+        The reason is "as" if a covering VRP allows the route's length, but for another AS. It is "length"
+        if the route is longer than every covering VRP allows. Raises `TypeError` for a batch of paths.
+        """
+        if self.kind is not Validity:
+            raise TypeError("only routes have reasons: use explain_path() for a path")
+        if INVALID_CODE in self.detailed_codes:
+            raise DataUnavailableError("these verdicts came without their reasons: upgrade the daemon")
+        names = np.full(ERROR_CODE + 1, None, dtype=object)
+        names[[WRONG_AS_CODE, TOO_LONG_CODE]] = "as", "length"
+        reasons: list[str | None] = names[self.detailed_codes].tolist()
+        return reasons
 
     def counts(self) -> dict[str, int]:
         """Rows per verdict, by label or by the verdict itself. "error" is there only if a row was marked."""

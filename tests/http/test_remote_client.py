@@ -79,6 +79,11 @@ def test_a_batch_starts_again_if_its_snapshot_expires_and_has_a_successor(betwee
     assert (found.counts()["valid"], found.snapshot_id) == (ROWS, sup.snapshot().snapshot_id)
 
 
+def test_a_remote_batch_gives_the_reasons(sup, serve, connect):
+    batch = [A.prefix, A.prefix, A.prefix.partition("/")[0]], [A.asn, A.asn + 100, A.asn]
+    assert connect(serve(sup).url).validate_many(*batch).reasons() == [None, "as", "length"]
+
+
 def test_paths_are_split_with_their_roles_and_neighbors(sup, serve, connect):
     random = np.random.default_rng(1)
     paths = [random.integers(64495, 64499, length).tolist() for length in random.integers(0, 5, ROWS)]

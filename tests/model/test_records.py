@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity, Verdicts
 
@@ -70,3 +70,15 @@ def test_a_batch_reads_as_verdicts_labels_and_counts():
     assert batch[1:].errors == {1: "why"}
     assert list(pickle.loads(pickle.dumps(batch))) == list(batch)
     assert Verdicts(PathValidity, batch.codes[:2], "id").labels() == ["valid", "unknown"]
+
+
+def test_a_batch_gives_reasons_only_where_it_knows_them():
+    batch = Verdicts(Validity, np.array([0, 1, 255, 3, 4], np.uint8), "id", {2: "why"})
+    assert batch.codes.tolist() == [0, 1, 255, 2, 2]
+    assert (
+        batch.reasons() == pickle.loads(pickle.dumps(batch)).reasons() == [None, None, None, "as", "length"]
+    )
+    with pytest.raises(DataUnavailableError, match="without their reasons"):
+        Verdicts(Validity, batch.codes, "id").reasons()
+    with pytest.raises(TypeError, match="explain_path"):
+        Verdicts(PathValidity, batch.codes, "id").reasons()

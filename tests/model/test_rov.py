@@ -78,7 +78,7 @@ def test_known_cases_on_every_path(case):
 
 def check_against_a_scan(index, vrps, source, count):
     scanned = [(vrp, *vrp.sort_key()[:3]) for vrp in sorted(vrps)]
-    texts, origins, verdicts = [], [], []
+    texts, origins, verdicts, reasons = [], [], [], []
     for _ in range(count):
         family, address, length = source.prefix()
         text, origin = format_prefix(family, address, length), source.rng.choice((*ASNS, 3, None))
@@ -89,12 +89,18 @@ def check_against_a_scan(index, vrps, source, count):
         )
         matched = origin and any(vrp.asn == origin and length <= vrp.max_length for vrp in covering)
         verdict = VALID if matched else INVALID if covering else NOT_FOUND
-        assert index.covering(text) == covering
+        assert index.covering(text) == tuple(index.table.covering(text)) == covering
         assert index.validate(text, origin) is verdict, (text, origin)
         texts.append(text)
         origins.append(origin)
         verdicts.append(verdict.code)
+        fits = any(length <= vrp.max_length for vrp in covering)
+        reasons.append(None if verdict is not INVALID else "as" if fits else "length")
     assert index.codes(Routes.parse(texts, origins)).tolist() == verdicts
+    for repeats in (1, 2):  # one by one, and as columns
+        batch = many(index, texts * repeats, origins * repeats)
+        assert (batch.codes.tolist(), batch.reasons()) == (verdicts * repeats, reasons * repeats)
+        assert batch[3:90:2].reasons() == reasons[3:90:2]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -165,4 +165,4 @@ def _verdicts(found: Verdicts[Any]) -> Response:
 
 
 def _codes(found: Verdicts[Any]) -> Response:
-    return reply(wire.codes_to_bytes(found.snapshot_id, found.codes), wire.BINARY)
+    return reply(wire.codes_to_bytes(found.snapshot_id, found.detailed_codes), wire.BINARY)
