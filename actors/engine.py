@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -39,7 +38,7 @@ from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
 from rpki_supervisor.actors.supervisor.world import SupervisorState, before_start, reconfigured
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
@@ -291,10 +290,10 @@ class Engine:
         if self.publisher.forked:
             return ()
         self._stop("the supervisor is closed", None)
-        deadline = time.monotonic() + self.publisher.last.world.config.cleanup_timeout
+        deadline = monotonic() + self.publisher.last.world.config.cleanup_timeout
         for close in reversed(self._owned.copy()):
             close()
-        left = self.context.workers.join(deadline - time.monotonic())
+        left = self.context.workers.join(deadline - monotonic())
         self.context.retention.clear()
         if left and self._store is not None:
             self._store.finish_before_exit()

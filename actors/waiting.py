@@ -1,10 +1,11 @@
 """Waiting until a look at shared state finds something, in a thread or in asyncio, without polling."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
+
+from rpki_supervisor.model.clock import monotonic
 
 T = TypeVar("T")
 
@@ -15,10 +16,10 @@ Listening = Callable[[Callable[[], None]], AbstractContextManager[None]]
 def wait_for(look: Callable[[], T | None], listening: Listening, timeout: float | None) -> T | None:
     """What `look` found; None after `timeout` seconds of real time."""
     changed = threading.Event()
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = None if timeout is None else monotonic() + timeout
     with listening(changed.set):
         while (found := look()) is None:
-            left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            left = None if deadline is None else min(deadline - monotonic(), threading.TIMEOUT_MAX)
             if left is not None and left <= 0:
                 return None
             changed.wait(left)

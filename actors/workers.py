@@ -1,9 +1,9 @@
 """Every thread that a supervisor starts. Python cannot kill one, so each is owned until it has ended."""
 
 import threading
-import time
 from collections.abc import Callable, Container, Iterable
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.status import Worker
 
 CORE = 0
@@ -64,7 +64,7 @@ class Workers:
 
     def join(self, timeout: float) -> tuple[Worker, ...]:
         """Wait for all threads but the caller's, under one deadline. Returns those that still run."""
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         while True:
             with self._lock:
                 left = {
@@ -73,12 +73,12 @@ class Workers:
                 last = self._last_ended
             if not left and last is not None:
                 last.join()
-            if not left or time.monotonic() >= deadline:
+            if not left or monotonic() >= deadline:
                 return tuple(left.values())
             join_all(left, deadline)
 
 
 def join_all(threads: Iterable[threading.Thread], deadline: float) -> None:
-    """Wait for `threads`, until `deadline` on `time.monotonic` at the latest."""
+    """Wait for `threads`, until `deadline` on `monotonic` at the latest."""
     for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+        thread.join(max(deadline - monotonic(), 0))

@@ -1,30 +1,43 @@
-"""Time as a parameter: the system's clock, and one that a test moves by hand."""
+"""Time as a parameter: the system's clock, and one that a test moves by hand.
 
+There are three kinds of time. The age of data is measured by `Clock.now`, dates come from `Clock.wall`, and
+waits for the network or for a thread are measured by `monotonic`, which no test can move.
+
+Users' tests often run under freezegun. It replaces `time.monotonic` and `time.time` by functions whose
+answer depends on how deep the calling thread's stack is. Nothing here calls those, so under freezegun every
+thread sees the same frozen date, and every timeout still ends.
+"""
+
+import datetime
 import math
 import time
 from collections.abc import Callable
 from functools import partial
 
 
-def _elapsed_time() -> Callable[[], float]:
-    """A clock that nobody can set and that runs on while the machine is suspended."""
-    # Linux needs CLOCK_BOOTTIME for that; macOS counts sleep in CLOCK_MONOTONIC, Windows in monotonic().
-    for name in ("CLOCK_BOOTTIME", "CLOCK_MONOTONIC"):
+def _first_clock(*names: str) -> Callable[[], float]:
+    """The first of these POSIX clocks that the system has. Windows has none of them."""
+    for name in names:
         if hasattr(time, name):
             return partial(time.clock_gettime, getattr(time, name))
-    return time.monotonic
+    return partial(time.monotonic)  # freezegun looks for the function itself among a module's names
+
+
+monotonic = _first_clock("CLOCK_UPTIME_RAW", "CLOCK_MONOTONIC")
+"""The seconds of `time.monotonic`, read from the clock that it reads on macOS and on Linux."""
 
 
 class Clock:
     """The system's clock. Deadlines are values of `now()`; `math.inf` is no deadline."""
 
     def __init__(self) -> None:
-        self.now: Callable[[], float] = _elapsed_time()
+        # It runs on while the machine is suspended. Linux needs CLOCK_BOOTTIME for that, and macOS does not.
+        self.now: Callable[[], float] = _first_clock("CLOCK_BOOTTIME", "CLOCK_MONOTONIC")
         """Seconds from an arbitrary start. An attribute, since every query calls it."""
 
     def wall(self) -> float:
         """UTC, in seconds since 1970. It may jump either way."""
-        return time.time()
+        return datetime.datetime.now(datetime.UTC).timestamp()
 
     def to_wall(self, moment: float) -> float:
         """The UTC time of a value of `now()`."""
@@ -52,7 +65,7 @@ class ManualClock(Clock):
 
     def __init__(self, wall: float | None = None) -> None:
         self._elapsed = 0.0
-        self._start = float(math.ceil(time.time())) if wall is None else wall
+        self._start = float(math.ceil(SYSTEM_CLOCK.wall())) if wall is None else wall
         self._listeners: list[Callable[[], None]] = []
         self.now = lambda: self._elapsed
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ from rpki_supervisor.config.files.tree import parse_path
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.plain import from_tree, to_tree
 from rpki_supervisor.config.schema.service import split_address
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
@@ -153,12 +153,12 @@ class AdminEvents(Events[SnapshotEvent]):
 
     def get(self, timeout: float | None = None) -> SnapshotEvent:
         """Block for the next event. Raises `TimeoutError`, `ResyncRequired`, or what `AdminClient` raises."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else monotonic() + timeout
         while self._gap is None:
-            wait = min(max(deadline - time.monotonic(), 0.0), 5.0)
+            wait = min(max(deadline - monotonic(), 0.0), 5.0)
             plain = self._link.call("next_event", wait + self._timeout, feed=self._feed, wait=wait)
             if plain is None:
-                if time.monotonic() >= deadline:
+                if monotonic() >= deadline:
                     raise nothing_within(timeout)
             elif (event := event_from_plain(plain)).previous_snapshot_id == self._last:
                 self._last = event.snapshot_id

@@ -4,13 +4,13 @@ import errno
 import itertools
 import socket
 import threading
-import time
 from contextlib import suppress
 from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, NotPairedError, NotRunningError, TransportError
 from rpki_supervisor.remote.admin_keys import ClientKeys
 from rpki_supervisor.remote.admin_wire import pack_request, unpack_reply
@@ -35,7 +35,7 @@ class Link:
         with self._lock:
             if self.closed:
                 raise ClosedError("the admin client is closed")
-            deadline = time.monotonic() + timeout
+            deadline = monotonic() + timeout
             try:
                 # Once connected, the monitor's only news is that the connection is gone.
                 if self._sockets is None or self._sockets[1].poll(0):
@@ -67,7 +67,7 @@ class Link:
             dealer.curve_serverkey, dealer.curve_secretkey = self._keys.server, self._keys.secret
             dealer.curve_publickey = zmq.curve_public(self._keys.secret)
         dealer.connect(self._address)
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         while monitor.poll(_milliseconds(deadline)):
             match recv_monitor_message(monitor)["event"]:
                 case zmq.Event.HANDSHAKE_SUCCEEDED:
@@ -97,7 +97,7 @@ class Link:
         poller = zmq.Poller()
         poller.register(dealer, zmq.POLLIN)
         poller.register(monitor, zmq.POLLIN)
-        while time.monotonic() < deadline:
+        while monotonic() < deadline:
             if self.closed:
                 raise ClosedError(f"the admin client was closed during a request; {_UNKNOWN}")
             if not poller.poll(min(_milliseconds(deadline), 200)):
@@ -120,7 +120,7 @@ class Link:
 
 
 def _milliseconds(deadline: float) -> int:
-    return int(min(max(deadline - time.monotonic(), 0), 3600) * 1000) + 1
+    return int(min(max(deadline - monotonic(), 0), 3600) * 1000) + 1
 
 
 def _not_running(address: str) -> NotRunningError:

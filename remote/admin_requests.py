@@ -3,7 +3,6 @@
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from rpki_supervisor.actors.supervisor.readiness import source_snapshot
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.files.tree import format_path, parse_path
 from rpki_supervisor.config.schema.plain import from_tree, to_tree
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
 from rpki_supervisor.model.plain import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
@@ -92,7 +92,7 @@ class Requests:
 
     def drop_subscribers(self, which: Callable[[str, float], bool] = lambda name, idle: True) -> None:
         """`which` gets each one's name, and the seconds since it last asked."""
-        now = time.monotonic()
+        now = monotonic()
         with self._lock:
             for name in [name for name, each in self._subscribers.items() if which(name, now - each.seen_at)]:
                 self._subscribers.pop(name).feed.end(ResyncRequired("the subscription has ended"))
@@ -139,14 +139,14 @@ class Requests:
         feed, snapshot = self._engine().open_feed(with_snapshots=False)
         name = secrets.token_hex(16)
         with self._lock:
-            self._subscribers[name] = _Subscriber(feed, time.monotonic())
+            self._subscribers[name] = _Subscriber(feed, monotonic())
         return [name, snapshot.to_bytes()]
 
     def _next_event(self, given: Arguments) -> object:
         subscriber = self._subscribers.get(given.feed)
         if subscriber is None:
             raise ResyncRequired("the subscription is unknown: it was idle too long, or the daemon restarted")
-        subscriber.seen_at = time.monotonic()
+        subscriber.seen_at = monotonic()
         wait = given.wait if 0 <= given.wait < LONGEST_WAIT else LONGEST_WAIT
         try:
             step = wait_for(subscriber.feed.poll, subscriber.feed.listening, wait)

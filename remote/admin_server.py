@@ -7,7 +7,6 @@ its own, which hands the reply back through `_later`.
 import logging
 import os
 import socket
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.section import anchored
 from rpki_supervisor.config.schema.service import AdminService
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
 from rpki_supervisor.remote.admin_listener import ZAP_ENDPOINT, AdminListener, Gate
@@ -99,7 +99,7 @@ class AdminServer:
     def close(self) -> None:
         """Stop listening. A change under way runs to its end. Blocks briefly; may be called again."""
         if self._stop_at is None:
-            self._stop_at = time.monotonic() + _GRACE
+            self._stop_at = monotonic() + _GRACE
             self._on_close()
             self._requests.drop_subscribers()
             self._later(partial(self._serve, []))
@@ -121,7 +121,7 @@ class AdminServer:
             with self._context.socket(zmq.REP) as authenticator:
                 authenticator.linger = 0
                 authenticator.bind(ZAP_ENDPOINT)
-                while self._stop_at is None or (self._routers and time.monotonic() < self._stop_at):
+                while self._stop_at is None or (self._routers and monotonic() < self._stop_at):
                     self._turn(authenticator)
         except Exception:
             log.exception("the admin channel has failed")

@@ -1,7 +1,6 @@
 """A supervisor's queries, asked of another process over HTTP."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Self
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.config.schema.client import Tls
-from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.errors import DataUnavailableError, SnapshotGone
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
@@ -149,16 +148,16 @@ class RemoteClient(Queries):
     ) -> Status:
         """As `Supervisor.wait_ready`, and it waits for the server to come up too. The default is 30 s."""
         timeout = 30.0 if timeout is None else timeout
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         classes = None if required is None else ",".join(record_classes(required))
         while True:
-            wait = min(max(deadline - time.monotonic(), 0), _LONGEST_POLL)
+            wait = min(max(deadline - monotonic(), 0), _LONGEST_POLL)
             try:
                 query = {"required": classes, "source": source, "wait": wait}
                 self._server.json("readyz", query, timeout=wait + min(self._server.timeout, 2))
                 return self.get_status()
             except DataUnavailableError as error:
-                if (left := deadline - time.monotonic()) <= 0:
+                if (left := deadline - monotonic()) <= 0:
                     raise TimeoutError(f"not ready after {timeout:g} s: {error}") from None
                 if isinstance(error, ServerUnavailable):
                     self._closing.wait(min(left, _RECONNECT_PAUSE))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,6 +13,7 @@ from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError
 from urllib3.exceptions import TimeoutError as TimedOut
 
 from rpki_supervisor.config.schema.client import Tls
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable, error_from_dict
@@ -73,10 +73,10 @@ class Connection:
     ) -> Reply:
         """A reply of 200, or 304 to `etag`. Raises the server's error, or `ServerUnavailable`."""
         given = urlencode({name: value for name, value in (query or {}).items() if value is not None})
-        deadline = time.monotonic() + (timeout or self.timeout)
+        deadline = monotonic() + (timeout or self.timeout)
 
         def attempt() -> Reply:
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - monotonic()) <= 0:
                 raise TimedOut
             target = f"{path}?{given}".rstrip("?")
             response = self._send(self._pool, target, body, etag, urllib3.Timeout(total=left))

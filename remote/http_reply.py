@@ -3,12 +3,12 @@
 import http.client
 import io
 import socket
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from urllib3 import BaseHTTPResponse, HTTPConnectionPool
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ResourceLimitError
 
 _READ_SIZE = 1 << 20
@@ -54,14 +54,14 @@ class _TimedReader(io.RawIOBase):
     def __init__(self, raw: Any, sock: socket.socket) -> None:
         self._raw, self._sock = raw, sock
         self._timeout = sock.gettimeout()
-        self._started = time.monotonic()
+        self._started = monotonic()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int | None:
         if self._timeout is not None:
-            if (left := self._started + self._timeout - time.monotonic()) <= 0:
+            if (left := self._started + self._timeout - monotonic()) <= 0:
                 raise TimeoutError("timed out")
             self._sock.settimeout(left)
         count: int | None = self._raw.readinto(buffer)

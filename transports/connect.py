@@ -1,8 +1,7 @@
 """From an RTR source to an open stream."""
 
-import time
-
 from rpki_supervisor.config.schema.client import RtrSource
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.custom import TransportFactory, adopt
@@ -26,7 +25,7 @@ def connect(
         if timeout <= 0:
             raise TransportError("timed out before it could connect")
         # The caller's own timer ends at `timeout` too. Ending just before it lets the error name the step.
-        deadline = time.monotonic() + timeout - min(0.25, timeout / 4)
+        deadline = monotonic() + timeout - min(0.25, timeout / 4)
         return (
             _built_in(source, deadline, cancel)
             if factory is None
@@ -55,9 +54,9 @@ def _built_in(source: RtrSource, deadline: float, cancel: Cancel) -> Stream:
 
 
 def _custom(source: RtrSource, factory: TransportFactory, timeout: float, cancel: Cancel) -> Stream:
-    started = time.monotonic()
+    started = monotonic()
     stream = adopt(call_user("the transport factory", lambda: factory.connect(source, timeout), quote=True))
-    if cancel.cancelled or time.monotonic() - started > timeout:
+    if cancel.cancelled or monotonic() - started > timeout:
         stream.close()
         raise TransportError(f"timed out: the transport factory took more than {timeout:g} s")
     return stream

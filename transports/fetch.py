@@ -2,11 +2,11 @@
 
 import os
 import stat
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ResourceLimitError, TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
@@ -46,7 +46,7 @@ class Budget:
     timeout: float = float("inf")
     cancel: Cancel = field(default_factory=Cancel)
     progress: Callable[[int], None] = lambda _: None
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=monotonic)
 
     @property
     def deadline(self) -> float:
@@ -57,7 +57,7 @@ class Budget:
         self.cancel.check()
         if size > self.max_bytes:
             raise ResourceLimitError(f"the document is larger than max_document_bytes ({self.max_bytes:,})")
-        if time.monotonic() >= self.deadline:
+        if monotonic() >= self.deadline:
             raise self.late()
 
     def late(self) -> TransportError:

@@ -7,7 +7,6 @@ import base64
 import hashlib
 import http.client
 import io
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from urllib3.util import Url, parse_url
 from urllib3.util.response import assert_header_parsing
 
 from rpki_supervisor.config.schema.client import JsonSource, Tls
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.failures import describe
@@ -106,7 +106,7 @@ def _exchange(
         connection = stack.enter_context(closing(_Connection(url)))
         connection.sock = sock
         stack.enter_context(budget.cancel.waking(lambda: shut_down(handle)))
-        late = stack.enter_context(watchdog(budget.deadline - time.monotonic(), lambda: shut_down(handle)))
+        late = stack.enter_context(watchdog(budget.deadline - monotonic(), lambda: shut_down(handle)))
         failure = None
         try:
             connection.request("GET", "/", headers=headers, preload_content=False, decode_content=False)

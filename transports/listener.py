@@ -6,7 +6,6 @@ import math
 import selectors
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -193,7 +192,7 @@ class RtrListener:
         self._script.progressed()
 
     def _turn(self) -> None:
-        waits = [min(self._review_at, self._accept_at) - time.monotonic(), 0 if self._backlog else math.inf]
+        waits = [min(self._review_at, self._accept_at) - monotonic(), 0 if self._backlog else math.inf]
         if (nap := self._clock.nap(self._notify_at - self._clock.now())) is not None:
             waits.append(nap)
         ready = self._selector.select(None if min(waits) == math.inf else max(0, min(waits)))
@@ -211,11 +210,11 @@ class RtrListener:
             self._serve(link)
         while self._jobs:
             self._jobs.popleft()()
-        if time.monotonic() >= self._accept_at:
+        if monotonic() >= self._accept_at:
             self._accept_at = math.inf
             for server in self._servers:
                 self._selector.register(server, selectors.EVENT_READ)
-        if time.monotonic() >= self._review_at or self._clock.now() >= self._notify_at:
+        if monotonic() >= self._review_at or self._clock.now() >= self._notify_at:
             self._review()
 
     def _accept(self, server: socket.socket) -> None:
@@ -229,7 +228,7 @@ class RtrListener:
                 log.warning("cannot accept a router: %s", describe(error))
                 for paused in self._servers:
                     self._selector.unregister(paused)
-                self._accept_at = time.monotonic() + _ACCEPT_PAUSE
+                self._accept_at = monotonic() + _ACCEPT_PAUSE
                 return
             self._admit(sock, ipaddress.ip_address(address[0]), address[1], self._servers[server])
 
@@ -332,7 +331,7 @@ class RtrListener:
     def _review(self) -> None:
         """Look at every router: drop the stalled, notify those that are due, and note when to look again."""
         self._review_at = self._notify_at = math.inf
-        edition, now, real_now = self.edition, self._clock.now(), time.monotonic()
+        edition, now, real_now = self.edition, self._clock.now(), monotonic()
         loading = sorted(
             (k for k in self._links if k.loading is not None), key=lambda link: -link.reply_started
         )

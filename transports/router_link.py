@@ -3,12 +3,12 @@
 import ipaddress
 import selectors
 import socket
-import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.rtr.server import Reply, RouterSession
 
@@ -32,7 +32,7 @@ class RouterLink:
         self.peer = peer
         self.port = port
         self.session = session
-        self.progressed = self.reply_started = time.monotonic()
+        self.progressed = self.reply_started = monotonic()
         self.closing: str | None = None
         """Why the connection ends once its output is written."""
         self.postponed: Future[Reply] | None = None
@@ -104,7 +104,7 @@ class RouterLink:
         except self._not_ready:
             return True
         if not self.session.expecting:
-            self.progressed = time.monotonic()  # the rest of a PDU does not restart the wait for it
+            self.progressed = monotonic()  # the rest of a PDU does not restart the wait for it
         self.session.feed(data)
         return bool(data)
 
@@ -114,7 +114,7 @@ class RouterLink:
             parts = (b"".join(parts),)
         self._output.extend(memoryview(part) for part in parts if len(part))
         self.closing = reply.close
-        self.progressed = self.reply_started = time.monotonic()
+        self.progressed = self.reply_started = monotonic()
 
     def write(self) -> None:
         """Send one turn's worth of the output, or as much as the socket takes."""
@@ -124,7 +124,7 @@ class RouterLink:
                 # TLS encrypts all that it is given before it returns, so it gets a record at a time.
                 sent = self.sock.send(self._output[0][: _SMALL if self._tls else _TURN])
                 self._bytes_sent += sent
-                self.progressed = time.monotonic()
+                self.progressed = monotonic()
                 if len(rest := self._output.popleft()[sent:]):
                     self._output.appendleft(rest)
         if not self._output:

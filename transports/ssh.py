@@ -6,12 +6,12 @@ A bare `Transport` is used, not `SSHClient`: it knows nothing of agents, `~/.ssh
 import logging
 import socket
 import threading
-import time
 from dataclasses import replace
 
 import paramiko
 
 from rpki_supervisor.config.schema.client import Ssh
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
@@ -87,7 +87,7 @@ class _Attempt:
 
     def __init__(self, sock: socket.socket, deadline: float) -> None:
         self._sock = sock
-        self._seconds = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX - 1)
+        self._seconds = min(max(deadline - monotonic(), 0), threading.TIMEOUT_MAX - 1)
         self._channel: paramiko.Channel | None = None
         self._step = "handshake"
         self.verified = False

@@ -3,11 +3,11 @@
 import math
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancelled
 from rpki_supervisor.transports.failures import describe
@@ -89,13 +89,13 @@ class SocketStream:
         return b""
 
     def write(self, data: bytes) -> None:
-        deadline = time.monotonic() + self._write_timeout
+        deadline = monotonic() + self._write_timeout
         rest = memoryview(data)
         with self._writing:
             try:
                 while rest and not self._aborted:
                     rest = rest[self._send(rest) :]
-                    if rest and time.monotonic() >= deadline:
+                    if rest and monotonic() >= deadline:
                         raise write_timed_out(self._write_timeout)
                     if rest:
                         wait_until_ready([self._sock], write=True, deadline=deadline)

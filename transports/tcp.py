@@ -4,12 +4,12 @@ import errno
 import os
 import selectors
 import socket
-import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from itertools import chain, zip_longest
 from typing import Any
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
@@ -63,17 +63,17 @@ def wait_until_ready(
             selector.register(bell, selectors.EVENT_READ)
             stack.enter_context(cancel.waking(lambda: shut_down(button)))
         while True:
-            ready = selector.select(min(deadline - time.monotonic(), _LONGEST_WAIT))
+            ready = selector.select(min(deadline - monotonic(), _LONGEST_WAIT))
             if cancel is not None:
                 cancel.check()
-            if ready or time.monotonic() >= deadline:
+            if ready or monotonic() >= deadline:
                 return [key.data for key, _ in ready]
 
 
 def open_tcp(host: str, port: int, deadline: float, cancel: Cancel) -> socket.socket:
     """Connect to the first address of `host` that answers, and return a blocking socket.
 
-    `deadline` is on the scale of `time.monotonic`. Raises `TransportError`, with the cause for each address.
+    `deadline` is on the scale of `monotonic`. Raises `TransportError`, with the cause for each address.
     The name look-up is the one step that neither the deadline nor `cancel` can interrupt.
     """
     cancel.check()
@@ -109,7 +109,7 @@ def _race(
 ) -> socket.socket | None:
     trying: dict[socket.socket, str] = {}
     try:
-        while (addresses or trying) and time.monotonic() < deadline:
+        while (addresses or trying) and monotonic() < deadline:
             if addresses:
                 family, address = addresses.pop(0)
                 try:
@@ -117,7 +117,7 @@ def _race(
                 except OSError as error:
                     causes[address[0]] = describe(error)
                     continue
-            until = min(deadline, time.monotonic() + _HEAD_START) if addresses else deadline
+            until = min(deadline, monotonic() + _HEAD_START) if addresses else deadline
             for sock in wait_until_ready(trying, write=True, deadline=until, cancel=cancel):
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                 ip = trying.pop(sock)

@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import threading
-import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from rpki_supervisor.actors.outputs.warm_start import warmed
 from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.schema.client import Persistence
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import PersistenceError, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status
@@ -116,8 +116,8 @@ class StoreActor(Actor[None]):
         """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
         settings, pid = self._context.publisher.last.world.config.persistence, os.getpid()
         if settings is not None and not self._closed.is_set():
-            closed, deadline = self._closed, time.monotonic() + settings.flush_timeout
-            atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - time.monotonic(), 0)))
+            closed, deadline = self._closed, monotonic() + settings.flush_timeout
+            atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - monotonic(), 0)))
 
     def begin(self) -> None:
         self._seen = self._context.publisher.last
@@ -126,13 +126,13 @@ class StoreActor(Actor[None]):
 
     def handle(self, message: None) -> None:
         if not self._dismissed:
-            self._hurry.wait(max(self._not_before - time.monotonic(), 0))
+            self._hurry.wait(max(self._not_before - monotonic(), 0))
             self._hurry.clear()
         self._queued = False
         if not self._dismissed:
             self._write()
             pause = backoff(self._failures, _LONGEST_RETRY) if self._failures else WRITE_INTERVAL
-            self._not_before = time.monotonic() + pause
+            self._not_before = monotonic() + pause
             if self._failures:
                 self._wake(at_once=False)
 

@@ -1,6 +1,5 @@
 """All that is checked of a change before the commit. It opens no connection, and calls no user code."""
 
-import time
 from dataclasses import replace
 
 from rpki_supervisor.actors.context import Context
@@ -11,6 +10,7 @@ from rpki_supervisor.actors.supervisor.world import Candidate, SupervisorState, 
 from rpki_supervisor.actors.workers import join_all
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.transports.check import check_source
@@ -64,7 +64,7 @@ def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Ca
     retiring = context.workers.retiring(world.incarnations)
     if len(retiring) >= config.limits.max_retiring_workers and candidate.starting:
         # The threads of the last change are probably about to end: only those that linger count.
-        join_all(retiring, time.monotonic() + world.config.cleanup_timeout)
+        join_all(retiring, monotonic() + world.config.cleanup_timeout)
     held = [(id, state.data) for id, state in world.sources.items() if state.data is not None]
     check_limits(candidate, world, held, context)
     return candidate

@@ -1,7 +1,6 @@
 """The actor of an RTR source: it puts a connection, the clock and the protocol's state machine in order."""
 
 import math
-import time
 from typing import assert_never
 
 from rpki_supervisor.actors.messages import EndOfData
@@ -16,6 +15,7 @@ from rpki_supervisor.actors.sources.source_actor import (
     Timer,
 )
 from rpki_supervisor.config.schema.client import RtrSource
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.rtr.client import Action, Close, Failed, RtrClient, Send, Synced
@@ -71,9 +71,9 @@ class RtrSourceActor(SourceActor[RtrSource]):
         """On the attempt's thread."""
         if self.binding is None:
             return connect(source, None, cancel)
-        deadline = time.monotonic() + source.connect_timeout
+        deadline = monotonic() + source.connect_timeout
         with self.context.semaphores.alone_with(self.binding, cancel):
-            return connect(source, self.binding, cancel, timeout=max(deadline - time.monotonic(), 0.001))
+            return connect(source, self.binding, cancel, timeout=max(deadline - monotonic(), 0.001))
 
     def obey(self, order: SourceCommand, now: float) -> None:
         attempt, client = self.live_attempt, self._client

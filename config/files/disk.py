@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ResourceLimitError
 
 MAX_CONFIG_BYTES = 4 * 2**20
@@ -89,7 +90,7 @@ def locked(paths: Iterable[Path]) -> Iterator[None]:
     """
     import fcntl
 
-    deadline = time.monotonic() + LOCK_TIMEOUT
+    deadline = monotonic() + LOCK_TIMEOUT
     with ExitStack() as stack:
         for folder in sorted({path.resolve().parent for path in paths}):
             descriptor = os.open(folder, os.O_RDONLY)
@@ -100,7 +101,7 @@ def locked(paths: Iterable[Path]) -> Iterator[None]:
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
-                if time.monotonic() > deadline:
+                if monotonic() > deadline:
                     raise ResourceLimitError(f"another edit has held {folder} for {LOCK_TIMEOUT:g} s")
                 time.sleep(0.01)
         yield

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor.config.schema.client import ClientConfig, JsonSource, Source
+from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (
     DataUnavailableError,
     InvalidInputError,
@@ -106,14 +107,10 @@ def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]") -> T |
 def _daemon_data(
     daemon: "AdminClient", options: DataOptions, need: Collection[RecordClass], every_source: bool
 ) -> Data:
-    deadline = time.monotonic() + (_STARTUP_TIMEOUT if options.timeout is None else options.timeout)
+    deadline = monotonic() + (_STARTUP_TIMEOUT if options.timeout is None else options.timeout)
     while True:
         status = daemon.get_status()
-        if (
-            (status.ready and not every_source)
-            or _decided(status, every_source)
-            or time.monotonic() > deadline
-        ):
+        if (status.ready and not every_source) or _decided(status, every_source) or monotonic() > deadline:
             break
         time.sleep(0.05)
     loaded = [id for id, source in status.sources.items() if every_source and source.usable]
