@@ -6,25 +6,124 @@ The first reply settles the version of the connection.
 """
 
 import math
+from dataclasses import dataclass, field, replace
 
 from rpki_supervisor.model.errors import ResourceLimitError
 from rpki_supervisor.model.session import Session, Timers
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.rtr import pdu as pdus
-from rpki_supervisor.rtr.actions import Action, Close, Failed, Send, Synced
-from rpki_supervisor.rtr.client_state import WHOLE_QUERY_TIMEOUTS, ClientOptions, Connection, Query, Resume
 from rpki_supervisor.rtr.framing import Framer
 from rpki_supervisor.rtr.negotiation import RECHECK_AFTER, Negotiation
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
 from rpki_supervisor.rtr.prefix_pdus import PDU_SIZE, PrefixRun
 from rpki_supervisor.rtr.response import Response
-from rpki_supervisor.rtr.timers import usable_timers
 
-__all__ = ["Action", "ClientOptions", "Close", "Failed", "Resume", "RtrClient", "Send", "Synced"]
-
+WHOLE_QUERY_TIMEOUTS = 30
+"""A response that keeps coming may take this many times `query_timeout`."""
 _NO_DATA_RETRY = 60
 _BATCH_FROM, _BATCH_SIZE, _BATCH_SECONDS = 1 << 11, 1 << 25, 1
 _OLD_ASPA = "the cache sends ASPAs in the layout of an old draft"
 _SILENT_CLOSE = "the cache closed the connection when asked in version {}: using a lower one"
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Write these bytes, in one piece."""
+
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Synced:
+    """An End of Data arrived. `records` is the whole new set, with the same tables where nothing changed."""
+
+    records: Dataset
+    session: Session
+    timers: Timers
+    deadline: float
+    full: bool
+    size: int
+    """Bytes of the response."""
+    notes: tuple[str, ...] = ()
+    """What was odd about the cache, and worked around."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """With `flush`, this cache's data must go now. The connection stays unless `Close` follows."""
+
+    reason: str
+    flush: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """Close the connection. `reconnect_now` is a step of negotiation, which always ends, and no failure."""
+
+    reconnect_now: bool
+    wait: float | None = None
+    """Seconds until the next connection, in place of the usual backoff, if the cache said that it leaves."""
+
+
+Action = Send | Synced | Failed | Close
+
+
+@dataclass(frozen=True, slots=True)
+class ClientOptions:
+    query_timeout: float = 60
+    """Seconds that a query may go without progress."""
+    check_order: bool = False
+    max_records: int = 20_000_000
+    max_response_bytes: int = 512 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """Records of this cache, the session that names them, and when they expire."""
+
+    records: Dataset
+    session: Session
+    deadline: float
+
+
+@dataclass(slots=True)
+class _OpenQuery:
+    options: ClientOptions
+    base: Resume | None
+    """What a Serial Query builds on; None for a Reset Query."""
+    opening: bool
+    """It is the first of its connection."""
+    started: float
+    progressed: float
+    response: Response | None = None
+    notified: int | None = None
+    again: bool = False
+    decode_at: float = math.inf
+    """When the bytes that were left to gather are looked at, since a fault may be among them."""
+
+    @property
+    def resuming(self) -> bool:
+        return self.opening and self.base is not None
+
+    @property
+    def stalls_at(self) -> float:
+        return self.progressed + self.options.query_timeout
+
+    @property
+    def overdue_at(self) -> float:
+        return self.started + self.options.query_timeout * WHOLE_QUERY_TIMEOUTS
+
+
+@dataclass(slots=True)
+class _Connection:
+    version: int
+    doubtful: bool
+    """It was opened below the highest version, which the cache has not ruled out."""
+    recheck_at: float = math.inf
+    settled: bool = False
+    query: _OpenQuery | None = None
+    poll_at: float = math.inf
+    framer: Framer = field(default_factory=Framer)
 
 
 class _SessionMismatch(ProtocolError):
@@ -59,7 +158,7 @@ class RtrClient:
         self._held = resume
         self._resumable = True
         self._timers = Timers()
-        self._link: Connection | None = None
+        self._link: _Connection | None = None
 
     @property
     def next_wakeup(self) -> float:
@@ -97,7 +196,7 @@ class RtrClient:
     def connected(self, now: float) -> list[Action]:
         base = self._base(now)
         version, resume = self._negotiation.opening(base.session if base else None)
-        self._link = Connection(version, self._reconnects and self._negotiation.in_doubt(version, resume))
+        self._link = _Connection(version, self._reconnects and self._negotiation.in_doubt(version, resume))
         return self._ask(self._link, base if resume else None, now)
 
     def unreachable(self) -> None:
@@ -114,7 +213,7 @@ class RtrClient:
             return actions + self._take(link, data, now) if self._link is link else actions
         return self._take(link, data, now)
 
-    def _take(self, link: Connection, data: bytes, now: float) -> list[Action]:
+    def _take(self, link: _Connection, data: bytes, now: float) -> list[Action]:
         link.framer.feed(data)
         if link.query and self._can_wait(link.query, link.framer):
             link.query.progressed = now
@@ -158,7 +257,7 @@ class RtrClient:
         return self._fail(f"timed out: the response took over {timeout * WHOLE_QUERY_TIMEOUTS:g} s")
 
     def refresh(self, now: float) -> list[Action]:
-        """Query now, or as soon as the query under way has ended."""
+        """_OpenQuery now, or as soon as the query under way has ended."""
         if (link := self._link) is None:
             return []
         if link.query is None:
@@ -171,8 +270,8 @@ class RtrClient:
             self._held = None
         return self._held if self._resumable else None
 
-    def _ask(self, link: Connection, base: Resume | None, now: float) -> list[Action]:
-        link.query = Query(self.options, base, opening=not link.settled, started=now, progressed=now)
+    def _ask(self, link: _Connection, base: Resume | None, now: float) -> list[Action]:
+        link.query = _OpenQuery(self.options, base, opening=not link.settled, started=now, progressed=now)
         return [Send(pdus.reset_query(link.version) if base is None else pdus.serial_query(base.session))]
 
     def _reconnect(self) -> list[Action]:
@@ -186,7 +285,7 @@ class RtrClient:
             self._held = None
         return [Failed(reason, flush), Close(reconnect_now=False, wait=wait)]
 
-    def _can_wait(self, query: Query, framer: Framer) -> bool:
+    def _can_wait(self, query: _OpenQuery, framer: Framer) -> bool:
         """Whether to let more of a large response gather, to decode it in a few big steps."""
         if query.response is None:
             return False
@@ -198,7 +297,7 @@ class RtrClient:
             and framer.amid_prefixes()
         )
 
-    def _decode(self, link: Connection, now: float) -> list[Action]:
+    def _decode(self, link: _Connection, now: float) -> list[Action]:
         actions: list[Action] = []
         try:
             for item in link.framer.drain():
@@ -216,13 +315,13 @@ class RtrClient:
             actions += self._fail(str(error))
         return actions
 
-    def _refuse(self, link: Connection, error: ProtocolError) -> list[Action]:
+    def _refuse(self, link: _Connection, error: ProtocolError) -> list[Action]:
         self._resumable = False  # the same delta would only fail again
         flush = link.settled and link.version >= (1 if isinstance(error, _SessionMismatch) else 2)
         failure = self._fail(f"protocol error: {error}", flush=flush)
         return [Send(report), *failure] if (report := error.report(link.version)) else failure
 
-    def _on_pdu(self, link: Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_pdu(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
         if pdu.type == PduType.ERROR_REPORT:
             return self._on_error_report(link, pdu, now)
         if not link.settled:
@@ -252,14 +351,14 @@ class RtrClient:
                 return []
         raise pdu.fault(ErrorCode.CORRUPT_DATA, f"unexpected {kind.label} PDU")
 
-    def _settle(self, link: Connection, pdu: Pdu) -> None:
+    def _settle(self, link: _Connection, pdu: Pdu) -> None:
         if not self._negotiation.versions[0] <= pdu.version <= link.version:
             text = f"the cache answered a query of version {link.version} in version {pdu.version}"
             raise pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text + ", which is not allowed here")
         link.version = link.framer.version = pdu.version
         link.settled = True
 
-    def _on_notify(self, link: Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_notify(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
         base = self._base(now) if link.query is None else link.query.base
         if base and pdu.field != base.session.session_id:
             raise _SessionMismatch(pdu, base.session.session_id)
@@ -268,7 +367,7 @@ class RtrClient:
             return []
         return [] if base and base.session.serial == pdu.serial else self._ask(link, base, now)
 
-    def _on_cache_response(self, link: Connection, query: Query, pdu: Pdu, now: float) -> list[Action]:
+    def _on_cache_response(self, link: _Connection, query: _OpenQuery, pdu: Pdu, now: float) -> list[Action]:
         base = query.base
         if base and (pdu.version, pdu.field) != (base.session.version, base.session.session_id):
             mismatch = _SessionMismatch(pdu, base.session.session_id)
@@ -281,7 +380,7 @@ class RtrClient:
         query.response.size, query.progressed = len(pdu.raw), now
         return []
 
-    def _on_cache_reset(self, link: Connection, now: float) -> list[Action]:
+    def _on_cache_reset(self, link: _Connection, now: float) -> list[Action]:
         if link.query and link.query.resuming and link.version < self._negotiation.versions[-1]:
             return self._resume_refused()
         self._resumable = False
@@ -293,7 +392,7 @@ class RtrClient:
         self._negotiation.load_in_full()
         return self._reconnect()
 
-    def _on_payload(self, link: Connection, item: Pdu | PrefixRun, now: float) -> None:
+    def _on_payload(self, link: _Connection, item: Pdu | PrefixRun, now: float) -> None:
         if (query := link.query) is None or (response := query.response) is None:
             culprit = item.raw if isinstance(item, Pdu) else b""
             raise ProtocolError(ErrorCode.CORRUPT_DATA, "a record outside a response", culprit)
@@ -307,13 +406,13 @@ class RtrClient:
         _check_limit(response.size, query, "max_response_bytes")
 
     def _on_end_of_data(
-        self, link: Connection, query: Query, response: Response, pdu: Pdu, now: float
+        self, link: _Connection, query: _OpenQuery, response: Response, pdu: Pdu, now: float
     ) -> list[Action]:
         if pdu.field != response.session_id:
             raise _SessionMismatch(pdu, response.session_id)
         records = response.finish(self._held.records if self._held else None)
         _check_limit(records.size, query, "max_records")
-        self._timers, notes = usable_timers(pdus.read_timers(pdu))
+        self._timers, notes = _usable_timers(pdus.read_timers(pdu))
         held = Resume(records, Session(link.version, pdu.field, pdu.serial), now + self._timers.expire)
         self._held, self._resumable = held, True
         self._negotiation.synced()
@@ -326,7 +425,7 @@ class RtrClient:
             return [synced, *self._ask(link, held, now)]
         return [synced]
 
-    def _on_error_report(self, link: Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_error_report(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
         code, reason = pdu.field, f"the cache sent {pdus.describe_report(pdu)}"
         if code == ErrorCode.NO_DATA_AVAILABLE and not link.settled:
             self._settle(link, pdu)
@@ -360,6 +459,20 @@ class RtrClient:
         return self._fail(reason, flush=fatal and link.version >= (1 if mismatch else 2))
 
 
-def _check_limit(amount: int, query: Query, name: str) -> None:
+def _check_limit(amount: int, query: _OpenQuery, name: str) -> None:
     if amount > (limit := getattr(query.options, name)):
         raise ResourceLimitError(f"the cache's response is over the limit {name} ({limit})")
+
+
+def _usable_timers(sent: Timers) -> tuple[Timers, tuple[str, ...]]:
+    """The timers brought into their ranges, and a note for each that was not."""
+    timers, notes = sent, []
+    for name, (lowest, highest) in pdus.TIMER_RANGES.items():
+        value = getattr(sent, name)
+        if value != (clamped := min(max(value, lowest), highest)):
+            timers = replace(timers, **{name: clamped})
+            notes.append(f"the cache's {name} interval of {value} s is out of range: using {clamped} s")
+    if timers.refresh >= timers.expire:
+        timers = replace(timers, refresh=timers.expire // 2)
+        notes.append(f"the cache's data would expire before its refresh: polling every {timers.refresh} s")
+    return timers, tuple(notes)

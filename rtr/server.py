@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.rtr import pdu as pdus
-from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
+from rpki_supervisor.rtr.serials import EncodedSerial
 
 NOTIFY_INTERVAL = 60
 

@@ -14,9 +14,9 @@ from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload, Record
 from rpki_supervisor.rtr import pdu as pdus
-from rpki_supervisor.rtr.history import EncodedSerial
+from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import Query, Reply
-from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener, Script
+from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener, Script
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -244,7 +244,7 @@ class RtrCache:
         self._script.progressed()
 
     def _listen(self, edition: EncodedSerial) -> None:
-        endpoint = Endpoint(self.host, self.port, self._tls)
+        endpoint = ListenAddress(self.host, self.port, self._tls)
         self._listener = RtrListener([endpoint], self._options, edition=edition, script=self._script)
         self.port = self._listener.addresses[0][1]
         self._running = True

@@ -57,8 +57,8 @@ def _tls_checks(tls: Tls) -> Iterator[_Check]:
 
 def _ssh_checks(ssh: Ssh, host: str, port: int) -> Iterator[_Check]:
     _need("paramiko", "ssh")
-    from rpki_supervisor.transports.ssh_hosts import trusted_keys
-    from rpki_supervisor.transports.ssh_login import check_key_file
+    from rpki_supervisor.transports.ssh.known_hosts import trusted_keys
+    from rpki_supervisor.transports.ssh.login import check_key_file
 
     yield partial(trusted_keys, ssh, host, port)
     yield partial(check_key_file, ssh)

@@ -41,7 +41,7 @@ def connect(
 
 def _built_in(source: RtrSource, deadline: float, cancel: Cancel) -> Stream:
     if source.ssh is not None:
-        from rpki_supervisor.transports.ssh import open_ssh
+        from rpki_supervisor.transports.ssh.ssh_client import open_ssh
 
         return open_ssh(source.host, source.effective_port, source.ssh, deadline, cancel)
     if source.tls is None:

@@ -97,7 +97,7 @@ def adopt(opened: object, write_timeout: float = WRITE_TIMEOUT) -> Stream:
     if "paramiko" in sys.modules:
         from paramiko import Channel
 
-        from rpki_supervisor.transports.ssh_stream import ChannelStream
+        from rpki_supervisor.transports.ssh.channel_stream import ChannelStream
 
         if isinstance(opened, Channel):
             return ChannelStream(opened, write_timeout)

@@ -15,7 +15,7 @@ from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.schema.service import RtrService, split_address
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import RouterInfo, Status
-from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener
+from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -140,11 +140,11 @@ def _tls_files(service: RtrService) -> dict[str, Content]:
     return {name: Content.of(path) for name, path in service.files.items()}
 
 
-def _endpoints(service: RtrService) -> list[Endpoint]:
+def _endpoints(service: RtrService) -> list[ListenAddress]:
     tls = _server_context(service) if service.tls_listen else None
     return [
-        *(Endpoint(*split_address(address)) for address in service.listen),
-        *(Endpoint(*split_address(address), tls) for address in service.tls_listen),
+        *(ListenAddress(*split_address(address)) for address in service.listen),
+        *(ListenAddress(*split_address(address), tls) for address in service.tls_listen),
     ]
 
 

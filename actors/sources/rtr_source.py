@@ -4,7 +4,7 @@ import math
 from typing import assert_never
 
 from rpki_supervisor.actors.messages import EndOfData
-from rpki_supervisor.actors.sources.link import Connected, Link, Received
+from rpki_supervisor.actors.sources.cache_link import CacheLink, Connected, Received
 from rpki_supervisor.actors.sources.source_actor import (
     Attempt,
     Ended,
@@ -18,8 +18,7 @@ from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.source_state import SourceData
-from rpki_supervisor.rtr.client import Action, Close, Failed, RtrClient, Send, Synced
-from rpki_supervisor.rtr.client_state import ClientOptions, Resume
+from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.connect import connect
 from rpki_supervisor.transports.custom import ConnectedTransport
@@ -27,7 +26,7 @@ from rpki_supervisor.transports.stream import Stream
 
 
 class RtrSourceActor(SourceActor[RtrSource]):
-    _link: Link
+    _link: CacheLink
     _connected = False
 
     def begin(self) -> None:
@@ -61,7 +60,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
         source = self.source
         timeout = source.connect_timeout
         attempt = Attempt(now + timeout, f"timed out: not connected within connect_timeout ({timeout:g} s)")
-        link = self._link = Link(attempt.cancel, self.spawn)
+        link = self._link = CacheLink(attempt.cancel, self.spawn)
         self._connected = False
         self.run(
             "connection", attempt, lambda: link.pump(self._open(source, attempt.cancel), self.send), self.send

@@ -4,7 +4,7 @@ import math
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.rtr.history import EncodedSerial
+from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import RouterSession
 from tests.fuzz.rtr_client import take
 from tests.rtr import wire

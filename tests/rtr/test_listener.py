@@ -16,12 +16,12 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK, ManualClock
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
-from rpki_supervisor.rtr import history
+from rpki_supervisor.rtr import serials
 from rpki_supervisor.rtr.pdu import ErrorCode
-from rpki_supervisor.transports.listener import Endpoint, ListenerOptions, RtrListener, Script
+from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener, Script
 from tests.rtr.wire import SESSION, A, B, C, Router, error, notify, reset_query, response, serial_query
 
-LOCAL = Endpoint("127.0.0.1", 0)
+LOCAL = ListenAddress("127.0.0.1", 0)
 LARGE = 500_000
 LARGE_BYTES = 8 + 20 * LARGE + 24
 
@@ -61,7 +61,7 @@ def stack():
 @pytest.fixture
 def listen(stack, watch):
     def start(records=None, endpoints=(LOCAL,), clock=SYSTEM_CLOCK, **options):
-        edition = history.EncodedSerial.blank(2, SESSION, 1)
+        edition = serials.EncodedSerial.blank(2, SESSION, 1)
         listener = RtrListener(
             endpoints, ListenerOptions(**options), clock=clock, edition=edition, script=watch
         )
@@ -95,7 +95,7 @@ def tls_pair(*client_names):
 
 def test_serves_tcp_and_tls_on_several_addresses_and_lists_its_routers(listen, connect):
     server, client = tls_pair()
-    listener = listen(large(), [LOCAL, Endpoint("127.0.0.1", 0, server)])
+    listener = listen(large(), [LOCAL, ListenAddress("127.0.0.1", 0, server)])
     plain, secure = connect(listener), connect(listener, 1, tls=client)
     for router in (plain, secure):
         router.sock.sendall(reset_query())
@@ -108,7 +108,7 @@ def test_serves_tcp_and_tls_on_several_addresses_and_lists_its_routers(listen, c
 @pytest.mark.parametrize(("address", "served"), [("127.0.0.1", True), ("192.0.2.1", False)])
 def test_a_client_certificate_must_be_for_the_address_of_the_router(listen, connect, address, served):
     server, client = tls_pair(address)
-    router = connect(listen(endpoints=[Endpoint("127.0.0.1", 0, server)]), tls=client)
+    router = connect(listen(endpoints=[ListenAddress("127.0.0.1", 0, server)]), tls=client)
     try:
         answer = router.ask(reset_query())
     except OSError:
@@ -118,7 +118,7 @@ def test_a_client_certificate_must_be_for_the_address_of_the_router(listen, conn
 
 def test_a_broken_or_silent_handshake_costs_only_that_router(listen, connect):
     server, client = tls_pair()
-    listener = listen(endpoints=[Endpoint("127.0.0.1", 0, server)])
+    listener = listen(endpoints=[ListenAddress("127.0.0.1", 0, server)])
     silent, plain = connect(listener), connect(listener)
     plain.sock.sendall(reset_query())
     assert connect(listener, tls=client).ask(reset_query()) == response(A)
@@ -137,7 +137,7 @@ def test_the_allow_list_and_the_connection_limit_turn_routers_away(listen, conne
 def test_a_port_in_use_is_a_clear_error_and_holds_nothing(listen):
     host, port = listen().addresses[0]
     with pytest.raises(TransportError, match=f"cannot listen on {host} port {port}: address already in use"):
-        RtrListener([LOCAL, Endpoint(host, port)])
+        RtrListener([LOCAL, ListenAddress(host, port)])
 
 
 def test_a_notify_within_a_minute_of_the_last_is_delayed(listen, connect):
@@ -196,7 +196,7 @@ def test_stalled_and_silent_routers_are_dropped_and_idle_ones_are_not(listen, co
 
 
 def test_slow_routers_cannot_keep_any_number_of_old_encodings_alive(listen, connect, watch, monkeypatch):
-    monkeypatch.setattr("rpki_supervisor.transports.listener._MAX_OLD_ENCODINGS", 1)
+    monkeypatch.setattr("rpki_supervisor.transports.routers.listener._MAX_OLD_ENCODINGS", 1)
     listener = listen(large())
     for serial in (1, 2, 3):
         connect(listener, small_buffer=True).sock.sendall(reset_query())
@@ -226,8 +226,8 @@ def test_pipelined_queries_are_all_answered_in_order(listen, connect):
 
 
 def test_publishing_works_on_the_thread_of_its_caller(listen, connect, monkeypatch):
-    threads, encode = set(), history.encode
-    monkeypatch.setattr(history, "encode", lambda *a: threads.add(threading.current_thread()) or encode(*a))
+    threads, encode = set(), serials.encode
+    monkeypatch.setattr(serials, "encode", lambda *a: threads.add(threading.current_thread()) or encode(*a))
     listener = listen()
     listener.publish(Dataset.of([A, B]))
     assert connect(listener).ask(serial_query(1)) == response(B, serial=2)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.rtr.history import EncodedSerial
+from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import RouterSession
 from tests.rtr.wire import (
     ASPA,
@@ -126,7 +126,7 @@ def test_the_history_keeps_a_serial_that_a_router_holds_through_many_changes():
 
 
 def test_the_history_is_bounded_in_records(monkeypatch):
-    monkeypatch.setattr("rpki_supervisor.rtr.history._LEAST_HISTORY_RECORDS", 45)
+    monkeypatch.setattr("rpki_supervisor.rtr.serials._LEAST_HISTORY_RECORDS", 45)
     assert list(editions(*(many(10, start) for start in range(0, 50, 10))).steps) == [3, 4]
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from rpki_supervisor.config.schema.client import Ssh
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.transports.ssh_hosts import trusted_keys
+from rpki_supervisor.transports.ssh.known_hosts import trusted_keys
 
 
 @pytest.fixture

@@ -17,11 +17,11 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.rtr.history import EncodedSerial
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
+from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.router_link import IpAddress, RouterLink
+from rpki_supervisor.transports.routers.router_link import IpAddress, RouterLink
 from rpki_supervisor.transports.tcp import keep_alive, listen_on
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _REPLIES_PER_TURN = 8
 _HUNG_UP, _CLOSING, _ON_REQUEST = "it closed the connection", "the listener is closing", "on request"
 
 
-class Endpoint(NamedTuple):
+class ListenAddress(NamedTuple):
     """Where to listen. Port 0 is any free one. With `tls`, a server context, routers speak TLS there."""
 
     host: str
@@ -78,7 +78,7 @@ class RtrListener:
 
     def __init__(
         self,
-        endpoints: Iterable[Endpoint],
+        endpoints: Iterable[ListenAddress],
         options: ListenerOptions | None = None,
         *,
         clock: Clock = SYSTEM_CLOCK,
@@ -232,7 +232,7 @@ class RtrListener:
                 return
             self._admit(sock, ipaddress.ip_address(address[0]), address[1], self._servers[server])
 
-    def _admit(self, sock: socket.socket, peer: IpAddress, port: int, endpoint: Endpoint) -> None:
+    def _admit(self, sock: socket.socket, peer: IpAddress, port: int, endpoint: ListenAddress) -> None:
         options = self.options
         link = RouterLink(sock, peer, port, RouterSession(options.notify_interval), self._clock.wall())
         try:

@@ -24,7 +24,7 @@ class Received(SourceCommand):
     data: bytes
 
 
-class Link:
+class CacheLink:
     """`pump` runs on the attempt's thread. The other methods are the actor's, and never block.
 
     Any call into the stream may be the user's code, so writing and aborting get threads of their own.

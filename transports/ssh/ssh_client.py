@@ -15,9 +15,9 @@ from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
-from rpki_supervisor.transports.ssh_hosts import HostKey, TrustedKeys, trusted_keys
-from rpki_supervisor.transports.ssh_login import Login, NoSecondTry, gather_login, log_in
-from rpki_supervisor.transports.ssh_stream import ChannelStream, describe_ssh_error, end_transport
+from rpki_supervisor.transports.ssh.channel_stream import ChannelStream, describe_ssh_error, end_transport
+from rpki_supervisor.transports.ssh.known_hosts import HostKey, TrustedKeys, trusted_keys
+from rpki_supervisor.transports.ssh.login import Login, NoSecondTry, gather_login, log_in
 from rpki_supervisor.transports.stream import watchdog
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
 

@@ -1,0 +1,1 @@
+"""The listening side of RTR: the sockets on which routers are served."""
