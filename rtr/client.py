@@ -257,7 +257,7 @@ class RtrClient:
         return self._fail(f"timed out: the response took over {timeout * WHOLE_QUERY_TIMEOUTS:g} s")
 
     def refresh(self, now: float) -> list[Action]:
-        """_OpenQuery now, or as soon as the query under way has ended."""
+        """Query now, or as soon as the query under way has ended."""
         if (link := self._link) is None:
             return []
         if link.query is None:

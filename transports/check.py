@@ -1,11 +1,12 @@
-"""What can be known to be wrong with a source before it is started."""
+"""What can be known to be wrong with a source or a listener before it is started."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 
 from rpki_supervisor.config.schema.client import JsonSource, RtrSource, Ssh, Tls
-from rpki_supervisor.model.errors import Problem
+from rpki_supervisor.config.schema.service import ServiceConfig
+from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.transports.failures import BadSetting
 
 _Check = Callable[[], object]
@@ -25,6 +26,22 @@ def check_source(source: RtrSource | JsonSource) -> list[Problem]:
                 problems.append(Problem(error.path, error.reason))
     except BadSetting as missing:
         problems.append(Problem(missing.path, missing.reason))
+    return problems
+
+
+def check_listeners(service: ServiceConfig) -> list[Problem]:
+    """Load the keys and certificates of the listeners, and list what fails. Opens no socket."""
+    problems: list[Problem] = []
+    for name in ("http", "rtr"):
+        settings = getattr(service, name)
+        try:
+            if getattr(settings, "cert_file", None) is not None:
+                from rpki_supervisor.transports.certificates import server_context
+
+                clients = getattr(settings, "client_ca_file", None)
+                server_context(("service", name), settings.cert_file, settings.key_file, clients)
+        except ConfigurationError as error:
+            problems += error.problems
     return problems
 
 

@@ -5,8 +5,7 @@ import ssl
 import threading
 
 from rpki_supervisor.config.schema.client import Tls
-from rpki_supervisor.config.schema.service import RtrService
-from rpki_supervisor.model.errors import TransportError, refusal
+from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.failures import BadSetting, bad_file, call_user, describe, read_setting
@@ -67,23 +66,6 @@ def client_context(tls: Tls | None) -> ssl.SSLContext:
     if tls is not None:
         load_ca(context, tls)
         load_identity(context, tls)
-    return context
-
-
-def server_context(service: RtrService) -> ssl.SSLContext:
-    """For routers, from the files as they are now. Blocks on the disk; raises `ConfigurationError`."""
-    assert service.cert_file is not None
-    context, field = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "cert_file"
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    try:
-        # Without a password, OpenSSL would ask on the terminal for that of an encrypted key.
-        context.load_cert_chain(service.cert_file, service.key_file, password="")
-        if service.client_ca_file is not None:
-            field, context.verify_mode = "client_ca_file", ssl.CERT_REQUIRED
-            context.load_verify_locations(service.client_ca_file)
-    except OSError as error:
-        what = "cannot be loaded with its key" if field == "cert_file" else "cannot be loaded"
-        raise refusal(("service", "rtr", field), f"{what}: {describe(error)}") from None
     return context
 
 

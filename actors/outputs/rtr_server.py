@@ -149,6 +149,7 @@ def _endpoints(service: RtrService) -> list[ListenAddress]:
 
 
 def _server_context(service: RtrService) -> "SSLContext":
-    from rpki_supervisor.transports.tls import server_context  # only TLS pays for importing ssl
+    from rpki_supervisor.transports.certificates import server_context  # only TLS pays for importing ssl
 
-    return server_context(service)
+    assert service.cert_file is not None
+    return server_context(("service", "rtr"), service.cert_file, service.key_file, service.client_ca_file)

@@ -80,10 +80,13 @@ def _read(
     configs: list[Path] | None, overrides: list[str] | None, *, check_files: bool = False
 ) -> "LoadedConfig":
     from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
-    from rpki_supervisor.transports.check import check_source
+    from rpki_supervisor.transports.check import check_listeners, check_source
 
     check = check_source if check_files else None
-    return LoadedConfig(Inputs.of(*configs or (), assignments=overrides or (), check=check))
+    loaded = LoadedConfig(Inputs.of(*configs or (), assignments=overrides or (), check=check))
+    if check_files and loaded.service is not None:
+        loaded.problems += check_listeners(loaded.service)
+    return loaded
 
 
 @app.command()
@@ -119,7 +122,7 @@ def init(
 
 @app.command()
 def check(config: Configs = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """List every problem, in the sources' key and certificate files too. Exit status 1 if there is one."""
+    """List every problem, in the key and certificate files too. Exit status 1 if there is one."""
     loaded = _read(config, overrides, check_files=True)
     if as_json:
         found = {"problems": loaded.problems, "warnings": loaded.warnings}

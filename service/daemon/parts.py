@@ -23,8 +23,8 @@ from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, RpkiError, TransportError
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.transports.check import check_listeners
 from rpki_supervisor.transports.tcp import listen_on
-from rpki_supervisor.transports.tls import server_context
 
 if TYPE_CHECKING:
     from rpki_supervisor.remote.admin_server import AdminServer
@@ -77,13 +77,13 @@ class Parts:
 
         A watcher tries a refused edit at every poll, and each undone restart would cost connections.
         """
+        if problems := [problem for problem in check_listeners(service) if problem.path[1] not in self._off]:
+            raise ConfigurationError.of(problems)
         held = {port for _, server in self._listeners.values() for _, port in server.addresses}
         with ExitStack() as probes:
             for name, wanted in ("http", service.http), ("rtr", service.rtr):
                 if wanted is None or name in self._off:
                     continue
-                if isinstance(wanted, RtrService) and wanted.tls_listen:
-                    server_context(wanted)
                 for host, port in _addresses(wanted):
                     if port not in held:
                         probes.enter_context(listen_on(host, port))
