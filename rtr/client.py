@@ -3,6 +3,10 @@
 A connection is idle, or has one query under way. A query waits for its Cache Response, collects a
 `Response`, and commits it at End of Data; whatever else ends it leaves the held records as they were.
 The first reply settles the version of the connection.
+
+No fault in a router key or an ASPA costs the VRPs. A delta with such a fault is replaced by a full load, on
+the same connection. A full load with one is applied without that class of records, and the class is tried
+again, by another full load, at the next poll or when the cache changes one of its records.
 """
 
 import math
@@ -22,7 +26,7 @@ WHOLE_QUERY_TIMEOUTS = 30
 """A response that keeps coming may take this many times `query_timeout`."""
 _NO_DATA_RETRY = 60
 _BATCH_FROM, _BATCH_SIZE, _BATCH_SECONDS = 1 << 11, 1 << 25, 1
-_OLD_ASPA = "the cache sends ASPAs in the layout of an old draft"
+_CLASS_NAMES: dict[int, str] = {PduType.ROUTER_KEY: "router keys", PduType.ASPA: "ASPAs"}
 _SILENT_CLOSE = "the cache closed the connection when asked in version {}: using a lower one"
 
 
@@ -158,6 +162,9 @@ class RtrClient:
         self._held = resume
         self._resumable = True
         self._timers = Timers()
+        self._notes: tuple[str, ...] = ()
+        """What was wrong with the router keys and ASPAs since the last full load."""
+        self._lacks_a_class = False
         self._link: _Connection | None = None
 
     @property
@@ -243,7 +250,7 @@ class RtrClient:
             return []
         if (query := link.query) is None:
             if now < link.recheck_at:
-                return self._ask(link, self._base(now), now)
+                return self._poll(link, now)
             self._negotiation.recheck()
             return self._reconnect()
         stalled, timeout = now >= query.stalls_at, query.options.query_timeout
@@ -261,9 +268,12 @@ class RtrClient:
         if (link := self._link) is None:
             return []
         if link.query is None:
-            return self._ask(link, self._base(now), now)
+            return self._poll(link, now)
         link.query.again = True
         return []
+
+    def _poll(self, link: _Connection, now: float) -> list[Action]:
+        return self._ask(link, None if self._lacks_a_class else self._base(now), now)
 
     def _base(self, now: float) -> Resume | None:
         if self._held is not None and now >= self._held.deadline:
@@ -317,9 +327,23 @@ class RtrClient:
 
     def _refuse(self, link: _Connection, error: ProtocolError) -> list[Action]:
         self._resumable = False  # the same delta would only fail again
+        culprit = int.from_bytes(error.pdu[1:2])
+        if link.settled and culprit in _CLASS_NAMES:
+            # The PDU has an impossible length, or came outside a response, so it cannot be skipped.
+            amid_response = link.query is not None and link.query.response is not None
+            if amid_response and self._step_below(link, culprit, str(error)):
+                return self._reconnect()
+            return [Send(error.report(link.version)), *self._fail(f"protocol error: {error}")]
         flush = link.settled and link.version >= (1 if isinstance(error, _SessionMismatch) else 2)
         failure = self._fail(f"protocol error: {error}", flush=flush)
         return [Send(report), *failure] if (report := error.report(link.version)) else failure
+
+    def _step_below(self, link: _Connection, kind: int, fault: str) -> bool:
+        """Have the next connection use a version that lacks this PDU type. False if there is none to use."""
+        version = pdus.FIRST_VERSION[kind] - 1
+        note = f"{fault}: using version {version}, so its {_CLASS_NAMES[kind]} are unavailable"
+        allowed = self._reconnects and self._negotiation.versions[0] <= version < link.version
+        return allowed and self._negotiation.step_down(link.version, hint=version, note=note)
 
     def _on_pdu(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
         if pdu.type == PduType.ERROR_REPORT:
@@ -328,9 +352,13 @@ class RtrClient:
             if pdu.type == PduType.SERIAL_NOTIFY:
                 return []
             self._settle(link, pdu)
-        elif pdu.version != link.version:
-            text = f"a PDU of version {pdu.version} in a session of version {link.version}"
-            raise pdu.fault(ErrorCode.UNEXPECTED_PROTOCOL_VERSION, text)
+        if pdu.type in _CLASS_NAMES:
+            # Such a cache is of no use in version 2, and version 1 spares a full load at each of its changes.
+            if pdus.has_old_aspa_layout(pdu) and self._step_below(link, pdu.type, pdus.OLD_ASPA_LAYOUT):
+                return self._reconnect()
+            self._on_payload(link, pdu, now)
+            return []
+        pdu.check_version(link.version)
         query = link.query
         match kind := pdu.checked_type():
             case PduType.SERIAL_NOTIFY:
@@ -341,14 +369,6 @@ class RtrClient:
                 return self._on_cache_reset(link, now)
             case PduType.END_OF_DATA if query and query.response:
                 return self._on_end_of_data(link, query, query.response, pdu, now)
-            case PduType.ASPA if pdus.has_old_aspa_layout(pdu):
-                note = f"{_OLD_ASPA}: using version 1, so its ASPAs are unavailable"
-                if self._negotiation.step_down(link.version, hint=1, note=note):
-                    return self._reconnect()
-                return self._fail(f"{_OLD_ASPA}, and min_version rules out version 1")
-            case PduType.ROUTER_KEY | PduType.ASPA:
-                self._on_payload(link, pdu, now)
-                return []
         raise pdu.fault(ErrorCode.CORRUPT_DATA, f"unexpected {kind.label} PDU")
 
     def _settle(self, link: _Connection, pdu: Pdu) -> None:
@@ -410,6 +430,9 @@ class RtrClient:
     ) -> list[Action]:
         if pdu.field != response.session_id:
             raise _SessionMismatch(pdu, response.session_id)
+        if response.spoiled and query.base is not None:
+            self._resumable = False
+            return self._ask(link, None, now)
         records = response.finish(self._held.records if self._held else None)
         _check_limit(records.size, query, "max_records")
         self._timers, notes = _usable_timers(pdus.read_timers(pdu))
@@ -419,7 +442,15 @@ class RtrClient:
         link.query, link.poll_at = None, now + self._timers.refresh
         if link.doubtful:
             link.doubtful, link.recheck_at = False, now + RECHECK_AFTER
-        size, notes = response.size + len(pdu.raw), self._negotiation.notes + notes
+        if query.base is None:
+            self._lacks_a_class = bool(response.spoiled)
+            self._notes = tuple(
+                f"{fault}: its {_CLASS_NAMES[kind]} are unavailable"
+                for kind, fault in response.spoiled.items()
+            )
+        if response.repaired and not self._notes:
+            self._notes = (response.repaired,)
+        size, notes = response.size + len(pdu.raw), self._negotiation.notes + self._notes + notes
         synced = Synced(records, held.session, self._timers, held.deadline, query.base is None, size, notes)
         if query.again or query.notified not in (None, pdu.serial):
             return [synced, *self._ask(link, held, now)]

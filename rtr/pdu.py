@@ -14,6 +14,7 @@ MAX_PDU_SIZE = 65535
 MAX_PROVIDERS = (MAX_PDU_SIZE - 12) // 4
 MAX_KEY_SIZE = MAX_PDU_SIZE - 32
 ANNOUNCE = 1
+OLD_ASPA_LAYOUT = "the cache sends ASPAs in the layout of an old draft"
 TIMER_RANGES = {"refresh": (1, 86400), "retry": (1, 7200), "expire": (600, 172800)}
 
 
@@ -58,7 +59,8 @@ class ErrorCode(IntEnum):
 
 _TYPES = {kind.value: kind for kind in PduType}
 _ERROR_NAMES = {code.value: code.name.replace("_", " ").title().replace("Aspa", "ASPA") for code in ErrorCode}
-_FIRST_VERSION = {PduType.ROUTER_KEY: 1, PduType.ASPA: 2}
+FIRST_VERSION: dict[int, int] = {PduType.ROUTER_KEY: 1, PduType.ASPA: 2}
+"""The PDU types that carry records other than VRPs, and the version that introduced each."""
 _SIZES = {
     PduType.SERIAL_NOTIFY: (12,),
     PduType.SERIAL_QUERY: (12,),
@@ -109,10 +111,16 @@ class Pdu:
     def fault(self, code: ErrorCode, text: str) -> ProtocolError:
         return ProtocolError(code, text, self.raw)
 
+    def check_version(self, version: int) -> None:
+        """Raise `ProtocolError` unless it has the version on which the session has settled."""
+        if self.version != version:
+            text = f"a PDU of version {self.version} in a session of version {version}"
+            raise self.fault(ErrorCode.UNEXPECTED_PROTOCOL_VERSION, text)
+
     def checked_type(self) -> PduType:
         """The type, if this version has it and the length suits it. Raises `ProtocolError`."""
         kind = _TYPES.get(self.type)
-        if kind is None or self.version < _FIRST_VERSION.get(kind, 0):
+        if kind is None or self.version < FIRST_VERSION.get(kind, 0):
             text = f"PDU type {self.type} does not exist in version {self.version}"
             raise self.fault(ErrorCode.UNSUPPORTED_PDU_TYPE, text)
         sizes = (24 if self.version else 12,) if kind is PduType.END_OF_DATA else _SIZES[kind]
@@ -155,24 +163,27 @@ def read_router_key(pdu: Pdu) -> RouterKey:
 
 
 def has_old_aspa_layout(pdu: Pdu) -> bool:
-    """Whether an ASPA PDU follows an earlier draft, and would be misread as a withdrawal."""
-    return not pdu.announces and len(pdu.raw) > 12
+    """Whether this is an ASPA PDU of an earlier draft, which would be misread as a withdrawal."""
+    return pdu.type == PduType.ASPA and not pdu.announces and len(pdu.raw) > 12
 
 
-def read_aspa(pdu: Pdu) -> tuple[int, Aspa | None]:
-    """The customer, with its record unless this is a withdrawal. Raises `ProtocolError`."""
+def read_aspa(pdu: Pdu) -> tuple[int, Aspa | None, str | None]:
+    """The customer, its record unless this is a withdrawal, and a note if the record had to be repaired.
+
+    A list that is out of order, repeats a provider or has AS0 beside others has only one meaning, and real
+    caches send such lists. An announcement without any provider raises `ProtocolError`.
+    """
     customer, *providers = struct.unpack_from(f"!{len(pdu.raw) // 4 - 2}I", pdu.raw, 8)
     if not pdu.announces:
-        return customer, None
+        return customer, None, None
     if not providers:
-        problem = "has no provider"
-    elif providers != sorted(set(providers)):
-        problem = "has providers that are not ascending and unique"
-    elif providers[0] == 0 and len(providers) > 1:
-        problem = "has AS0 beside other providers"
-    else:
-        return customer, Aspa(customer, tuple(providers))
-    raise pdu.fault(ErrorCode.ASPA_PROVIDER_LIST_ERROR, f"the ASPA of AS{customer} {problem}")
+        raise pdu.fault(ErrorCode.ASPA_PROVIDER_LIST_ERROR, f"the ASPA of AS{customer} has no provider")
+    record = Aspa(customer, providers)
+    if record.providers == tuple(providers):
+        return customer, record, None
+    if 0 in providers and 0 not in record.providers:
+        return customer, record, f"the ASPA of AS{customer} lists AS0 beside other providers: ignoring AS0"
+    return customer, record, f"the ASPA of AS{customer} lists its providers out of order, or one twice"
 
 
 def _pdu(version: int, kind: PduType, field: int = 0, body: bytes = b"") -> bytes:

@@ -1,19 +1,34 @@
-"""One response of a cache, kept apart from the live records until its End of Data."""
+"""One response of a cache, kept apart from the live records until its End of Data.
+
+A response is applied whole or not at all, with one exception: a fault in a router key or an ASPA spoils only
+its own class of records. Origin validation needs neither class, so it must not be lost with them. A class
+is never applied in part, because a missing ASPA or provider changes verdicts.
+"""
 
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.key_table import RouterKeyTable, key_order
-from rpki_supervisor.model.tables.record_table import ObjectCount
+from rpki_supervisor.model.tables.record_table import MAX_KEYS_AND_ASPAS, ObjectCount
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import prefix_pdus
-from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError, read_aspa, read_router_key
+from rpki_supervisor.rtr.pdu import (
+    FIRST_VERSION,
+    OLD_ASPA_LAYOUT,
+    ErrorCode,
+    Pdu,
+    PduType,
+    ProtocolError,
+    has_old_aspa_layout,
+    read_aspa,
+    read_router_key,
+)
 from rpki_supervisor.rtr.prefix_pdus import FAMILIES, Bodies, PrefixRun, fault_at
 
 _Table = TypeVar("_Table", VrpTable, RouterKeyTable, AspaTable)
@@ -28,7 +43,7 @@ _MISFIT = {
 class Response:
     """Collects payload PDUs. `base` is what a delta applies to, and None for a full load.
 
-    Every method raises `ProtocolError` for a fault of the cache, and none changes `base`.
+    A fault in the prefixes raises `ProtocolError`. No method changes `base`.
     """
 
     def __init__(self, version: int, session_id: int, base: Dataset | None, *, check_order: bool) -> None:
@@ -37,8 +52,14 @@ class Response:
         self.base = base
         self.size = 0
         self.records = 0
+        self.spoiled: dict[int, str] = {}
+        """By PDU type, why the router keys or the ASPAs of this response cannot be used."""
+        self.repaired: str | None = None
+        """What was wrong with the first ASPA that could be used after a repair."""
+        self._skipped = 0
         self._check_order = check_order
-        self._position: tuple[Any, ...] = ()
+        self._has_v6 = False
+        self._positions: dict[int, tuple[Any, ...]] = {}
         self._runs: list[PrefixRun] = []
         self._held_keys = _or_empty(None if base is None else base.router_keys, RouterKeyTable.EMPTY)
         self._held_aspas = _or_empty(None if base is None else base.aspas, AspaTable.EMPTY)
@@ -51,22 +72,38 @@ class Response:
         self.records += run.records
         self._runs.append(run)
         if self._check_order:
-            if not run.grouped or self._position > (4 if len(run.v4) else 6,):
-                raise ProtocolError(ErrorCode.ORDERING_ERROR, "a prefix PDU follows a PDU of a higher type")
-            self._position = (6 if len(run.v6) else 4,)
+            if not run.grouped or (self._has_v6 and len(run.v4)):
+                raise ProtocolError(ErrorCode.ORDERING_ERROR, "an IPv4 Prefix PDU follows an IPv6 one")
+            self._has_v6 |= len(run.v6) > 0
+            for kind in self._positions:
+                self.spoiled.setdefault(kind, f"a prefix PDU follows a {PduType(kind).label} PDU")
 
     def add(self, pdu: Pdu) -> None:
         """Take a Router Key or an ASPA PDU. Raises `ResourceLimitError` for too many."""
         self.size += len(pdu.raw)
         self.records += 1
-        try:
-            rank = self._add_key(pdu) if pdu.type == PduType.ROUTER_KEY else self._add_aspa(pdu)
-        except InvalidInputError as error:
-            raise pdu.fault(ErrorCode.CORRUPT_DATA, str(error)) from error
-        position = (pdu.type, not pdu.announces, rank)
-        if self._check_order and position <= self._position:
-            raise pdu.fault(ErrorCode.ORDERING_ERROR, f"{PduType(pdu.type).label} PDU out of order")
-        self._position = position
+        if pdu.type not in self.spoiled:
+            try:
+                self._add_checked(pdu)
+            except (ProtocolError, InvalidInputError) as error:
+                self.spoiled[pdu.type] = str(error)
+            return
+        self._skipped += 1
+        if self._skipped > MAX_KEYS_AND_ASPAS:
+            raise ResourceLimitError(f"there are more than {MAX_KEYS_AND_ASPAS:,} router keys and ASPAs")
+
+    def _add_checked(self, pdu: Pdu) -> None:
+        pdu.check_version(self.version)
+        kind = pdu.checked_type()
+        if has_old_aspa_layout(pdu):
+            raise pdu.fault(ErrorCode.CORRUPT_DATA, OLD_ASPA_LAYOUT)
+        if not self._supplies(kind):
+            raise pdu.fault(ErrorCode.CORRUPT_DATA, f"a change to {kind.label} records that are not held")
+        rank = self._add_key(pdu) if kind is PduType.ROUTER_KEY else self._add_aspa(pdu)
+        position = (kind, not pdu.announces, rank)
+        if self._check_order and position <= max(self._positions.values(), default=()):
+            raise pdu.fault(ErrorCode.ORDERING_ERROR, f"{kind.label} PDU out of order")
+        self._positions[kind] = position
 
     def _add_key(self, pdu: Pdu) -> object:
         key = read_router_key(pdu)
@@ -80,7 +117,8 @@ class Response:
         return key_order(key)
 
     def _add_aspa(self, pdu: Pdu) -> object:
-        customer, record = read_aspa(pdu)
+        customer, record, repair = read_aspa(pdu)
+        self.repaired = self.repaired or repair
         if record is not None:  # it replaces a list from an earlier response, but not one from this
             self._announced.add(record)
             fits = self._aspas.get(customer) is None
@@ -103,9 +141,14 @@ class Response:
             ObjectCount().add(*keys, *aspas)
         return Dataset(
             vrps=_reuse(self._new_vrps(), old.vrps),
-            router_keys=_reuse(keys, old.router_keys) if self.version >= 1 else None,
-            aspas=_reuse(aspas, old.aspas) if self.version >= 2 else None,
+            router_keys=_reuse(keys, old.router_keys) if self._supplies(PduType.ROUTER_KEY) else None,
+            aspas=_reuse(aspas, old.aspas) if self._supplies(PduType.ASPA) else None,
         )
+
+    def _supplies(self, kind: int) -> bool:
+        if self.base is not None:
+            return (self.base.aspas if kind == PduType.ASPA else self.base.router_keys) is not None
+        return self.version >= FIRST_VERSION[kind] and kind not in self.spoiled
 
     def _new_keys(self) -> RouterKeyTable:
         if not self._keys:

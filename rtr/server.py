@@ -87,9 +87,8 @@ class RouterSession:
         if self.version is None and pdu.version > highest:
             text = f"version {pdu.version} is not supported; the highest is {highest}"
             raise pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text)
-        if self.version not in (None, pdu.version):
-            text = f"a PDU of version {pdu.version} in a session of version {self.version}"
-            raise pdu.fault(ErrorCode.UNEXPECTED_PROTOCOL_VERSION, text)
+        if self.version is not None:
+            pdu.check_version(self.version)
         self.version = pdu.version
 
     def _answer(

@@ -81,6 +81,11 @@ def test_a_delta_applies_in_wire_order(item):
     assert set(delta(synced(), plus, minus)[0].records) == set()
     assert set(delta(synced(), plus, minus, plus)[0].records) == {item}
     assert set(delta(synced(item), minus, plus)[0].records) == {item}
+
+
+@pytest.mark.parametrize("item", [A, C])
+def test_a_vrp_must_be_announced_and_withdrawn_by_turns(item):
+    plus, minus = record(item), withdrawal(item)
     assert refusal(delta(synced(), minus, plus)) == (6, True)
     assert refusal(delta(synced(item), minus, minus)) == (6, True)
     assert refusal(delta(synced(), plus, plus)) == (7, True)
@@ -88,7 +93,7 @@ def test_a_delta_applies_in_wire_order(item):
     assert refusal(opened().received(response(plus, minus), 0)) == (6, True)
 
 
-@pytest.mark.parametrize("item", [A, C, KEY])
+@pytest.mark.parametrize("item", [A, C])
 def test_a_duplicate_is_named_and_copied_into_the_report(item):
     actions = delta(synced(item, version=1), item, version=1)
     assert refusal(actions) == (7, False)
@@ -121,11 +126,9 @@ def prefix(family, length, max_length, address):
         (prefix(6, 32, 64, 1), 0),
         (prefix(6, 127, 128, 1), 0),
         (pdu(2, 4, 0, bytes(24)), 0),
-        (pdu(2, 9, 256, bytes(24)), 0),
-        (pdu(2, 11, 256, bytes(9)), 0),
         (pdu(2, 7, SESSION, u32(1)), 0),
         (bytes.fromhex("0204000000000004"), 0),
-        (bytes.fromhex("0209000000010000"), 0),
+        (bytes.fromhex("0206000000010000"), 0),
         (pdu(2, 3, SESSION), 0),
         (pdu(2, 8), 0),
         (reset_query(), 0),
@@ -133,10 +136,6 @@ def prefix(family, length, max_length, address):
         (pdu(2, 255), 5),
         (record(A, 1), 8),
         (notify(1, version=1), 8),
-        (pdu(2, 11, 256, u32(1)), 9),
-        (pdu(2, 11, 256, u32(1, 0, 2)), 9),
-        (pdu(2, 11, 256, u32(1, 3, 2)), 9),
-        (pdu(2, 11, 256, u32(1, 2, 2)), 9),
     ],
 )
 def test_a_bad_pdu_gets_its_code_and_costs_the_data_in_version_2(bad, code):
@@ -144,7 +143,7 @@ def test_a_bad_pdu_gets_its_code_and_costs_the_data_in_version_2(bad, code):
 
 
 @pytest.mark.parametrize(
-    ("version", "bad", "code"), [(0, record(KEY, 0), 5), (1, record(ASPA, 1), 5), (0, record(A, 1), 0)]
+    ("version", "bad", "code"), [(0, pdu(0, 5), 5), (1, pdu(1, 12), 5), (0, record(A, 1), 0)]
 )
 def test_older_versions_lack_types_and_codes_and_keep_the_data(version, bad, code):
     assert refusal(delta(synced(version=version), bad, version=version)) == (code, False)
@@ -159,7 +158,7 @@ def test_zero_fields_and_unknown_flags_are_ignored():
     assert set(opened().received(response(*noisy), 0)[0].records) == set(vrps)
 
 
-@pytest.mark.parametrize("stray", [record(A), record(KEY), end(), pdu(2, 3, SESSION)])
+@pytest.mark.parametrize("stray", [record(A), end(), pdu(2, 3, SESSION)])
 def test_a_pdu_outside_a_response_is_corrupt_data(stray):
     assert refusal(synced().received(stray, 1)) == (0, True)
 
@@ -325,5 +324,9 @@ def test_the_order_check_accepts_the_one_order_and_is_off_by_default():
     assert isinstance(delta(checking_order(), *IN_ORDER)[0], Synced)
     for n in range(len(IN_ORDER) - 1):
         swapped = [*IN_ORDER[:n], IN_ORDER[n + 1], IN_ORDER[n], *IN_ORDER[n + 2 :]]
-        assert refusal(delta(checking_order(), *swapped)) == (11, True), n
+        actions = delta(checking_order(), *swapped)
+        if IN_ORDER[n + 1] in IN_ORDER[: IN_ORDER.index(KEYS[0])]:
+            assert refusal(actions) == (11, True), n
+        else:  # a key or an ASPA is out of place, which costs the delta but not the VRPs
+            assert actions == [Send(reset_query())], n
         assert isinstance(delta(synced(*GONE), *swapped)[0], Synced)

@@ -155,6 +155,6 @@ def test_the_old_aspa_layout_falls_back_to_version_1_and_says_so(odd):
     assert client.connected(2) == [Send(serial_query(1, 1))]
 
 
-def test_the_old_aspa_layout_fails_where_version_1_is_ruled_out():
-    failed, close = opened(min_version=2).received(response(A, OLD_ASPA), 0)
-    assert ("min_version" in failed.reason, failed.flush, close) == (True, False, Close(False))
+def test_the_old_aspa_layout_costs_only_the_aspas_where_version_1_is_ruled_out():
+    (done,) = opened(min_version=2).received(response(A, OLD_ASPA), 0)
+    assert (set(done.records), done.records.aspas, "old draft" in done.notes[0]) == ({A}, None, True)
