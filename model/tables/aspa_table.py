@@ -9,7 +9,7 @@ from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 
 
 class AspaTable(RecordTable[Aspa]):
-    """Iterates by customer. `of` and `union` unite the providers of a customer.
+    """A set of ASPAs in the order of their customers. `of` and `union` unite the providers of a customer.
 
     In a `diff`, a changed list is the old record among the removed and the new one among the added.
     """

@@ -1,4 +1,8 @@
-"""The three classes of records taken together, and the difference between two such sets."""
+"""The three classes of records taken together, and the difference between two such sets.
+
+A source that does not supply ASPAs is not a source that says there are none. A `Dataset` keeps the two
+apart, with `None` for the first and an empty table for the second, and every operation here preserves that.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -90,7 +94,7 @@ class Dataset:
         )
 
     def only(self, classes: Iterable[RecordClass]) -> "Dataset":
-        """Without the other classes; `self` if it has no others."""
+        """The set with only these classes of records. It is `self` if there are no others."""
         wanted = frozenset(classes)
         return self._with({name: table for name, table in self.tables().items() if name in wanted})
 
@@ -100,7 +104,7 @@ class Dataset:
         return np.sort(np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64), kind="stable")
 
     def without_expired(self, utc: float) -> "Dataset":
-        """Without the records that expire at `utc` or before; `self` if there are none."""
+        """The set without the records that expire at `utc` or before. It is `self` if none do."""
         return self._with({name: table.without_expired(utc) for name, table in self.tables().items()})
 
     def diff(self, newer: "Dataset") -> "Delta":

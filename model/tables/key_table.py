@@ -15,7 +15,7 @@ def key_order(record: RouterKey) -> tuple[bytes, int, bytes, int]:
 
 
 class RouterKeyTable(RecordTable[RouterKey]):
-    """Iterates in the order in which RTR sends keys: by SKI, key length, key and AS number."""
+    """A set of router keys in the order in which RTR sends them: by SKI, key length, key and AS number."""
 
     EMPTY: ClassVar["RouterKeyTable"]
 

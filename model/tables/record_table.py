@@ -1,4 +1,8 @@
-"""What the two small tables share. Router keys and ASPAs number thousands, so they stay Python objects."""
+"""What the tables of router keys and of ASPAs share.
+
+These records number thousands, so they stay Python objects in a dictionary. A table never changes, holds
+one record for each key, and has the same set operations as `VrpTable`, so a `Dataset` treats all three alike.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +24,10 @@ MAX_LISTED_PROVIDERS = 2_500_000
 
 
 class ObjectCount:
-    """Bounds the keys and ASPAs of one source. Each costs many times a VRP, so `max_records` is too late."""
+    """Limits how many router keys and ASPAs one source may send.
+
+    Each takes many times the memory of a VRP, so memory would run out before `max_records` is reached.
+    """
 
     def __init__(self) -> None:
         self._records = self._providers = 0
@@ -84,7 +91,7 @@ class RecordTable(ABC, Generic[R]):
 
     @classmethod
     def _merge_all(cls, records: list[R]) -> R:
-        """By halves: one at a time, a customer's growing list of providers would be copied for each."""
+        """Merge by halves. One at a time, a growing list of providers would be copied for each record."""
         if len(records) == 1:
             return records[0]
         half = (len(records) + 1) // 2

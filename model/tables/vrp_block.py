@@ -1,4 +1,9 @@
-"""The VRPs of one address family: sorted keys, and beside them what is outside a VRP's equality."""
+"""The VRPs of one address family, which together are called a block.
+
+Each VRP is a key: its address, length, AS number and max length as big-endian bytes of a fixed width. The
+keys of a block are sorted and unique, so two blocks hold the same VRPs exactly if their bytes are equal.
+Trust anchors and expiries play no part in equality, and are kept in columns beside the keys.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -77,7 +82,7 @@ class Block:
         ta_names: tuple[str | None, ...] = (None,),
         expires: NDArray[np.uint32] | None = None,
     ) -> "Block":
-        """From rows in any order. Of equal rows, the one that expires last is kept."""
+        """Make a block from rows in any order. Of equal rows, the one that expires last is kept."""
         keys = pack_keys(family, rows)
         if not len(keys):
             return cls(family)
@@ -116,7 +121,7 @@ class Block:
         return Prefixes.from_addresses(self.family, address, length)
 
     def fields(self, row: int) -> tuple[int, int, int, int]:
-        """Address, length, ASN and max length."""
+        """The address, length, ASN and max length of one row."""
         width = self.width
         key = int.from_bytes(self.data[row * width : (row + 1) * width])
         return key >> 48, key >> 40 & 255, key >> 8 & 0xFFFFFFFF, key & 255
@@ -201,7 +206,7 @@ class Block:
         return self.differences(other)[0]
 
     def apply(self, added: "Block", removed: "Block") -> "Block":
-        """Without `removed`, then with `added`."""
+        """This block without `removed`, and then with `added`."""
         dropped = self.rows_in(removed) if removed else np.empty(0, np.intp)
         fresh = added.rows_not_in(self) if added else np.empty(0, np.intp)
         if len(dropped) and len(fresh) < len(added):
@@ -210,7 +215,7 @@ class Block:
         return self._splice(dropped, added.take(fresh))
 
     def _splice(self, dropped: Indices, added: "Block") -> "Block":
-        """Without the rows `dropped`, and with `added`, none of which may be among those that stay."""
+        """Take out the rows `dropped` and put in `added`, which must hold none of the VRPs that stay."""
         if len(dropped) == len(self):
             return added if len(self) or len(added) else self
         if not len(dropped) and not len(added):

@@ -1,4 +1,8 @@
-"""A block of VRPs as plain values, for storing and sending, and back."""
+"""A block of VRPs as plain values, for storing and sending, and back.
+
+The form is part of the store and of a serialised snapshot, so it is the same on every machine. Every search
+relies on the order of a block, so what comes from outside is checked row by row before it is used.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,10 @@
-"""An immutable set of VRPs, held as columns."""
+"""An immutable set of VRPs, held as columns.
+
+The global set has about a million VRPs, which as Python objects would take seconds to make and hundreds of
+megabytes to hold. So a table is two sorted blocks of bytes, one for each address family, and a `Vrp` exists
+only while a caller asks for one. A table never changes, so any thread may read it and tables may share
+blocks.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +17,6 @@ from numpy.typing import ArrayLike, NDArray
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp, is_record
 from rpki_supervisor.model.tables.vrp_block import NEVER, Block, Rows, code_type, pack_key
-from rpki_supervisor.model.tables.vrp_frame import frame_columns
 from rpki_supervisor.model.tables.vrp_plain import block_from_plain, block_to_plain
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.columns import shown
@@ -36,7 +41,7 @@ class VrpTable:
 
     @classmethod
     def of(cls, vrps: Iterable[Vrp]) -> "VrpTable":
-        """Raises `InvalidInputError` for anything that is not a `Vrp`."""
+        """Make a table of `vrps`. Raises `InvalidInputError` for anything that is not a `Vrp`."""
         if isinstance(vrps, VrpTable):
             return vrps
         listed = list(vrps)
@@ -57,7 +62,7 @@ class VrpTable:
 
     @classmethod
     def from_rows(cls, v4: Rows, v6: Rows) -> "VrpTable":
-        """From well-formed rows in any order, byte order and stride. Duplicates are dropped."""
+        """Make a table from well-formed rows in any order, byte order and stride. Duplicates are dropped."""
         return cls(Block.sorted(4, v4), Block.sorted(6, v6))
 
     @classmethod
@@ -71,9 +76,10 @@ class VrpTable:
         ta_names: Sequence[str | None] = (),
         expires: ArrayLike | None = None,
     ) -> "VrpTable":
-        """From well-formed rows. `ta` indexes `ta_names`; `expires` is in Unix seconds, 0 for none.
+        """Make a table from well-formed columns.
 
-        Of duplicates, the one that expires last is kept.
+        `ta` indexes `ta_names`, and `expires` is in Unix seconds, with 0 for none. Of duplicates, the one
+        that expires last is kept.
         """
         codes, names = _trust_anchors(ta, ta_names)
         ends = _expiries(expires)
@@ -105,7 +111,7 @@ class VrpTable:
         The columns are `prefix`, `family` (4 or 6), `length`, `max_length`, `asn`, `ta` and `expires`
         (UTC, without a zone). The last two are null where the source states none. All are copies.
         """
-        return frame_columns(self.blocks)
+        return _frame_columns(self.blocks)
 
     def __len__(self) -> int:
         return len(self.blocks[0]) + len(self.blocks[1])
@@ -124,7 +130,7 @@ class VrpTable:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, VrpTable):
             return NotImplemented
-        return all(ours.data == theirs.data for ours, theirs in self._beside(other))
+        return all(ours.data == theirs.data for ours, theirs in self._block_pairs(other))
 
     def __hash__(self) -> int:
         return hash(tuple(block.data for block in self.blocks))
@@ -179,7 +185,7 @@ class VrpTable:
 
     @staticmethod
     def union(tables: Iterable["VrpTable"]) -> "VrpTable":
-        """A VRP in several tables keeps the `ta` and `expires` of the first."""
+        """All VRPs of `tables`. One that is in several keeps the `ta` and `expires` of the first."""
         merged, *others = list(tables) or [VrpTable.EMPTY]
         for table in others:
             merged = merged.apply(table, VrpTable.EMPTY) if merged else table or merged
@@ -189,7 +195,7 @@ class VrpTable:
         return self.apply(VrpTable.EMPTY, other)
 
     def intersection(self, other: "VrpTable") -> "VrpTable":
-        return self._with(ours.take(ours.rows_in(theirs)) for ours, theirs in self._beside(other))
+        return self._with(ours.take(ours.rows_in(theirs)) for ours, theirs in self._block_pairs(other))
 
     def apply(self, added: "VrpTable", removed: "VrpTable") -> "VrpTable":
         """This table without `removed`, then with `added`. Either may name VRPs that change nothing."""
@@ -198,7 +204,7 @@ class VrpTable:
     def diff(self, newer: "VrpTable") -> tuple["VrpTable", "VrpTable"]:
         """What `newer` has added, and what it has removed."""
         added, removed = [], []
-        for ours, theirs in self._beside(newer):
+        for ours, theirs in self._block_pairs(newer):
             gone, come = ours.differences(theirs)
             added.append(theirs.take(come))
             removed.append(ours.take(gone))
@@ -211,14 +217,14 @@ class VrpTable:
         return times[: times.searchsorted(np.uint32(NEVER))].astype(np.int64)
 
     def without_expired(self, utc: float) -> "VrpTable":
-        """Without the VRPs whose `expires` is `utc` or earlier."""
+        """The table without the VRPs whose `expires` is `utc` or earlier."""
         now = math.floor(min(max(utc, 0), NEVER - 1))
         return self._with(
             block if block.expires is None else block.take(np.flatnonzero(block.expires > now))
             for block in self.blocks
         )
 
-    def _beside(self, other: "VrpTable") -> Iterator[tuple[Block, Block]]:
+    def _block_pairs(self, other: "VrpTable") -> Iterator[tuple[Block, Block]]:
         return zip(self.blocks, other.blocks, strict=True)
 
     def _with(self, blocks: Iterable[Block]) -> "VrpTable":
@@ -247,3 +253,23 @@ def _expiries(expires: ArrayLike | None) -> NDArray[np.uint32] | None:
     stated.clip(np.int64(1), np.int64(NEVER - 1), out=ends, casting="unsafe")
     ends[stated == 0] = NEVER
     return ends
+
+
+def _frame_columns(blocks: Sequence[Block]) -> dict[str, Any]:
+    """Text is in lists and time in milliseconds, because Polars takes no object arrays and no seconds."""
+
+    def numbers(name: str) -> NDArray[np.int64]:
+        return np.concatenate([getattr(block.rows(), name) for block in blocks]).astype(np.int64)
+
+    seconds = np.concatenate([block.expiries() for block in blocks])
+    expires = seconds.astype("datetime64[s]").astype("datetime64[ms]")
+    expires[seconds == NEVER] = np.datetime64("NaT", "ms")
+    return {
+        "prefix": list(chain.from_iterable(block.prefixes().texts() for block in blocks)),
+        "family": np.repeat(np.array([block.family for block in blocks], np.int64), list(map(len, blocks))),
+        "length": numbers("length"),
+        "max_length": numbers("max_length"),
+        "asn": numbers("asn"),
+        "ta": list(chain.from_iterable(block.anchors() for block in blocks)),
+        "expires": expires,
+    }

@@ -1,4 +1,8 @@
-"""AS numbers and route origins, as callers write them."""
+"""AS numbers and route origins, as callers write them.
+
+`parse_asn` alone decides what is an AS number, so every query, look-up and reader takes the same forms.
+`parse_asns` reads the usual forms of a whole column with numpy, and hands it every other row.
+"""
 
 import operator
 import re
@@ -124,7 +128,7 @@ def _scan_texts(texts: Texts) -> NDArray[np.int64]:
 
 @cache
 def _decimal_table() -> NDArray[np.int64]:
-    """By four symbols: their number, or one past every AS number unless all are digits."""
+    """A table from four symbols to their number. Unless all are digits, it is too large for an AS."""
     table = np.full(1 << 16, MAX_ASN + 1, np.int64)
     digits = np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10
     table[(digits @ [1 << 12, 1 << 8, 1 << 4, 1]).astype(np.intp)] = np.arange(10_000)
@@ -136,7 +140,7 @@ def _stripped(text: str | bytes) -> str:
 
 
 def _exact_below(dtype: np.dtype[Any]) -> int:
-    """From here on a float of this type stands for several whole numbers."""
+    """The first number at which a float of this type stands for several whole numbers."""
     return 2 << int(np.finfo(dtype).nmant)
 
 

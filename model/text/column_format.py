@@ -32,12 +32,12 @@ def padded(texts: NDArray[np.bytes_]) -> Padded:
 
 
 def small(numbers: NDArray[Any]) -> Padded:
-    """Numbers below 1,000."""
+    """The digits of numbers below 1,000."""
     return padded(_numerals().take(numbers))[:, :3]
 
 
 def decimal(column: NDArray[Any]) -> Padded:
-    """Numbers of up to 12 digits."""
+    """The digits of numbers below 10**12."""
     numbers = column.astype(np.int64)
     leading = numbers[:, None] // np.array([10**8, 10**4, 1])
     groups = np.where(leading >= 10_000, leading % 10_000 + 10_000, leading)
@@ -67,7 +67,7 @@ def _numerals() -> NDArray[np.bytes_]:
 
 @cache
 def _hex_groups() -> NDArray[np.bytes_]:
-    """By group of an IPv6 address: four digits, NULs for leading zeros, and a colon."""
+    """The text of each group of an IPv6 address: four digits, with NULs for leading zeros, and a colon."""
     leading = np.arange(1 << 16, dtype=np.uint16)[:, None] >> np.array([12, 8, 4, 0], np.uint16)
     table = np.full((1 << 16, 5), ord(":"), np.uint8)
     table[:, :4] = np.frombuffer(b"0123456789abcdef", np.uint8).take(leading & 15)
@@ -77,7 +77,7 @@ def _hex_groups() -> NDArray[np.bytes_]:
 
 @cache
 def _shown_bytes() -> NDArray[np.uint8]:
-    """By which groups are not zero: whether to show a first colon, and each byte of the eight groups.
+    """For each pattern of zero groups, whether to show a first colon and each byte of the eight groups.
 
     The first of the longest runs of two or more zero groups becomes "::" (RFC 5952, section 4.2).
     """

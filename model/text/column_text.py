@@ -39,7 +39,7 @@ class Texts(NamedTuple):
 
     @classmethod
     def of(cls, cells: Cells) -> "Texts":
-        """From anything but numbers. What is not text on one line may become an empty row."""
+        """Gather any column but one of numbers. A cell that is not one line of text may become empty."""
         if isinstance(cells, np.ndarray):
             starts = len(_MARGIN) + np.arange(len(cells)) * cells.itemsize
             return cls(_MARGIN + cells.tobytes() + _MARGIN, starts, starts + np.strings.str_len(cells))
@@ -74,7 +74,7 @@ class Texts(NamedTuple):
 
     @classmethod
     def of_lines(cls, lines: list[bytes]) -> "Texts":
-        """From pieces that each hold one or more rows, a line apiece."""
+        """Gather pieces that each hold one or more rows, a line apiece."""
         buffer = b"\n".join((_MARGIN, *lines, _MARGIN))
         breaks = np.flatnonzero(np.frombuffer(buffer, np.uint8) == ord("\n"))[len(_MARGIN) : -len(_MARGIN)]
         return cls(buffer, breaks[:-1] + 1, breaks[1:])

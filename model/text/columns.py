@@ -1,4 +1,8 @@
-"""Columns from lists, numpy, pandas, Polars and Arrow, none of which is imported here."""
+"""Columns from lists, numpy, pandas, Polars and Arrow.
+
+A batch takes whatever kind of column its caller has. The libraries are recognised by their methods and are
+never imported. Rows are always taken by position, and typed columns are not turned into Python objects.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, Final, TypeAlias

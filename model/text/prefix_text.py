@@ -1,4 +1,9 @@
-"""The usual spellings of prefixes, parsed by the column: `address/length`, and a bare address."""
+"""The usual spellings of prefixes, parsed by the column: `address/length`, and a bare address.
+
+Lengths and IPv4 octets are read four characters at a time, by looking those up in a table. IPv6 addresses go
+to the system's parser. A row that is not recognised gets family 0, and is left to the parser of single
+values.
+"""
 
 import socket
 from collections.abc import Callable
@@ -85,7 +90,7 @@ def _ipv6_addresses(
 
 @cache
 def _octet_table(*, last: bool) -> NDArray[np.uint16]:
-    """By four symbols: the octet that they start with, and the bits that it and its separator take."""
+    """A table from four symbols to the octet that they start with, and its bits with the separator."""
     table = np.full((1 << 16, 2), _NO_OCTET, np.uint8)
     for octet in range(256):
         for separator in "/\n" if last else ".":
@@ -98,7 +103,7 @@ def _octet_table(*, last: bool) -> NDArray[np.uint16]:
 
 @cache
 def _tail_table() -> NDArray[np.uint16]:
-    """By four symbols: the length that they end with, and the characters that it and its slash take."""
+    """A table from four symbols to the length that they end with, and its characters with the slash."""
     table = np.zeros((1 << 16, 2), np.uint8)
     for length in range(129):
         text = f"/{length}"

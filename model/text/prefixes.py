@@ -1,4 +1,8 @@
-"""IP prefixes, one at a time and as columns."""
+"""IP prefixes, one at a time and as columns.
+
+`split_prefix` alone decides what is a prefix, and it decides the same on every system. The parser of columns
+reads the usual spellings with numpy, and hands it every other row. Text is always written in canonical form.
+"""
 
 import ipaddress
 import socket
@@ -131,7 +135,7 @@ class Prefixes:
         low: NDArray[np.uint64],
         length: NDArray[np.uint8],
     ) -> "Prefixes":
-        """From addresses that may have bits set past their length."""
+        """Make prefixes from addresses that may have bits set past their length."""
         at = length.astype(np.intp)
         kept_high, kept_low = high & HIGH_MASKS.take(at), low & LOW_MASKS.take(at)
         return cls(family, kept_high, kept_low, length, (kept_high != high) | (kept_low != low))

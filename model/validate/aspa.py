@@ -118,27 +118,27 @@ def parse_neighbor(value: object) -> int | None:
 def verify_path(
     aspas: AspaTable, path: AsPathLike, role: Role | str, neighbor: AsnLike | None
 ) -> PathValidity:
-    return _judge(aspas, parse_path(path), Role.parse(role), parse_neighbor(neighbor))[0]
+    return _verify(aspas, parse_path(path), Role.parse(role), parse_neighbor(neighbor))[0]
 
 
 def explain_path(
     aspas: AspaTable, path: AsPathLike, role: Role | str, neighbor: AsnLike | None, snapshot_id: SnapshotId
 ) -> PathExplanation:
-    parsed, role, sender = parse_path(path), Role.parse(role), parse_neighbor(neighbor)
-    verdict, flaw, offending = _judge(aspas, parsed, role, sender)
+    parsed, role, neighbor_asn = parse_path(path), Role.parse(role), parse_neighbor(neighbor)
+    verdict, flaw, offending = _verify(aspas, parsed, role, neighbor_asn)
     hops = tuple(offending)
     reason = flaw or "; ".join(dict.fromkeys(map(str, hops))) or "every hop that needs an ASPA's word has it"
-    return PathExplanation(parsed.asns, role, sender, verdict, reason, hops, snapshot_id)
+    return PathExplanation(parsed.asns, role, neighbor_asn, verdict, reason, hops, snapshot_id)
 
 
-def _judge(
-    aspas: AspaTable, path: AsPath, role: Role, sender: int | None
+def _verify(
+    aspas: AspaTable, path: AsPath, role: Role, neighbor_asn: int | None
 ) -> tuple[PathValidity, str | None, Iterable[Hop]]:
     """The verdict, and a flaw or the offending hops. These are made only if someone iterates them."""
     asns, _, flaw = path
     # A transparent route server does not put itself in the path.
-    if not flaw and sender not in (None, asns[0]) and role is not Role.ROUTE_SERVER:
-        flaw = f"the path starts with AS{asns[0]}, not with the neighbor AS{sender}"
+    if not flaw and neighbor_asn not in (None, asns[0]) and role is not Role.ROUTE_SERVER:
+        flaw = f"the path starts with AS{asns[0]}, not with the neighbor AS{neighbor_asn}"
     if flaw:
         return PathValidity.INVALID, flaw, ()
     up = _obstacles(aspas, asns[::-1])

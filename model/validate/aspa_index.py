@@ -1,4 +1,8 @@
-"""ASPA verification of a column of paths, without a Python step per path."""
+"""ASPA verification of a column of paths, without a Python step per path.
+
+It gives the verdicts that `aspa.py` gives one at a time. All paths lie end to end in one array, and each
+pair of neighbors is looked up in a hash table of the (customer, provider) pairs that the ASPAs attest.
+"""
 
 from collections.abc import Callable, Iterable, Sized
 from itertools import chain
@@ -41,7 +45,7 @@ class PathBatch(NamedTuple):
         neighbor: AsnLike | Column | None,
         errors: OnError,
     ) -> "PathBatch":
-        """From the arguments of `verify_paths`. Raises `InvalidInputError`."""
+        """Read the arguments of `verify_paths`. Raises `InvalidInputError`."""
         check_on_error(errors)
         if not isinstance(paths, Paths):
             paths = Paths.parse(paths, errors="mark")
@@ -183,7 +187,7 @@ def _of_length(values: Any, rows: int, name: str) -> Any:
 def _read_again(
     codes: NDArray[Any], doubtful: NDArray[np.bool_], values: Any, read: Callable[[object], int]
 ) -> dict[int, str]:
-    """Give the `doubtful` rows to the scalar reader, and return its complaints."""
+    """Give the `doubtful` rows to the scalar reader, and return its error messages."""
     problems = {}
     for row in np.flatnonzero(doubtful).tolist():
         try:

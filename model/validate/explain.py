@@ -1,4 +1,7 @@
-"""Why a route has its verdict, as values that survive a trip through JSON."""
+"""Why a route has its verdict, as values that survive a trip through JSON.
+
+The verdict comes from the same index that `validate` asks, so an explanation cannot disagree with it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ class CoveringVrp:
 
     vrp: Vrp
     asn_matches: bool
-    """Never true for AS0."""
+    """Whether the VRP names the route's origin. It is never true for AS0."""
     length_fits: bool
     sources: tuple[str, ...]
     """The ids of the sources that hold it."""

@@ -1,4 +1,8 @@
-"""AS paths as callers write them, one at a time and as a column. They run neighbor first, origin last."""
+"""AS paths as callers write them, one at a time and as a column.
+
+A path runs neighbor first and origin last. `parse_path` alone decides what is a path and what its origin is.
+`Paths.parse` reads rows of plain numbers together, and hands it every other row.
+"""
 
 import re
 from array import array
@@ -193,7 +197,7 @@ def _numbers_of_lists(rows: list[Sequence[int]]) -> NDArray[np.int64]:
 
 
 def _columns(numbers: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-    """From well-formed rows of numbers, each between two -1."""
+    """The `asns` and `offsets` of well-formed rows of numbers, each of which stands between two -1."""
     numbers = numbers[np.append(True, numbers[1:] != numbers[:-1])]
     breaks = np.flatnonzero(numbers < 0)
     return numbers[numbers >= 0].astype(np.uint32), (breaks - np.arange(len(breaks))).astype(np.int64)

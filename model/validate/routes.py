@@ -1,4 +1,7 @@
-"""Routes held as columns, to be validated again and again without parsing."""
+"""Routes held as columns, to be validated again and again without parsing.
+
+Every row of `Routes` is either well-formed or listed in its `errors`, and a listed row never gets a verdict.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +33,7 @@ class Routes:
 
     @classmethod
     def parse(cls, prefixes: Column, origins: Column, errors: OnError = "raise") -> "Routes":
-        """From two lists, numpy arrays, or pandas, Polars or Arrow columns.
+        """Read routes from two lists, numpy arrays, or pandas, Polars or Arrow columns.
 
         A bad row raises `InvalidInputError`, which names it, or with `errors="mark"` is kept as marked.
         """
@@ -53,7 +56,7 @@ class Routes:
 
     @classmethod
     def of(cls, prefixes: "Routes | Column", origins: Column | None, errors: OnError = "raise") -> "Routes":
-        """From the arguments of a batch query: two columns as for `parse`, or `Routes` and no origins."""
+        """Read the arguments of a batch query: two columns as for `parse`, or `Routes` and no origins."""
         check_on_error(errors)
         if origins is not None and not isinstance(prefixes, Routes):
             return cls.parse(prefixes, origins, errors)
@@ -63,7 +66,7 @@ class Routes:
 
     @classmethod
     def from_arrays(cls, addresses: ArrayLike, lengths: ArrayLike, origins: Column) -> "Routes":
-        """From numbers. `addresses` is n integers for IPv4; for IPv6 it is u64[n, 2] (high, low).
+        """Make routes from numbers. `addresses` is n integers for IPv4, or u64[n, 2] (high, low) for IPv6.
 
         u8[n, 4] and u8[n, 16], in network order, work too. `Routes.concat` joins the families.
         Raises `InvalidInputError`, naming the first bad row.

@@ -37,7 +37,7 @@ def route_codes(
     codes = np.empty(len(origins), np.uint8)
     for part in slices(len(codes), _ROUTES_AT_ONCE):
         order, located = _locate(forest, v6, prefixes.take(part), origins[part])
-        codes[part][order] = _judge(forest, located)
+        codes[part][order] = _match(forest, located)
     return codes
 
 
@@ -80,7 +80,7 @@ def _bit_length(numbers: NDArray[Any], scratch: NDArray[np.float64] | None = Non
     return lengths
 
 
-def _judge(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
+def _match(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
     """The row that was found settles most routes; only those that it leaves invalid climb."""
     rows, shared, length, origins = routes
     covered = forest.root_length.take(rows) <= shared

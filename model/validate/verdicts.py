@@ -1,4 +1,8 @@
-"""The answers of origin and path validation, one at a time and by the batch."""
+"""The answers of origin and path validation, one at a time and by the batch.
+
+Neither kind of answer can be used as a truth value, so that `if validate(...)` cannot pass an invalid route.
+A batch holds one byte for each row, and keeps neither its routes nor its snapshot alive.
+"""
 
 from collections.abc import Iterator, Mapping
 from enum import StrEnum

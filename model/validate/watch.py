@@ -1,4 +1,8 @@
-"""The verdicts of a fixed list of routes, kept current by checking only the routes that a delta covers."""
+"""The verdicts of a fixed list of routes, kept current as the VRPs change.
+
+A VRP can change only the verdicts of the routes that it covers. So the routes are kept sorted by address,
+and after a delta only those inside a changed prefix are validated again.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
