@@ -96,7 +96,8 @@ def test_the_api_reference_is_current_and_has_every_public_name():
     assert set(rpki_supervisor.__all__) <= set(re.findall(r"^### (.*)", text, re.MULTILINE))
 
 
-def test_the_readme_lists_every_page_and_the_manual_every_example():
-    readme, manual = (ROOT / "README.md").read_text("utf-8"), "".join(p.read_text("utf-8") for p in PAGES)
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page_and_the_manual_every_example():
+    index, manual = (ROOT / "docs/index.md").read_text("utf-8"), "".join(p.read_text("utf-8") for p in PAGES)
+    assert "(docs/index.md)" in (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index] == ["index.md"]
     assert [file.name for file in ROOT.glob("examples/*.*") if f"examples/{file.name})" not in manual] == []

@@ -44,7 +44,7 @@ _OPENING = """\
 # Config reference
 
 Every setting, under the name that it has in a file, in Python, in the environment and on the command line.
-[Config files](config-files.md) covers layers, secrets, saving and reloading.
+[Configuration](configuration.md) covers layers, secrets and saving.
 This page is generated: `rpki-supervisor config schema --markdown > docs/config-reference.md`.
 
 The id of a group or source is the key of its table: 1 to 64 letters, digits, `_`, `.` or `-`. A source's
