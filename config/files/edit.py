@@ -25,7 +25,7 @@ from rpki_supervisor.config.files.tree import (
 )
 from rpki_supervisor.config.files.vault import Vault, reference_in
 from rpki_supervisor.config.schema.plain import is_placeholder, misdirected, revealed, simple
-from rpki_supervisor.config.schema.secret import MASK
+from rpki_supervisor.config.schema.secret import MASK, is_mistyped_url
 from rpki_supervisor.config.schema.section import Form, KeyPath, unknown_name
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text.printable import printable
@@ -212,7 +212,8 @@ def _disk_errors(path: Path) -> Iterator[None]:
 
 def _relative(value: Any, folder: Path, form: Form | None) -> Any:
     def shortened(name: str) -> str:
-        return str(Path(name).relative_to(folder)) if Path(name).is_relative_to(folder) else name
+        short = str(Path(name).relative_to(folder)) if Path(name).is_relative_to(folder) else name
+        return f"./{short}" if is_mistyped_url(short) else short
 
     return map_paths(form, value, shortened)
 

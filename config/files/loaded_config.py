@@ -12,7 +12,7 @@ from rpki_supervisor.config.files.layers import FileLayer, Merged, Origin, confi
 from rpki_supervisor.config.files.tree import Changes, SlurmFiles, form_at, leaves, parse_path
 from rpki_supervisor.config.files.vault import Vault, within
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.config.schema.secret import is_url, redact_url
+from rpki_supervisor.config.schema.secret import is_mistyped_url, is_url, redact_url
 from rpki_supervisor.config.schema.section import Form, KeyPath
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError, Problem
@@ -65,8 +65,9 @@ def map_paths(form: Form | None, value: Any, convert: Callable[[str], Any]) -> A
         return value
     if form is Form.SOCKETS and text.startswith("ipc://") and text[6:7] not in ("", "@", "*"):
         return f"ipc://{convert(text[6:])}"
-    is_file = form in (Form.FILE, Form.LOCATION) and not is_url(text)
-    return convert(text) if is_file and not text.lower().startswith(("http:", "https:")) else value
+    # A mistyped URL stays as it is, for the schema to refuse. With a folder in front it would pass.
+    is_file = form in (Form.FILE, Form.LOCATION) and not (is_url(text) or is_mistyped_url(text))
+    return convert(text) if is_file else value
 
 
 class LoadedConfig:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
@@ -20,7 +21,7 @@ _EXPECTED = "should be rtr://, rtr+tls://, rtr+ssh://, http://, https:// or the 
 
 
 def sources_at(locations: Iterable[str | os.PathLike[str] | Source]) -> list[Source]:
-    """A source for each location, named after its host or file. Raises `ConfigurationError`."""
+    """A source for each location, with an id made from that location. Raises `ConfigurationError`."""
     given = list(locations)
     taken = {location.id for location in given if isinstance(location, Source)}
     sources: list[Source] = []
@@ -103,17 +104,28 @@ def _parameters(query: str, transport: type | None) -> tuple[dict[str, Any], dic
 
 
 def _named(source: Source, taken: set[str]) -> Source:
-    if isinstance(source, RtrSource):
-        name = source.host
-    elif source.is_url:
-        name = urlsplit(source.endpoint).hostname or ""
-    else:
-        name = PurePath(source.location).name
-    name = "ip6" + name if name.startswith(":") else name
-    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-_.")[:56] or "source"
-    unique, number = stem, 1
+    """`source` with its id. A number is added only if the same endpoint has been listed before."""
+    unique = stem = _id_of(source)
+    number = 1
     while unique in taken:
         number += 1
         unique = f"{stem}-{number}"
     taken.add(unique)
     return replace(source, id=unique)
+
+
+def _id_of(source: Source) -> str:
+    """The host or the file's name, and a checksum of the endpoint if that alone could mean several.
+
+    The id must not depend on the other locations, or removing one would rename, and so restart, another.
+    The endpoint holds no credential, so the checksum gives none away, and a new token keeps the id.
+    """
+    if isinstance(source, RtrSource):
+        host, port = source.host, source.effective_port
+        name = whole = ("ip6" if host.startswith(":") else "") + host + ("" if port == 323 else f"-{port}")
+    elif source.is_url:
+        name, whole = urlsplit(source.endpoint).hostname or "", source.endpoint
+    else:
+        name, whole = PurePath(source.location).name, PurePath(source.location).as_posix()
+    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-_.")[:52] or "source"
+    return stem if stem == whole else f"{stem}-{zlib.crc32(whole.encode(errors='replace')) >> 8:06x}"

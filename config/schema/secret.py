@@ -11,6 +11,16 @@ if TYPE_CHECKING:
 
 MASK = "********"
 
+_MISTYPED_URL = r"""(?xi)
+    (?! \.{1,2}[/\\] | /(?!/) | [a-z]:[/\\] | \\\\ )  # what starts like this is plainly a path
+    (?: .* (?: :// | \? )                              # a scheme after a quote or a space; a query
+      | \W* (?: https? | rtr (?:\+\w+)? ) (?: : | ;?// )  # https:/host, rtr:host, https//host
+      | [^/]* : .* @                                   # user:password@host
+      | /* [^/]* @ [^/]* [/:]                          # token@host/path
+      | \W* (?! [\d-]+ (?:T\d+)? : ) [^/:]* (?: :[\w:.%]*\] )? : \d+ /  # host:8323/path, but no time of day
+    )
+"""
+
 
 class Secret:
     """A credential. It prints as a mask, and only `reveal` gives its text."""
@@ -65,10 +75,19 @@ def is_url(location: str) -> bool:
     return re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
 
 
+def is_mistyped_url(location: str) -> bool:
+    """Whether `location` is no URL, but was more likely meant as one than as the name of a file.
+
+    File names are shown in logs, status and metrics. Such text may hold a credential, so it is not taken
+    for one. A file that really has such a name is written with `./` in front.
+    """
+    return not is_url(location) and re.match(_MISTYPED_URL, location[:4096]) is not None
+
+
 def redact_url(url: str) -> str:
     """`url` without user, password, query and fragment. A file's path comes back as it is. Never raises."""
     if not is_url(url):
-        return url
+        return MASK if is_mistyped_url(url) else url
     scheme, _, rest = url.partition("://")
     rest, *tail = re.split(r"[?#]", rest, maxsplit=1)
     if "/" not in rest and "@" not in rest and "@" in "".join(tail):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, is_url
+from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, is_mistyped_url, is_url
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _TEN_YEARS = 10 * 366 * 86400
@@ -72,8 +72,8 @@ def _path(value: Any) -> str:
 
 
 def _file(value: Any) -> str:
-    if is_url(path := _path(value)):
-        raise ValueError("should be the path of a file, not a URL")
+    if is_url(path := _path(value)) or is_mistyped_url(path):
+        raise ValueError("should be the path of a file, not a URL; if it is a file, write ./ in front of it")
     return path
 
 
@@ -99,8 +99,11 @@ def join_address(host: str, port: int) -> str:
 def _location(value: Any) -> str:
     location = _path(value)
     if not is_url(location):
-        if re.match(r"(?i)https?:", location):
-            raise ValueError("should start with http:// or https://")
+        if is_mistyped_url(location):
+            raise ValueError(
+                "looks like a mistyped URL: it should start with http:// or https://, or for a cache with"
+                " rtr://, and have no quotes around it. If it is a file, write ./ in front of it"
+            )
         return location
     try:
         url = urlsplit(location)

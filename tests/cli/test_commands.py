@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rpki_supervisor import Aspa, RouterKey, Vrp, load_snapshot
+from rpki_supervisor import Aspa, ClientConfig, RouterKey, Vrp, load_snapshot
 from rpki_supervisor.service.cli import data
 from rpki_supervisor.testing import RtrCache
 from tests.support.cli import COMMAND, run, write_export
@@ -71,7 +71,8 @@ def test_compare_says_who_holds_what(cache, tmp_path, dead_url):
     other = write_export(tmp_path / "other.json", OURS, Vrp("203.0.113.0/24", 24, 64499), age=600)
     result = run("compare", "-s", cache.url, "-s", other, "-s", dead_url)
     assert result.out.startswith("They disagree on 2 VRPs; in common: 1 VRP")
-    assert "1 VRP in other.json but not in 127.0.0.1\n  203.0.113.0/24-24 AS64499" in result.out
+    ours, theirs = ClientConfig.of(cache.url, other).sources
+    assert f"1 VRP in {theirs} but not in {ours}\n  203.0.113.0/24-24 AS64499" in result.out
     assert "10 min" in result.out
     assert dead_url in result.err
     assert run("compare", "-s", cache.url, "-s", cache.url).out.startswith("They agree")
@@ -89,7 +90,7 @@ def test_compare_covers_every_class_of_record(cache):
 
 def test_status_shows_every_source_and_answers_even_without_data(cache, dead_url):
     status, out, _ = run("status", "-s", dead_url, "-s", cache.url)
-    assert (status, out.splitlines()[0]) == (0, "healthy: 2 VRPs, 1 ASPA from group 127.0.0.1-2")
+    assert (status, out.splitlines()[0]) == (0, f"healthy: 2 VRPs, 1 ASPA from group 127.0.0.1-{cache.port}")
     assert "RTR v2" in out
     assert "refused" in out
     assert run("status", "-s", dead_url, "--json").json["ready"] is False

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from rpki_supervisor import Vrp
+from rpki_supervisor import ClientConfig, Vrp
 from rpki_supervisor.service.cli import data
 from rpki_supervisor.testing import RtrCache
 from tests.support.cli import run, write_export
@@ -18,7 +18,8 @@ OURS, THEIRS = Vrp("192.0.2.0/24", 24, 64496), Vrp("192.0.2.0/24", 24, 64511)
 def once_loaded(monkeypatch):
     """Do something as soon as the command has seen that one source has data."""
 
-    def arrange(source_id, action):
+    def arrange(path, action):
+        (source_id,) = ClientConfig.of(path).sources
         decided, done = data._decided, threading.Event()
 
         def watching(status, every_source):
@@ -35,7 +36,7 @@ def once_loaded(monkeypatch):
 def test_the_preferred_source_answers_even_if_it_syncs_last(cache, tmp_path, once_loaded):
     other = write_export(tmp_path / "other.json", THEIRS)
     with cache.hold() as hold:
-        once_loaded("other.json", lambda: (hold.wait(), hold.release()))
+        once_loaded(other, lambda: (hold.wait(), hold.release()))
         result = run(*ROUTE, "-s", cache.url, "-s", other)
     assert (result.json["verdict"], result.err) == ("valid", "")
 
@@ -43,7 +44,7 @@ def test_the_preferred_source_answers_even_if_it_syncs_last(cache, tmp_path, onc
 def test_among_unhealthy_sources_the_preferred_one_answers_too(tmp_path, once_loaded):
     stale = write_export(tmp_path / "stale.json", THEIRS, age=3 * 3600)
     with RtrCache() as empty, empty.hold() as hold:
-        once_loaded("stale.json", lambda: (hold.wait(), hold.release()))
+        once_loaded(stale, lambda: (hold.wait(), hold.release()))
         result = run(*ROUTE, "-s", empty.url, "-s", stale)
     assert (result.json["verdict"], result.json["healthy"]) == ("not-found", False)
     assert "its set is empty" in result.err

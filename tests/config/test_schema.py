@@ -244,13 +244,13 @@ def test_locations_become_groups_in_order_of_preference():
     )
     assert [group.priority for group in config.groups] == [1, 2, 3, 4, 5]
     assert {name: source.endpoint for name, source in config.sources.items()} == {
-        "2001-db8-1": "rtr://[2001:db8::1]:3323",
-        "cache.example": "rtr+tls://cache.example:324",
-        "cache.example-2": "rtr+ssh://cache.example:22",
-        "example.net": "https://example.net/vrps.json",
-        "vrps.csv": "data/vrps.csv",
+        "2001-db8-1-3323-010fc4": "rtr://[2001:db8::1]:3323",
+        "cache.example-324": "rtr+tls://cache.example:324",
+        "cache.example-22": "rtr+ssh://cache.example:22",
+        "example.net-5a445f": "https://example.net/vrps.json",
+        "vrps.csv-4ccf48": "data/vrps.csv",
     }
-    tls, ssh = config.sources["cache.example"], config.sources["cache.example-2"].ssh
+    tls, ssh = config.sources["cache.example-324"], config.sources["cache.example-22"].ssh
     assert (tls.tls, tls.max_version) == (Tls(ca_file="my ca.pem"), 1)
     assert ssh == Ssh(username="ann", password="12@34", host_keys=(PIN,), key_file="id")
 

@@ -197,7 +197,8 @@ def test_a_restart_only_field_rebuilds_the_supervisor_under_its_listeners(start,
     assert admin.get_config().config.clock_tolerance == 1
     assert http_status(web)["config_revision"]["epoch"] == status.config_revision.epoch
     cache.update(add=[B])
-    assert wait_for_status(downstream, lambda s: s.counts.get("vrps") == 2).sources["127.0.0.1"].errors == 0
+    (source,) = wait_for_status(downstream, lambda s: s.counts.get("vrps") == 2).sources.values()
+    assert source.errors == 0
     assert len(admin.get_status().routers) == 1
 
 
