@@ -69,8 +69,9 @@ class FileLayer:
     def parse(cls, path: Path, content: Content) -> "FileLayer":
         """Raises `ConfigurationError` if the file cannot be read, is not TOML, or is of a newer version."""
         written = parse_toml(content, str(path))
-        if not written:
-            raise refusal((), "is empty; a file needs at least its schema_version", str(path))
+        # An overlay may hold only comments. A file with nothing at all has probably been cut off.
+        if not content.data.removeprefix(codecs.BOM_UTF8).strip():
+            raise refusal((), "is empty; a file needs at least a comment or its schema_version", str(path))
         return cls.of(path, written)
 
     @classmethod

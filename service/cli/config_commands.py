@@ -212,7 +212,7 @@ def patch(
     config: Configs = None,
     force: Force = False,
 ) -> None:
-    """Merge a piece of config into the files, all or none. An empty one migrates them to this version."""
+    """Merge a piece of config into the files, all or none."""
     from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, Content
     from rpki_supervisor.config.files.layers import Merged, parse_patch
     from rpki_supervisor.config.files.tree import get
@@ -224,13 +224,19 @@ def patch(
     _save(config, {p: v for p, v in changes.items() if v != {} or get(held, p) is None}, force)
 
 
+@app.command()
+def migrate(config: Configs = None) -> None:
+    """Rewrite the files in this release's schema version. Comments stay. An invalid result is not saved."""
+    _save(config, {}, force=False)
+
+
 def _save(configs: list[Path] | None, changes: dict[tuple[str, ...], Any], force: bool) -> None:
     from rpki_supervisor.config.files.edit import editing
     from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 
     inputs = Inputs.of(*configs or ())
     with editing(inputs, changes) as edit:
-        if edit.migrates or not (force or LoadedConfig(inputs).problems):
+        if edit.migrates or not changes or not (force or LoadedConfig(inputs).problems):
             edit.validate()
         edit.save()
     _say("warning", [*edit.result.problems, *edit.warnings])

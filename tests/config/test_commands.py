@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rpki_supervisor import Secret, Tls, load_config
+from rpki_supervisor.config.files import migrate
 from rpki_supervisor.service.cli import main
 
 A = "groups.main.sources.a"
@@ -123,3 +124,28 @@ def test_set_says_how_to_quote_an_id_with_a_dot(run):
     assert status == 1 and "An id with a dot" in said
     assert run("set", "-c", "new.toml", 'groups."cache.example".priority=2')[0] == 0
     assert "An id with a dot" not in run("set", "-c", "new.toml", "limits.max_parse=2")[2]
+
+
+def test_migrate_rewrites_an_older_file_only_if_the_result_is_valid(run, file, monkeypatch):
+    before = file.read_text()
+    assert run("migrate") == (0, "Nothing to change.\n", "")
+    monkeypatch.setattr(migrate, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=-1)])
+    assert run("migrate")[0] == 1 and file.read_text() == before
+    monkeypatch.setattr(migrate, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=5)])
+    assert run("migrate") == (0, f"Saved {file}\n", "")
+    assert tomllib.loads(file.read_text()) == tomllib.loads(before) | {
+        "schema_version": 2,
+        "startup_timeout": 5,
+    }
+    assert "# Rack 1." in file.read_text()
+
+
+def test_an_overlay_may_hold_only_comments_but_may_not_be_empty(run, file):
+    overlay, both = Path("local.toml"), ("-c", str(file), "-c", "local.toml")
+    overlay.write_text("# Local changes go here.\n")
+    assert run("check", *both)[0] == 0
+    assert "groups: is required" in run("check", "-c", "local.toml")[2]
+    assert run("set", "startup_timeout=5", *both)[0] == 0
+    assert "# Local changes go here." in overlay.read_text() and "startup_timeout = 5" in overlay.read_text()
+    overlay.write_text("\n")
+    assert "is empty" in run("check", *both)[2]
