@@ -4,9 +4,11 @@ import logging
 import os
 import secrets
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
@@ -39,7 +41,7 @@ from rpki_supervisor.actors.supervisor.world import SupervisorState, before_star
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock, monotonic
-from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError
+from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError, RpkiError
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice, Status, Worker
@@ -54,6 +56,7 @@ log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
 
 _SETTLE_TIMEOUT = 30.0
+_REFUSALS_SHOWN = 10
 _publishers: WeakSet[StatePublisher] = WeakSet()
 
 
@@ -82,13 +85,9 @@ class Engine:
             config, ConfigRevision(secrets.token_hex(4), secrets.token_hex(4), 1), clock.now()
         )
         self.publisher = StatePublisher(self._unloaded(world, clock))
+        scheduler, workers = Scheduler(clock), Workers(self.publisher.notify)
         self.context = Context(
-            clock,
-            self.publisher,
-            Scheduler(clock),
-            Workers(self.publisher.notify),
-            Retention(clock),
-            self._report,
+            clock, self.publisher, scheduler, workers, Retention(clock, scheduler), self._report
         )
         start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
         world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
@@ -103,9 +102,13 @@ class Engine:
         self._pending: Callable[[], PendingChange | None] = lambda: None
         """The latest, held weakly: a refusal's traceback holds its caller's frames."""
         self.context.subscribers.reshape(config.limits)
+        self._refusals: deque[Notice] = deque(maxlen=_REFUSALS_SHOWN)
         self._owned: list[Callable[[], object]] = []
         self.files: Attachment | None = None
-        self.annotations: list[Callable[[Status], Status]] = [self.context.ledger.annotate]
+        self.annotations: list[Callable[[Status], Status]] = [
+            self.context.ledger.annotate,
+            self._with_refusals,
+        ]
         """How listeners and attached files add their part to the status. Each is quick, on any thread."""
         self._launch()
         if world.active is not None:
@@ -174,7 +177,8 @@ class Engine:
         return state
 
     def status(self) -> Status:
-        status = status_of(self.current(), self.context)
+        state = self.current()
+        status = _with_transports(status_of(state, self.context), state.world)
         for annotate in self.annotations.copy():
             status = annotate(status)
         return status
@@ -194,6 +198,25 @@ class Engine:
             return self.attached().submit(change)
         self._take_slot()
         return self._propose(change, self._slot.release, has_callbacks)
+
+    def tell(self, change: ApplyConfig | PatchConfig) -> Future[ConfigReceipt]:
+        """As `submit`, for a caller who may never look at the outcome: a refusal is logged and noticed."""
+        future = self.submit(change, has_callbacks=True)
+        future.add_done_callback(self._note_refusal)
+        return future
+
+    def _note_refusal(self, future: Future[ConfigReceipt]) -> None:
+        if future.cancelled() or (error := future.exception()) is None:
+            return
+        cause = "; ".join(str(error).splitlines()) if isinstance(error, RpkiError) else type(error).__name__
+        text = f"a config change was refused: {printable(cause, 1000)}"
+        log_safely(log, logging.WARNING, text)
+        self._refusals.append(Notice(self.context.clock.wall(), "warning", text))
+        self.publisher.notify()
+
+    def _with_refusals(self, status: Status) -> Status:
+        notices = sorted((*status.notices, *self._refusals.copy()), key=lambda notice: notice.time)
+        return replace(status, notices=tuple(notices)) if self._refusals else status
 
     def attached(self) -> "Attachment":
         self.publisher.read()
@@ -316,3 +339,8 @@ class Engine:
             self.context.scheduler.stop()
             for actor in self._actors.values():
                 actor.dismiss()
+
+
+def _with_transports(status: Status, world: SupervisorState) -> Status:
+    used = {id: world.bindings.transport_of(source) for id, source in world.config.sources.items()}
+    return replace(status, sources={id: replace(s, transport=used[id]) for id, s in status.sources.items()})

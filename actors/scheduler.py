@@ -9,7 +9,7 @@ from rpki_supervisor.model.clock import Clock
 
 
 class Scheduler:
-    """At most one timer per key. An action only sends a message: it runs under the scheduler's lock."""
+    """At most one timer per key. An action must be quick, because it runs under the scheduler's lock."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

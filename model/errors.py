@@ -1,6 +1,9 @@
 """Every error that the package raises, sorted by who has to act."""
 
+import logging
+import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -117,3 +120,20 @@ class ClosedError(RpkiError):
 def refusal(path: tuple[str, ...], message: str, origin: str | None = None) -> ConfigurationError:
     """The error for a single problem of a configuration."""
     return ConfigurationError.of([Problem(path, message, origin)])
+
+
+def log_traceback(logger: logging.Logger, what: str, error: BaseException) -> None:
+    """Log at DEBUG level where `what`, a piece of the user's own code, has raised `error`.
+
+    The error's text and the lines of source are left out, because either may hold a credential. The name
+    that a typo got wrong is shown.
+    """
+    if logger.isEnabledFor(logging.DEBUG):
+        places = "".join(
+            f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        )
+        name = error.name if isinstance(error, NameError | AttributeError | ImportError) else None
+        last = type(error).__name__ + (f": {name}" if name else "")
+        with suppress(Exception):  # a filter of the host's must not replace the error that is being handled
+            logger.debug("%s failed\nTraceback (most recent call last):\n%s%s", what, places, last)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.tables.dataset import Delta, DeltaSide
 
 
 class Reason(StrEnum):
@@ -42,12 +42,12 @@ class SnapshotEvent:
     delta: Delta
 
     @property
-    def added(self) -> Dataset:
+    def added(self) -> DeltaSide:
         """The records that came."""
         return self.delta.added
 
     @property
-    def removed(self) -> Dataset:
+    def removed(self) -> DeltaSide:
         """The records that went."""
         return self.delta.removed
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import total_ordering
+from typing import Any
 
 from rpki_supervisor.model.errors import InvalidInputError
 
@@ -61,6 +62,15 @@ class SnapshotId(str):
         if not re.fullmatch(_REVISION + r"\.[0-9]{1,18}(\.[0-9a-z]{1,64})?", text):
             raise InvalidInputError(f"{text[:80]!r} is not a snapshot id")
         return cls(text)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """Lets results that hold a snapshot id be fields of pydantic models, and FastAPI's responses."""
+        return {
+            "type": "function-after",
+            "function": {"type": "no-info", "function": cls.parse},
+            "schema": handler(str),
+        }
 
     @property
     def config_revision(self) -> ConfigRevision:

@@ -55,6 +55,8 @@ class SourceStatus:
     large_withdrawals: int = 0
     """Updates that cost it at least 1,000 VRPs and 1% of them."""
     acknowledged_revision: int = 0
+    transport: str | None = None
+    """What is in use: `tcp`, `tls`, `ssh`, `custom` (a transport of yours), `file`, `http` or `https`."""
 
     @property
     def healthy(self) -> bool:

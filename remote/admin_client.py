@@ -56,16 +56,13 @@ class AdminClient:
 
     def ask(self, message: ApplyConfig | PatchConfig, timeout: float | None = None) -> ConfigReceipt:
         """As `Supervisor.ask`. Objects of this process, such as transports and providers, cannot be sent."""
-        require_change(message)
-        if isinstance(message, PatchConfig):
-            changes = [[parse_path(path), plain_setting(value)] for path, value in message.changes.items()]
-            operation, given = "patch", {"changes": changes}
-        elif message.transports is not None or message.readers is not None:
-            raise ConfigurationError("transports and readers cannot be bound from another process")
-        else:
-            operation, given = "apply", {"config": _tree(message.config)}
-        revision = str(message.expected_revision)
-        return self._receipt(operation, timeout, revision=revision, handover=message.handover, **given)
+        operation, arguments = _request_for(message)
+        return self._receipt(operation, timeout, **arguments)
+
+    def tell(self, message: ApplyConfig | PatchConfig) -> None:
+        """As `Supervisor.tell`. It blocks only until the other side has taken the change."""
+        operation, arguments = _request_for(message)
+        self._link.call("tell", self.timeout, change=operation, **arguments)
 
     def apply_config(
         self, config: ClientConfig, *, expected_revision: ConfigRevision, handover: float | None = None
@@ -175,6 +172,17 @@ class AdminEvents(Events[SnapshotEvent]):
             with suppress(RpkiError, TimeoutError):  # then the other side ends it when it has been idle
                 farewell.call("unsubscribe", 1.0, feed=self._feed)
             farewell.close()
+
+
+def _request_for(message: ApplyConfig | PatchConfig) -> tuple[str, dict[str, Any]]:
+    require_change(message)
+    terms = {"revision": str(message.expected_revision), "handover": message.handover}
+    if isinstance(message, PatchConfig):
+        changes = [[parse_path(path), plain_setting(value)] for path, value in message.changes.items()]
+        return "patch", {"changes": changes, **terms}
+    if message.transports is not None or message.readers is not None:
+        raise ConfigurationError("transports and readers cannot be bound from another process")
+    return "apply", {"config": _tree(message.config), **terms}
 
 
 def _tree(config: ClientConfig) -> Any:

@@ -3,9 +3,12 @@
 import logging
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.outputs.subscriptions import Feed
@@ -34,6 +37,7 @@ _PATHS_LOGGED = 20
 class Arguments:
     """Those of all operations. Each takes what it needs."""
 
+    change: Literal["apply", "patch"] = "apply"
     config: dict[str, Any] | None = None
     changes: tuple[tuple[list[str], Any], ...] = ()
     revision: str | None = None
@@ -79,6 +83,9 @@ class Requests:
             given = from_plain(arguments, Arguments)
             if operation in self._changes:
                 return pack_result(to_plain(self._audited(operation, given, who))), True
+            if operation == "tell":
+                self._tell(given, who)
+                return pack_result(None), True
             if operation not in self._questions:
                 raise InvalidInputError(f"this release has no operation {printable(operation, 40)}")
             return pack_result(self._questions[operation](given)), False
@@ -98,13 +105,16 @@ class Requests:
                 self._subscribers.pop(name).feed.end(ResyncRequired("the subscription has ended"))
 
     def _audited(self, operation: str, given: Arguments, who: str) -> ConfigReceipt:
-        try:
+        with _refusal_logged(operation, who):
             receipt = self._changes[operation](given)
-        except RpkiError as error:
-            log.warning("%s by %s: refused (%s)", operation, who, error.code)
-            raise
         log.info("%s by %s: %s", operation, who, summary(receipt))
         return receipt
+
+    def _tell(self, given: Arguments, who: str) -> None:
+        with _refusal_logged(given.change, who):
+            patch = given.change == "patch"
+            change = _patch_config(given) if patch else self._apply_config(given, _revision(given))
+            self._engine().tell(change).add_done_callback(partial(_log_outcome, given.change, who))
 
     def _commit(self, change: ApplyConfig | PatchConfig) -> ConfigReceipt:
         return self._engine().submit(change, has_callbacks=False).result()
@@ -153,6 +163,20 @@ class Requests:
         except ClosedError:
             raise ResyncRequired("the supervisor was closed or rebuilt, so its epoch is over") from None
         return None if step is None else event_to_plain(step.event)
+
+
+@contextmanager
+def _refusal_logged(operation: str, who: str) -> Iterator[None]:
+    try:
+        yield
+    except RpkiError as error:
+        log.warning("%s by %s: refused (%s)", operation, who, error.code)
+        raise
+
+
+def _log_outcome(operation: str, who: str, future: Future[ConfigReceipt]) -> None:
+    with suppress(Exception), _refusal_logged(operation, who):
+        log.info("%s by %s: %s", operation, who, summary(future.result()))
 
 
 def _revision(given: Arguments) -> ConfigRevision:

@@ -2,9 +2,12 @@
 
 from ._archive import load_snapshot as load_snapshot
 from ._client import Client as Client
+from ._route_watch import AsyncRouteWatch as AsyncRouteWatch
 from ._route_watch import RouteWatch as RouteWatch
+from ._subscription import AsyncSubscription as AsyncSubscription
 from ._subscription import Subscription as Subscription
 from ._supervisor import Supervisor as Supervisor
+from .actors.reconfigure.bindings import Bindings as Bindings
 from .actors.reconfigure.changes import ApplyConfig as ApplyConfig
 from .actors.reconfigure.changes import ConfigReceipt as ConfigReceipt
 from .actors.reconfigure.changes import CurrentConfig as CurrentConfig
@@ -13,7 +16,7 @@ from .config.files.document import ConfigDocument as ConfigDocument
 from .config.files.document import load_config as load_config
 from .config.files.layers import Origin as Origin
 from .config.live.live_config import LiveConfig as LiveConfig
-from .config.live.live_config import Rule as Rule
+from .config.live.rules import Rule as Rule
 from .config.live.watcher import Watcher as Watcher
 from .config.schema.client import ClientConfig as ClientConfig
 from .config.schema.client import Group as Group
@@ -63,6 +66,7 @@ from .model.status import Status as Status
 from .model.tables.aspa_table import AspaTable as AspaTable
 from .model.tables.dataset import Dataset as Dataset
 from .model.tables.dataset import Delta as Delta
+from .model.tables.dataset import DeltaSide as DeltaSide
 from .model.tables.dataset import Payload as Payload
 from .model.tables.key_table import RouterKeyTable as RouterKeyTable
 from .model.tables.vrp_table import VrpTable as VrpTable

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from rpki_supervisor._route_watch import AsyncRouteWatch
+from rpki_supervisor._subscription import AsyncSubscription
 from rpki_supervisor._supervisor import Supervisor, withdrawn
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
@@ -15,6 +17,8 @@ from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
+from rpki_supervisor.model.text.columns import Column
+from rpki_supervisor.model.validate.routes import Routes
 
 if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Readers, Transports
@@ -73,6 +77,14 @@ class Client(SupervisorBase):
             raise ClosedError("the client belongs to the event loop that opened it")
         return self.supervisor
 
+    def subscribe(self) -> AsyncSubscription:
+        """As `Supervisor.subscribe`. Read the events with `async for` or with `await events.get()`."""
+        return AsyncSubscription(self.engine)
+
+    def watch_routes(self, prefixes: Routes | Column, origins: Column | None = None) -> AsyncRouteWatch:
+        """As `Supervisor.watch_routes`. Read the events with `async for` or with `await watch.get()`."""
+        return AsyncRouteWatch(self.engine, Routes.of(prefixes, origins))
+
     async def wait_ready(
         self,
         timeout: float | None = None,
@@ -91,7 +103,7 @@ class Client(SupervisorBase):
         If the task is cancelled before the commit, nothing is published. After it, the change stands:
         read the revision to find out which it was.
         """
-        future = self._on_our_loop().ask(message, block=False)
+        future = self._on_our_loop().engine.submit(message, has_callbacks=True)
         try:
             async with asyncio.timeout(timeout):
                 return await asyncio.wrap_future(future)

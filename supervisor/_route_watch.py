@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Follower
 from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.actors.outputs.following import AwaitedEvents
 from rpki_supervisor.actors.outputs.subscriptions import Step
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.events import Reason
@@ -75,3 +76,7 @@ class RouteWatch(Follower[RouteEvent]):
     def _move_to(self, snapshot: Snapshot, delta: Delta | None, cause: Cause) -> RouteEvent:
         changes = self._watched.update(snapshot, delta)
         return RouteEvent(cause, snapshot.snapshot_id, self._watched.has_data, changes)
+
+
+class AsyncRouteWatch(AwaitedEvents[RouteEvent], RouteWatch):
+    """The `RouteWatch` of a `Client`. Its `get` is awaited."""

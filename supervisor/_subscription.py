@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.outputs.following import QueuedEvents
+from rpki_supervisor.actors.outputs.following import AwaitedEvents, QueuedEvents
 from rpki_supervisor.actors.outputs.subscriptions import Step
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.events import SnapshotEvent
@@ -53,3 +53,7 @@ class Subscription(Follower[SnapshotEvent]):
     def _poll(self) -> SnapshotEvent | None:
         step = self._poll_step()
         return None if step is None else step.event
+
+
+class AsyncSubscription(AwaitedEvents[SnapshotEvent], Subscription):
+    """The `Subscription` of a `Client`. Its `get` is awaited."""

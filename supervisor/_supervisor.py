@@ -86,11 +86,12 @@ class Supervisor(SupervisorBase):
         and `TimeoutError` after `timeout`. After each of these, nothing has changed.
 
         A `PatchConfig` needs files that a `LiveConfig` has attached, and cannot be withdrawn once it saves.
-        With `block=False` it returns a future at once. If its `cancel()` succeeds, nothing is published.
+        With `block=False` it returns a future at once, and a refusal is also reported as by `tell`. If the
+        future's `cancel()` succeeds, nothing is published.
         """
-        future = self.engine.submit(message, has_callbacks=not block)
         if not block:
-            return future
+            return self.engine.tell(message)
+        future = self.engine.submit(message, has_callbacks=False)
         try:
             return future.result(timeout)
         except TimeoutError:

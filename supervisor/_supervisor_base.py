@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.reconfigure.changes import CurrentConfig
+from rpki_supervisor.actors.reconfigure.bindings import Bindings
+from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, CurrentConfig, PatchConfig
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.actors.supervisor.readiness import is_ready, not_ready, source_snapshot
 from rpki_supervisor.model.errors import DataUnavailableError
@@ -77,6 +78,18 @@ class SupervisorBase(Queries):
         """The config in effect and its revision, as one pair: `config, revision = sup.get_config()`."""
         world = self._publisher.read().world
         return CurrentConfig(world.config, world.revision)
+
+    def get_bindings(self) -> Bindings:
+        """The transports and readers of yours that are in effect, by source id."""
+        return self._publisher.read().world.bindings
+
+    def tell(self, message: ApplyConfig | PatchConfig) -> None:
+        """Send a change and do not wait for its outcome. Use `ask` if you need the receipt.
+
+        If the change is refused, that is logged as a warning and shown in the `notices` of the status.
+        Raises `ResourceLimitError` at once if another change is being prepared.
+        """
+        self.engine.tell(message)
 
     def subscribe(self) -> Subscription:
         """Follow every change of the records. Raises `ResourceLimitError` at `max_subscriptions`."""

@@ -24,18 +24,18 @@ It is generated from the docstrings: `python -m tests.api_page`."""
 # A name with a colon is in that module of the package.
 TOPICS = {
     "Running": "Supervisor Client Subscription SnapshotEvent Reason RouteWatch RouteEvent RouteChanges"
-    " RouteChange Status GroupStatus SourceStatus",
+    " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
     "Asking": "Snapshot load_snapshot Routes Paths Role Validity PathValidity Verdicts Explanation"
     " PathExplanation SnapshotId",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm",
-    "Tables": "VrpTable AspaTable RouterKeyTable Dataset",
+    "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
     " ServiceConfig HttpService RtrService AdminService",
     "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt ConfigRevision Change Effect",
     "Files": "load_config ConfigDocument Origin LiveConfig Rule Watcher Ledger LedgerRecord LeftOff",
     "Other processes": "SharedSnapshotClient RemoteClient RemoteRouteWatch AdminClient AdminEvents"
     " pair unpair service.http:create_app service.http:metrics_collector service.http.server:HttpServer",
-    "Your own parts": "TransportFactory ConnectedTransport JsonReader Payload StoreBackend",
+    "Your own parts": "Bindings TransportFactory ConnectedTransport JsonReader Payload StoreBackend",
     "For tests": "testing:RtrCache testing:ManualClock testing:wait_for_status",
     "Errors": "RpkiError DataUnavailableError InvalidInputError ConfigurationError ConfigurationConflictError"
     " ResourceLimitError ResyncRequired SnapshotGone PersistenceError TransportError NotRunningError"
@@ -57,6 +57,7 @@ INTERNAL = {
     "Supervisor": "engine",
     "Client": "engine",
     "ConfigDocument": "loaded of",
+    "Bindings": "folders located of transport_of lost_since",
     "Rule": "problems",
     "ManualClock": "nap listen",
     "ConfigRevision": "next",

@@ -1,5 +1,6 @@
 """Why a connection failed, in words that are safe to show."""
 
+import logging
 import os
 import socket
 import stat
@@ -7,10 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from rpki_supervisor.model.errors import TransportError
+from rpki_supervisor.model.errors import TransportError, log_traceback
 from rpki_supervisor.model.text.printable import printable
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -70,5 +73,6 @@ def call_user(what: str, call: Callable[[], T], *, quote: bool = False) -> T:
     try:
         return call()
     except BaseException as error:
+        log_traceback(log, what, error)
         cause = printable(str(error)) if quote and isinstance(error, TransportError) else describe(error)
     raise TransportError(f"{what} failed: {cause}")

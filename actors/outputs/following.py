@@ -1,9 +1,9 @@
 """The reading end of events, whether they come from this process or from another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Generic, Self, TypeVar
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Generic, Self, TypeVar, cast
 
 from rpki_supervisor.actors.waiting import await_for, wait_for
 from rpki_supervisor.model.errors import ClosedError
@@ -24,6 +24,10 @@ class Events(ABC, Generic[T]):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _wait(self, timeout: float | None) -> T:
+        """Block for the next event, also where a subclass has made `get` awaitable."""
+        return self.get(timeout)
+
     def _raise_unless_orderly(self) -> None:
         """The last chance to end a loop with an error, after a `ClosedError`."""
 
@@ -32,7 +36,7 @@ class Events(ABC, Generic[T]):
 
     def __next__(self) -> T:
         try:
-            return self.get()
+            return self._wait(None)
         except ClosedError:
             self._raise_unless_orderly()
             raise StopIteration from None
@@ -55,10 +59,23 @@ class QueuedEvents(Events[T]):
 
     def get(self, timeout: float | None = None) -> T:
         """Block for the next event. Raises `TimeoutError`, `ResyncRequired` or `ClosedError`."""
+        return self._wait(timeout)
+
+    def _wait(self, timeout: float | None) -> T:
         found = wait_for(self._poll, self._listening, timeout)
         if found is None:
             raise nothing_within(timeout)
         return found
+
+    async def aget(self, timeout: float | None = None) -> T:
+        """As `get`, but awaited, so that it does not block the event loop. Cancelling it loses no event."""
+        import asyncio
+
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._next()
+        except TimeoutError:
+            raise nothing_within(timeout) from None
 
     async def _next(self) -> T:
         found = await await_for(self._poll, self._listening, None)
@@ -80,3 +97,16 @@ class QueuedEvents(Events[T]):
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+
+
+class AwaitedEvents(QueuedEvents[T]):
+    """The events of a `Client`, whose users expect to await whatever waits."""
+
+    def get(self, timeout: float | None = None) -> Coroutine[Any, Any, T]:  # type: ignore[override]
+        """In a coroutine, write `await events.get()`. On a thread without an event loop, it blocks."""
+        import asyncio
+
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            return self.aget(timeout)
+        return cast(Any, self._wait(timeout))  # type: ignore[no-any-return]

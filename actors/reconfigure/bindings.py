@@ -4,6 +4,7 @@ import os
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from rpki_supervisor.config.schema.client import ClientConfig, JsonSource, Source
@@ -13,10 +14,20 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.custom import ConnectedTransport
 
 _KINDS = (("transports", "rtr", "connect"), ("readers", "json", "read"))
+_LEFT_ON_TCP = (
+    "this source has a trust_profile_id, and would lose its transport and connect over plain TCP. A mapping"
+    " replaces all transports, so include those of get_bindings(); or remove the trust_profile_id"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bindings:
+    """Your own transports and readers, by the id of the source that each is bound to. They are read-only.
+
+    A mapping in a change replaces all bindings of its kind. To add one and keep the others, pass
+    `{**sup.get_bindings().transports, "new": factory}`.
+    """
+
     transports: Mapping[str, Any] = field(default_factory=dict)
     readers: Mapping[str, Any] = field(default_factory=dict)
     folders: Mapping[str, str] = field(default_factory=dict)
@@ -28,6 +39,24 @@ class Bindings:
 
     def of(self, source_id: str) -> Any:
         return self.transports.get(source_id, self.readers.get(source_id))
+
+    def transport_of(self, source: Source) -> str:
+        """How the bytes of `source` arrive, in the words of `SourceStatus.transport`."""
+        if isinstance(source, JsonSource):
+            return source.location.partition(":")[0].strip().lower() if source.is_url else "file"
+        return (
+            "custom"
+            if source.id in self.transports
+            else "tls"
+            if source.tls
+            else "ssh"
+            if source.ssh
+            else "tcp"
+        )
+
+    def lost_since(self, old: "Bindings", config: ClientConfig) -> tuple[str, ...]:
+        """The sorted ids of the sources of `config` that had a binding in `old`, and have none now."""
+        return tuple(sorted(id for id in config.sources if old.of(id) is not None and self.of(id) is None))
 
 
 def rebind(
@@ -44,7 +73,7 @@ def rebind(
         }
     if readers is None:
         readers = {id: r for id, r in old.readers.items() if _needs_reader(sources.get(id))}
-    return Bindings(transports, readers)
+    return Bindings(MappingProxyType(transports), MappingProxyType(readers))
 
 
 def with_folders(bindings: Bindings, old: Bindings, ids: Iterable[str], kept: Container[str]) -> Bindings:
@@ -74,6 +103,11 @@ def binding_problems(
         Problem(("readers", id), 'a source with format="custom" needs a reader')
         for id, source in config.sources.items()
         if _needs_reader(source) and id not in bindings.readers
+    ]
+    problems += [
+        Problem(("transports", id), _LEFT_ON_TCP)
+        for id in bindings.lost_since(old, config)
+        if config.sources[id].trust_profile_id and bindings.transport_of(config.sources[id]) == "tcp"
     ]
     streams = [(id, t) for id, t in bindings.transports.items() if isinstance(t, ConnectedTransport)]
     for id, stream in streams:

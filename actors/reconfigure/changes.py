@@ -108,6 +108,8 @@ class ConfigReceipt:
     added_source_ids: tuple[str, ...] = ()
     removed_source_ids: tuple[str, ...] = ()
     restarted_source_ids: tuple[str, ...] = ()
+    unbound_source_ids: tuple[str, ...] = ()
+    """Sources that stay, but lose the transport or reader of yours that was bound to them."""
     changes: tuple[Change, ...] = ()
     """Each changed path, with what it does and why."""
     leaves_no_data: bool = False

@@ -36,8 +36,13 @@ def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Ca
     bindings = rebind(world.bindings, config, change.transports, change.readers)
     paths = {s.id: ("groups", group.id, "sources", s.id) for group in config.groups for s in group.sources}
     rebound = [id for id in paths if id in world.sources and bindings.of(id) is not world.bindings.of(id)]
+    unbound = bindings.lost_since(world.bindings, config)
+    losses = {
+        id: f"it loses its binding, and uses {bindings.transport_of(config.sources[id])}; " for id in unbound
+    }
     rebindings = [
-        Change((*paths[id], "binding"), Effect.REPLACE, CONSEQUENCES[Effect.REPLACE], id) for id in rebound
+        Change((*paths[id], "binding"), Effect.REPLACE, losses.get(id, "") + CONSEQUENCES[Effect.REPLACE], id)
+        for id in rebound
     ]
     changes = (*diff.changes, *rebindings)
     kept = paths.keys() - {*diff.added, *diff.replaced}
@@ -52,6 +57,7 @@ def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Ca
         removed=diff.removed,
         replaced=tuple(sorted({*diff.replaced, *rebound})),
         handover=change.handover,
+        unbound=unbound,
     )
 
     problems = binding_problems(bindings, world.bindings, config, set(candidate.starting))

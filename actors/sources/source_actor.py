@@ -4,6 +4,7 @@ A source actor never blocks and never runs the user's code. Each attempt does bo
 which the actor can give up on. It starts no second attempt while that thread lives.
 """
 
+import logging
 import math
 import threading
 from abc import abstractmethod
@@ -18,6 +19,7 @@ from rpki_supervisor.actors.messages import PublishBarrier, Relay, SourceActivit
 from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.client import JsonSource, Limits, RtrSource, Source
 from rpki_supervisor.config.schema.secret import scrubbed
+from rpki_supervisor.model.errors import RpkiError, log_traceback
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.transports.cancel import Cancel
@@ -145,6 +147,8 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
             try:
                 ended = Ended(work(), None)
             except BaseException as error:
+                if not isinstance(error, RpkiError):
+                    log_traceback(logging.getLogger(__name__), f"source {self.source.id}", error)
                 ended = Ended(None, describe_failure(error))
             reply(ended)
             if self.meter.bytes > LARGE:

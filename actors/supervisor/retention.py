@@ -1,9 +1,16 @@
-"""Old snapshots that a token can still name, and the memory that snapshots hold."""
+"""Keeping old snapshots for clients that ask for them by id, and counting the memory that snapshots hold.
 
+An HTTP client reads a table page by page, and each page must come from the same snapshot even if an update
+arrives in between. So a snapshot whose id was given out is retained. Retention is bounded in number, in
+bytes and in time, and it always makes room by evicting: it never refuses an update.
+"""
+
+import math
 import threading
 from collections.abc import Iterable
 from weakref import WeakSet
 
+from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import SnapshotGone
@@ -23,13 +30,15 @@ def bytes_of(views: Iterable[View]) -> int:
 class Retention:
     """Only snapshots whose id was given out are retained, so an embedding host pays nothing."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, scheduler: Scheduler) -> None:
+        self._clock, self._scheduler = clock, scheduler
+        self._limits = Limits()
         self._lock = threading.Lock()
         self._alive: WeakSet[Snapshot] = WeakSet()
         self._retained: dict[str, Snapshot] = {}
+        self._last_asked: dict[str, float] = {}
         self._passing: set[str] = set()
-        """Those that have only answered. Nobody has asked for their token, so they make way first."""
+        """Snapshots that served a query, but whose token nobody has asked for. They are evicted first."""
 
     def track(self, snapshot: Snapshot) -> Snapshot:
         """Count `snapshot` as in use for as long as anyone holds it."""
@@ -46,6 +55,7 @@ class Retention:
         with self._lock:
             if not passing:
                 self._passing.discard(name)
+            self._last_asked[name] = self._clock.now()
             if name in self._retained:
                 return
             self._retained[name] = self._twin(snapshot)
@@ -56,7 +66,8 @@ class Retention:
     def get(self, token: str) -> Snapshot:
         with self._lock:
             self._passing.discard(token)
-            snapshot = self._retained.get(token)
+            if (snapshot := self._retained.get(token)) is not None:
+                self._last_asked[token] = self._clock.now()
         if snapshot is None:
             raise SnapshotGone(f"snapshot {printable(token, 80)} is no longer retained")
         return self.track(self._twin(snapshot))
@@ -74,18 +85,30 @@ class Retention:
         )
 
     def trim(self, limits: Limits) -> None:
-        """Evict the oldest until the rest fit."""
+        """Evict what nobody has asked for lately, and then the oldest until the rest fit `limits`."""
+        self._limits = limits
+        self._evict()
+
+    def _evict(self) -> None:
+        limits, now = self._limits, self._clock.now()
         with self._lock:
+            for name in [n for n, t in self._last_asked.items() if t + limits.max_retained_seconds <= now]:
+                self._drop(name)
             while self._retained and (
                 len(self._passing) > _PASSING
                 or len(self._retained) > limits.max_retained_snapshots
                 or bytes_of(snapshot.view for snapshot in self._retained.values()) > limits.max_retained_bytes
             ):
-                name = min(self._retained, key=lambda name: name not in self._passing)
-                del self._retained[name]
-                self._passing.discard(name)
+                self._drop(min(self._retained, key=lambda name: name not in self._passing))
+            due = min(self._last_asked.values(), default=math.inf) + limits.max_retained_seconds
+        if due < math.inf:  # removing the timer could undo one that another thread has just set
+            self._scheduler.set(self, due, self._evict)
+
+    def _drop(self, name: str) -> None:
+        del self._retained[name], self._last_asked[name]
+        self._passing.discard(name)
 
     def clear(self) -> None:
         with self._lock:
-            self._retained.clear()
-            self._passing.clear()
+            for name in list(self._retained):
+                self._drop(name)

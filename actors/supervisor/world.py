@@ -61,6 +61,7 @@ class Candidate:
     removed: tuple[str, ...]
     replaced: tuple[str, ...]
     handover: float | None
+    unbound: tuple[str, ...] = ()
 
     @property
     def changed(self) -> bool:
@@ -106,6 +107,7 @@ def receipt_for(
         added_source_ids=candidate.added,
         removed_source_ids=candidate.removed,
         restarted_source_ids=candidate.replaced,
+        unbound_source_ids=candidate.unbound,
         changes=candidate.changes,
         leaves_no_data=after.active is None,
     )

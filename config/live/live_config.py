@@ -3,9 +3,9 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from rpki_supervisor.config.files.build import SourceCheck
@@ -14,7 +14,8 @@ from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.files.edit import Edit, editing
 from rpki_supervisor.config.files.half_written import Baseline
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
-from rpki_supervisor.config.files.tree import Changes, parse_path
+from rpki_supervisor.config.files.tree import Changes
+from rpki_supervisor.config.live.rules import Rule
 from rpki_supervisor.config.schema.client import ClientConfig, Source
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
 from rpki_supervisor.model.revision import ConfigRevision
@@ -60,26 +61,6 @@ class Configurable(Protocol):
     """A `Supervisor`, a `Client` or the daemon."""
 
     def _attach_files(self, live: "LiveConfig") -> Target: ...
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A demand of your own. A config for which `holds` is not true is refused, with `message` at `path`."""
-
-    message: str
-    holds: Callable[[ConfigDocument], object]
-    path: str = ""
-
-    def problems(self, document: ConfigDocument) -> Iterator[Problem]:
-        """One problem if the rule does not hold, or raises; else none."""
-        try:
-            if self.holds(document):
-                return
-            message = self.message
-        except Exception as error:
-            # Its text could quote a secret.
-            message = f"{self.message} (the rule raised {type(error).__name__})"
-        yield Problem(parse_path(self.path) if self.path else (), message)
 
 
 class LiveConfig:

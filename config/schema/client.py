@@ -71,6 +71,9 @@ class Limits(Section):
         Effect.LIMITS, "Snapshots that are kept to be asked for by id.", default=16
     )
     max_retained_bytes: v.Count = setting(Effect.LIMITS, "The size of those snapshots.", default=2 * _GIB)
+    max_retained_seconds: v.Seconds = setting(
+        Effect.LIMITS, "How long one of those is kept after it was last asked for.", default=600.0
+    )
     max_retiring_workers: v.Count = setting(
         Effect.LIMITS, "Threads of removed or replaced sources that have not ended yet.", default=32
     )

@@ -153,19 +153,27 @@ class Dataset:
         return cls.from_plain(unpack("data set", data))
 
 
-@dataclass(frozen=True, eq=False)
+class DeltaSide(Dataset):
+    """A `Dataset` that has all three tables, so that a type checker asks for no test against `None`."""
+
+    vrps: VrpTable
+    router_keys: RouterKeyTable
+    aspas: AspaTable
+
+
+@dataclass(frozen=True, eq=False, init=False)
 class Delta:
     """A net change. Both sides have all three tables, and deltas with the same records are equal.
 
     An ASPA whose providers changed is in `removed` as it was and in `added` as it is.
     """
 
-    added: Dataset = Dataset()
-    removed: Dataset = Dataset()
+    added: DeltaSide
+    removed: DeltaSide
 
-    def __post_init__(self) -> None:
-        for side in ("added", "removed"):
-            object.__setattr__(self, side, Dataset(*map(getattr(self, side).table, TABLE_TYPES)))
+    def __init__(self, added: Dataset = Dataset(), removed: Dataset = Dataset()) -> None:
+        for name, side in ("added", added), ("removed", removed):
+            object.__setattr__(self, name, DeltaSide(*map(side.table, TABLE_TYPES)))
 
     @property
     def size(self) -> int:

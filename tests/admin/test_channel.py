@@ -256,3 +256,16 @@ def test_closing_wakes_a_reader(admin):
         admin.get_status()
         events.close()
         assert reading.result(3) == []
+
+
+def test_tell_commits_or_leaves_a_notice_and_logs_who_sent_it(sup, admin, caplog):
+    config, revision = admin.get_config()
+    admin.tell(ApplyConfig(replace(config, clock_tolerance=1), revision))
+    wait_for_status(sup, lambda status: any("refused: clock_tolerance" in n.text for n in status.notices))
+    assert admin.tell(PatchConfig({"startup_timeout": 7}, revision)) is None
+    wait_for_status(sup, lambda status: status.config_revision > revision)
+    assert sup.get_config().config.startup_timeout == 7
+    sup.close()
+    assert any(
+        line.startswith("apply by") and "refused (restart_required)" in line for line in caplog.messages
+    )
