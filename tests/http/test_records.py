@@ -90,6 +90,7 @@ def test_the_etag_holds_until_an_update_a_renewal_a_config_change_or_expiry(api,
         clock.advance(3600)
         until(sup, "a", updates=updates + 1)
 
+    apply(sup, limits=Limits(max_retained_seconds=86400))  # so that the last token outlasts its data
     held = api.get(path)
     for change in (
         lambda: (upstream.update(remove=[A]), caught_up(sup, "a", upstream)),
