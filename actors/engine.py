@@ -1,6 +1,7 @@
 """One supervisor's actors, started, spoken to and stopped from the caller's threads."""
 
 import logging
+import operator
 import os
 import secrets
 import threading
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, ref
 
 from rpki_supervisor.actors.base import Actor
@@ -50,7 +51,6 @@ from rpki_supervisor.model.view import NO_VIEW
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.outputs.store_actor import StoreActor
-    from rpki_supervisor.actors.reconfigure.attachment import Attachment
 
 log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
@@ -67,6 +67,16 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class AttachedFiles(Protocol):
+    """The config files of a supervisor. `Attachment` in `supervisor/_attachment.py` is the implementation."""
+
+    def patch(self, patch: PatchConfig, pending: PendingChange) -> None: ...
+    def reload(self, handover: float | None) -> ConfigReceipt: ...
+    def plan_reload(self, handover: float | None) -> ConfigReceipt: ...
+    def look(self) -> None: ...
+    def annotate(self, status: Status) -> Status: ...
 
 
 class Engine:
@@ -104,12 +114,12 @@ class Engine:
         self.context.subscribers.reshape(config.limits)
         self._refusals: deque[Notice] = deque(maxlen=_REFUSALS_SHOWN)
         self._owned: list[Callable[[], object]] = []
-        self.files: Attachment | None = None
+        self.files: AttachedFiles | None = None
         self.annotations: list[Callable[[Status], Status]] = [
             self.context.ledger.annotate,
             self._with_refusals,
         ]
-        """How listeners and attached files add their part to the status. Each is quick, on any thread."""
+        """How the store and the listeners add their part to the status. Each is quick, on any thread."""
         self._launch()
         if world.active is not None:
             self._settle()  # stored data answers as soon as the start returns
@@ -181,12 +191,12 @@ class Engine:
         status = _with_transports(status_of(state, self.context), state.world)
         for annotate in self.annotations.copy():
             status = annotate(status)
-        return status
+        return status if self.files is None else self.files.annotate(status)
 
     def look_at_files(self) -> None:
         """Have the status tell of an edit that nothing watches. Blocks on the disk."""
         if self.files is not None:
-            self.files.live.changed()
+            self.files.look()
 
     def submit(self, change: ApplyConfig | PatchConfig, *, has_callbacks: bool) -> Future[ConfigReceipt]:
         """Take the slot for `change`, or raise `ResourceLimitError`. Does not block.
@@ -195,7 +205,9 @@ class Engine:
         """
         require_change(change)
         if isinstance(change, PatchConfig):
-            return self.attached().submit(change)
+            pending = PendingChange()
+            self.context.workers.spawn("patch", partial(self.attached().patch, change, pending))
+            return pending.future
         self._take_slot()
         return self._propose(change, self._slot.release, has_callbacks)
 
@@ -218,30 +230,30 @@ class Engine:
         notices = sorted((*status.notices, *self._refusals.copy()), key=lambda notice: notice.time)
         return replace(status, notices=tuple(notices)) if self._refusals else status
 
-    def attached(self) -> "Attachment":
+    def attached(self) -> AttachedFiles:
         self.publisher.read()
         if self.files is None:
             raise ConfigurationError("this supervisor has no config files attached", code="no_files")
         return self.files
 
     @contextmanager
-    def reserve(self) -> Iterator[Callable[[ApplyConfig], ConfigReceipt]]:
-        """Hold the slot, so that the revision stands still. Yields the blocking function that commits."""
-
-        def commit(change: ApplyConfig) -> ConfigReceipt:
-            future = self._propose(change, lambda: None, has_callbacks=False)
-            try:
-                return future.result()
-            finally:
-                # After a KeyboardInterrupt too, the outcome is fixed before the caller undoes anything.
-                if not future.cancel():
-                    future.exception()
-
+    def reserve(self) -> Iterator[None]:
+        """Hold the slot during the block, so that only `commit_reserved` can change the revision."""
         self._take_slot()
         try:
-            yield commit
+            yield
         finally:
             self._slot.release()
+
+    def commit_reserved(self, change: ApplyConfig) -> ConfigReceipt:
+        """Commit `change` inside `reserve`. Blocks."""
+        future = self._propose(change, None, has_callbacks=False)
+        try:
+            return future.result()
+        finally:
+            # After a KeyboardInterrupt too, the outcome is fixed before the caller undoes anything.
+            if not future.cancel():
+                future.exception()
 
     def _take_slot(self) -> None:
         self.publisher.read()
@@ -249,9 +261,9 @@ class Engine:
             raise ResourceLimitError("another config change is being prepared, and only one is at a time")
 
     def _propose(
-        self, change: ApplyConfig, release: Callable[[], None], has_callbacks: bool
+        self, change: ApplyConfig, release: Callable[[], None] | None, has_callbacks: bool
     ) -> Future[ConfigReceipt]:
-        run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else lambda work: work()
+        run = partial(self.context.workers.spawn, "callbacks") if has_callbacks else operator.call
         pending = PendingChange(release, run)
         self._pending = ref(pending)
         pending.future.add_done_callback(lambda future: self._report(Wake()) if future.cancelled() else None)

@@ -6,7 +6,6 @@ to it as these messages; orders travel from it as the messages in `source.py` an
 
 import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rpki_supervisor.actors.reconfigure.changes import PendingChange
 from rpki_supervisor.actors.supervisor.views import ViewSpec
@@ -15,8 +14,10 @@ from rpki_supervisor.model.freshness import Arrival
 from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.model.view import View
 
-if TYPE_CHECKING:
-    from rpki_supervisor.actors.sources.source_actor import SourceCommand
+
+@dataclass(frozen=True, slots=True)
+class SourceCommand:
+    """A message for a source actor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,7 @@ class SourceCrashed(SourceReport):
 class Relay(SourceReport):
     """A timer or a worker's result, for the source's own actor. It passes the gate like everything else."""
 
-    order: "SourceCommand"
+    order: SourceCommand
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,9 +14,9 @@ from rpki_supervisor.actors.reconfigure.changes import (
     require_change,
     require_config,
 )
+from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import parse_path
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.config.schema.plain import from_tree, to_tree
 from rpki_supervisor.config.schema.service import split_address
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (

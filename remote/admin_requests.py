@@ -16,8 +16,8 @@ from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceip
 from rpki_supervisor.actors.reconfigure.preparation import check_revision
 from rpki_supervisor.actors.supervisor.readiness import source_snapshot
 from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import format_path, parse_path
-from rpki_supervisor.config.schema.plain import from_tree, to_tree
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
 from rpki_supervisor.model.plain import from_plain, to_plain

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rpki_supervisor.config.schema.plain import revealed
+from rpki_supervisor.config.files.plain_config import revealed
 from rpki_supervisor.model import errors
 from rpki_supervisor.model.errors import ConfigurationError, Problem, ResourceLimitError, RpkiError
 from rpki_supervisor.model.events import Reason, SnapshotEvent

@@ -15,9 +15,9 @@ from .actors.reconfigure.changes import PatchConfig as PatchConfig
 from .config.files.document import ConfigDocument as ConfigDocument
 from .config.files.document import load_config as load_config
 from .config.files.layers import Origin as Origin
+from .config.live.host_rules import Rule as Rule
 from .config.live.live_config import LiveConfig as LiveConfig
-from .config.live.rules import Rule as Rule
-from .config.live.watcher import Watcher as Watcher
+from .config.live.live_config import Watcher as Watcher
 from .config.schema.client import ClientConfig as ClientConfig
 from .config.schema.client import Group as Group
 from .config.schema.client import JsonSource as JsonSource

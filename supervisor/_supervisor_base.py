@@ -34,11 +34,11 @@ class SupervisorBase(Queries):
     def _attach(self, engine: Engine) -> None:
         self.engine, self._publisher = engine, engine.publisher
 
-    def _attach_files(self, live: "LiveConfig") -> "Target":
-        from rpki_supervisor.actors.reconfigure.attachment import Attachment
+    def attach_files(self, live: "LiveConfig") -> "Target":
+        from rpki_supervisor._attachment import Attachment
 
         held = self.engine.files
-        return held if held is not None and held.live is live else Attachment(self.engine, live)
+        return held if isinstance(held, Attachment) and held.live is live else Attachment(self.engine, live)
 
     def validate(self, prefix: PrefixLike, origin: OriginLike) -> Validity:
         """The origin validation state of one route.

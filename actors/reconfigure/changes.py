@@ -1,9 +1,10 @@
 """A config change on its way: the request, its pending outcome, and the receipt."""
 
 import math
+import operator
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,8 +43,11 @@ class ApplyConfig:
 
 
 class ApplySaved(ApplyConfig):
-    """That of a patch that has changed the files. It makes a revision even if the config is the same, or
-    the next patch could overwrite it unseen."""
+    """The `ApplyConfig` that is sent after a patch has been saved.
+
+    It makes a revision even if the config stays the same. Otherwise a second patch, based on the older
+    revision, could overwrite what this one saved without a conflict.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,13 +133,15 @@ class PendingChange:
     """One change's outcome. Whoever claims it first decides it: a commit, a refusal or a cancellation."""
 
     def __init__(
-        self, release: Callable[[], None], run_callbacks: Callable[[Callable[[], None]], object]
+        self,
+        release: Callable[[], None] | None = None,
+        run_callbacks: Callable[[Callable[[], None]], object] = operator.call,
     ) -> None:
         """`release` frees the slot. `run_callbacks` picks the thread on which the future's callbacks run."""
         self.future: Future[ConfigReceipt] = Future()
         self._release, self._run_callbacks = release, run_callbacks
         self._lock = threading.RLock()
-        self._claimed = self._released = self._answered = False
+        self._claimed = self._answered = False
         self.future.add_done_callback(self._done)
 
     @property
@@ -143,13 +149,17 @@ class PendingChange:
         return not self._claimed and not self.future.cancelled()
 
     def claim(self) -> bool:
-        """True for the first caller alone, unless the future was cancelled. After it, it cannot be."""
+        """True for the first caller only, unless the change was cancelled. From then on it cannot be."""
         with self._lock:
             first, self._claimed = not self._claimed, True
             return first and self.future.set_running_or_notify_cancel()
 
+    def claim_or_raise(self) -> None:
+        if not self.claim():
+            raise CancelledError
+
     def answer(self, outcome: ConfigReceipt | BaseException) -> None:
-        """For the claimant. The slot is free before the caller hears, so its next change finds it so."""
+        """Give the outcome of a claimed change. The slot is freed first, ready for the caller's next."""
         with self._lock:
             if self._answered or self.future.cancelled():
                 return
@@ -173,6 +183,6 @@ class PendingChange:
 
     def _free(self) -> None:
         with self._lock:
-            if not self._released:
-                self._released = True
-                self._release()
+            release, self._release = self._release, None
+            if release is not None:
+                release()

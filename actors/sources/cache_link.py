@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rpki_supervisor.actors.sources.source_actor import SourceCommand
+from rpki_supervisor.actors.messages import SourceCommand
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.rtr.framing import ends_amid_prefixes

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from rpki_supervisor.actors.messages import JsonLoaded, JsonUnchanged
+from rpki_supervisor.actors.messages import JsonLoaded, JsonUnchanged, SourceCommand
 from rpki_supervisor.actors.sources.loading import load
 from rpki_supervisor.actors.sources.source_actor import (
     Attempt,
@@ -11,7 +11,6 @@ from rpki_supervisor.actors.sources.source_actor import (
     Refresh,
     Retune,
     SourceActor,
-    SourceCommand,
 )
 from rpki_supervisor.config.schema.client import JsonSource
 from rpki_supervisor.model.source_state import DocumentInfo

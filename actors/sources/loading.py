@@ -10,7 +10,7 @@ from typing import Any
 from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.keyed_semaphore import PARSING
 from rpki_supervisor.config.schema.client import JsonSource, Limits
-from rpki_supervisor.config.schema.secret import scrubbed
+from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.freshness import Arrival, generation_of, with_record_expiry
 from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.model.source_state import DocumentInfo

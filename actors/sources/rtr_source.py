@@ -3,7 +3,7 @@
 import math
 from typing import assert_never
 
-from rpki_supervisor.actors.messages import EndOfData
+from rpki_supervisor.actors.messages import EndOfData, SourceCommand
 from rpki_supervisor.actors.sources.cache_link import CacheLink, Connected, Received
 from rpki_supervisor.actors.sources.source_actor import (
     Attempt,
@@ -11,7 +11,6 @@ from rpki_supervisor.actors.sources.source_actor import (
     Refresh,
     Retune,
     SourceActor,
-    SourceCommand,
     Timer,
 )
 from rpki_supervisor.config.schema.client import RtrSource

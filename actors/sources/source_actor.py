@@ -15,10 +15,17 @@ from typing import Any, Generic, TypeVar
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context, Meter
-from rpki_supervisor.actors.messages import PublishBarrier, Relay, SourceActivity, SourceFailed, SourceReport
+from rpki_supervisor.actors.messages import (
+    PublishBarrier,
+    Relay,
+    SourceActivity,
+    SourceCommand,
+    SourceFailed,
+    SourceReport,
+)
 from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.client import JsonSource, Limits, RtrSource, Source
-from rpki_supervisor.config.schema.secret import scrubbed
+from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.errors import RpkiError, log_traceback
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.text.printable import describe_failure, printable
@@ -39,11 +46,6 @@ class Attempt:
     cancel: Cancel = field(default_factory=Cancel)
     thread: threading.Thread | None = None
     given_up: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class SourceCommand:
-    """A message for a source actor."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from rpki_supervisor.actors.context import Context, Meter
-from rpki_supervisor.actors.messages import SourceCrashed
+from rpki_supervisor.actors.messages import SourceCommand, SourceCrashed
 from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.sources.json_source import JsonSourceActor
 from rpki_supervisor.actors.sources.rtr_source import RtrSourceActor
-from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor, SourceCommand
+from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor
 from rpki_supervisor.actors.supervisor.world import SupervisorState
-from rpki_supervisor.config.schema.secret import scrubbed
+from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.text.printable import describe_failure, printable
 
 _LONGEST_RESTART_DELAY = 600.0

@@ -64,13 +64,14 @@ class Builder(ABC):
         try:
             made = cls(**fields)
         except ConfigurationError as error:
-            # A part that is missing because it was refused is not worth a second message.
+            # A part that is missing because it was refused is not worth a second message. Nor is it
+            # worth saying that the sources that are left cannot supply what is required.
             incomplete = len(self.problems) > known
             self.problems += [
                 Problem(path if problem.path == ("id",) else path + problem.path, problem.message)
                 for problem in error.problems
                 if failed.isdisjoint(problem.path[:1])
-                and not (incomplete and problem.message.startswith("no group"))
+                and not (incomplete and problem.path == ("required",) and fields.get("required"))
             ]
             return None
         # A group stays, so that clashes between groups are found as well.

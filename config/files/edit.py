@@ -10,6 +10,7 @@ from typing import Any
 from rpki_supervisor.config.files.disk import Content, Files, locked, write_private
 from rpki_supervisor.config.files.layers import FileLayer, parse_toml
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig, holds_credential, map_paths
+from rpki_supervisor.config.files.plain_config import is_placeholder, misdirected, revealed, simple
 from rpki_supervisor.config.files.tree import (
     TOP,
     Changes,
@@ -24,7 +25,6 @@ from rpki_supervisor.config.files.tree import (
     put,
 )
 from rpki_supervisor.config.files.vault import Vault, reference_in
-from rpki_supervisor.config.schema.plain import is_placeholder, misdirected, revealed, simple
 from rpki_supervisor.config.schema.secret import MASK, is_mistyped_url
 from rpki_supervisor.config.schema.section import Form, KeyPath, unknown_name
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem, refusal

@@ -6,10 +6,10 @@ from typing import Any
 
 from rpki_supervisor.config.files.layers import Merged, Origin
 from rpki_supervisor.config.files.loaded_config import LoadedConfig, holds_credential, map_paths
+from rpki_supervisor.config.files.plain_config import revealed, tree_of
 from rpki_supervisor.config.files.tree import Tree, differences, form_at, get, leaves, put
 from rpki_supervisor.config.files.vault import reference_in, within
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.config.schema.plain import revealed, tree_of
 from rpki_supervisor.config.schema.section import Form, KeyPath
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.model.errors import refusal

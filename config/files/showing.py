@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from rpki_supervisor.config.files.layers import Origin
 from rpki_supervisor.config.files.loaded_config import LoadedConfig
+from rpki_supervisor.config.files.plain_config import tree_of
 from rpki_supervisor.config.files.tree import form_at, get, leaves
 from rpki_supervisor.config.files.vault import reference_in
-from rpki_supervisor.config.schema.plain import tree_of
 from rpki_supervisor.config.schema.secret import MASK, redact_url
 from rpki_supervisor.config.schema.section import Form, KeyPath
 

@@ -1,27 +1,36 @@
-"""A configuration that follows its files, and passes each good version on to a supervisor."""
+"""A configuration that follows its files, and passes each good version on to a supervisor.
 
+A changed file reaches the supervisor by these calls: `Watcher.poll`, `LiveConfig.commit_if_changed`, which
+waits until the file looks completely written, `LiveConfig._load`, which reads and validates it, and
+`Target.commit`. A patch goes through `LiveConfig.commit_patch` instead, which also saves the files.
+
+`current` moves only after the supervisor has committed. So after any failure the old config still runs,
+and the next poll tries again. One lock keeps reloads and patches in order.
+"""
+
+import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from rpki_supervisor.config.files.build import SourceCheck
 from rpki_supervisor.config.files.disk import Files
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.files.edit import Edit, editing
-from rpki_supervisor.config.files.half_written import Baseline
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 from rpki_supervisor.config.files.tree import Changes
-from rpki_supervisor.config.live.rules import Rule
+from rpki_supervisor.config.live.half_written import Baseline
+from rpki_supervisor.config.live.host_rules import Rule
 from rpki_supervisor.config.schema.client import ClientConfig, Source
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
 from rpki_supervisor.model.revision import ConfigRevision
 
-if TYPE_CHECKING:
-    from rpki_supervisor.config.live.watcher import Watcher
+log = logging.getLogger(__name__)
 
 
 class RunningConfig(Protocol):
@@ -32,8 +41,11 @@ class RunningConfig(Protocol):
     def revision(self) -> ConfigRevision: ...
 
 
-Stage = Callable[[ConfigDocument, float | None, bool], Callable[[], Any]]
-"""Checks a version, a handover and whether files will be written, or raises. Returns what commits it."""
+class Committed(NamedTuple):
+    """A version that has become `current`, with the supervisor's `ConfigReceipt` if one is attached."""
+
+    document: ConfigDocument
+    receipt: Any
 
 
 class Target(Protocol):
@@ -42,10 +54,16 @@ class Target(Protocol):
     def running(self) -> RunningConfig: ...
 
     def commit(self, document: ConfigDocument, revision: ConfigRevision, handover: float | None) -> Any:
-        """Make `document` take effect, or raise."""
+        """Make `document` take effect and return the receipt, or raise."""
 
-    def reserve(self) -> AbstractContextManager[Stage]:
-        """Keep every other writer out, so that the revision stands still."""
+    def reserve(self) -> AbstractContextManager[None]:
+        """Keep every other writer out, so that the revision stands still while a patch is saved."""
+
+    def plan_patch(self, document: ConfigDocument, handover: float | None, *, saves: bool) -> Any:
+        """Raise if `document` would be refused, or return a plan. `saves` says that files will change."""
+
+    def commit_patch(self, document: ConfigDocument, plan: Any) -> Any:
+        """Carry out what `plan_patch` returned, under the same reservation, and return the receipt."""
 
     def fell_behind(self) -> None:
         """The files have changed, and are not loaded."""
@@ -60,7 +78,7 @@ class Target(Protocol):
 class Configurable(Protocol):
     """A `Supervisor`, a `Client` or the daemon."""
 
-    def _attach_files(self, live: "LiveConfig") -> Target: ...
+    def attach_files(self, live: "LiveConfig") -> Target: ...
 
 
 class LiveConfig:
@@ -83,12 +101,10 @@ class LiveConfig:
         self._check = check
         self._rules = tuple(rules)
         self.lock = threading.RLock()
-        """Held through each reload and patch. Hold it too, to read the `receipt` of your own call."""
+        """Held through each reload and patch."""
         self._target: Target | None = None
         self._unapplied = False
         self._suspect: Files | None = None
-        self.receipt: Any = None
-        """What the supervisor answered to the last commit."""
         inputs = Inputs.of(
             *paths,
             env=env,
@@ -115,7 +131,7 @@ class LiveConfig:
         Waits for a reload or a patch under way. Raises `ClosedError` if the supervisor is closed.
         """
         with self.lock:
-            target = supervisor._attach_files(self)
+            target = supervisor.attach_files(self)
             if target is not self._target:
                 self._unapplied = target.running().config != self._current.client
                 self._target = target
@@ -123,8 +139,6 @@ class LiveConfig:
 
     def watch(self, supervisor: Configurable, **options: Any) -> "Watcher":
         """Attach, and poll on a thread until the `Watcher` is stopped. `options` are the watcher's."""
-        from rpki_supervisor.config.live.watcher import Watcher
-
         return Watcher(self.attach(supervisor), **options).start()
 
     def changed(self) -> bool:
@@ -157,9 +171,13 @@ class LiveConfig:
         `check` may refuse the valid document by raising. Blocks. Raises `ConfigurationError` or what the
         supervisor raises; then nothing has changed.
         """
+        return self.commit_reload(rules, handover, check).document
+
+    def commit_reload(
+        self, rules: Iterable[Rule], handover: float | None, check: Callable[[ConfigDocument], None] | None
+    ) -> Committed:
         with self.lock:
-            self._load(replace(self._inputs(), env=dict(self._env)), Files(), rules, handover, check)
-            return self._current
+            return self._load(replace(self._inputs(), env=dict(self._env)), Files(), rules, handover, check)
 
     def reload_if_changed(self, *, settle: float = 0.0, handover: float | None = None) -> bool:
         """As `reload`, for files alone, and only if they have changed and look completely written.
@@ -167,23 +185,26 @@ class LiveConfig:
         That is: they stay the same for `settle` seconds, and one that was cut short in place was so at the
         previous call too.
         """
+        return self.commit_if_changed(settle, handover) is not None
+
+    def commit_if_changed(self, settle: float, handover: float | None) -> Committed | None:
         with self.lock:
             known, seen = self._loaded.files, self._loaded.files.again()
             suspect, self._suspect = self._suspect, None
             self._tell(seen != known or self._unapplied)
             if seen == known and not self._unapplied:
-                return False
+                return None
             if seen != suspect and self._baseline.is_cut_short(seen):
                 self._suspect = seen
-                return False
+                return None
             self._suspect = suspect
             time.sleep(settle)
             if seen.again() != seen:
-                return False
+                return None
             settled = Files({path: seen[path] for path in self._loaded.inputs.paths})
-            self._load(self._inputs(), settled, (), handover)
+            committed = self._load(self._inputs(), settled, (), handover)
             self._suspect = None
-            return True
+            return committed
 
     def patch(
         self,
@@ -199,8 +220,17 @@ class LiveConfig:
         `ConfigurationConflictError` if `expected_revision` is not the supervisor's. `on_save` is the last
         chance to raise before anything is written.
         """
-        with self.lock, self._target.reserve() if self._target else nullcontext(None) as stage:
-            revision = self._revision()
+        return self.commit_patch(changes, expected_revision, handover, on_save).document
+
+    def commit_patch(
+        self,
+        changes: Changes,
+        expected_revision: ConfigRevision | None,
+        handover: float | None,
+        on_save: Callable[[], None],
+    ) -> Committed:
+        with self.lock, self._target.reserve() if self._target else nullcontext():
+            target, revision = self._target, self._revision()
             if expected_revision is not None and expected_revision != revision:
                 raise ConfigurationConflictError(
                     f"the config is at revision {revision}, not {expected_revision}"
@@ -208,11 +238,11 @@ class LiveConfig:
             with editing(self._inputs(), changes) as edit:
                 edit.result.problems += self._half_written(edit)
                 document = self._accepted(edit.result, ())
-                publish = stage(document, handover, bool(edit.files)) if stage else lambda: None
+                plan = target and target.plan_patch(document, handover, saves=bool(edit.files))
                 on_save()
                 edit.save()
                 try:
-                    self.receipt = publish()
+                    receipt = target and target.commit_patch(document, plan)
                 except KeyboardInterrupt:
                     if self._revision() != revision:
                         edit.keep()
@@ -220,7 +250,7 @@ class LiveConfig:
                     raise
                 edit.keep()
                 self._adopt(edit.result, document)
-            return document
+            return Committed(document, receipt)
 
     def _half_written(self, edit: Edit) -> list[Problem]:
         """A patch may remove the last source or repair a file, but not pass one that was cut off."""
@@ -258,20 +288,21 @@ class LiveConfig:
         rules: Iterable[Rule],
         handover: float | None,
         check: Callable[[ConfigDocument], None] | None = None,
-    ) -> None:
-        target, revision, document = self._target, self._revision(), None
+    ) -> Committed:
+        target, revision, document, receipt = self._target, self._revision(), None, None
         try:
             loaded = self._read(inputs, files)
             document = self._accepted(loaded, rules)
             if check is not None:
                 check(document)
             if target is not None and revision is not None:
-                self.receipt = target.commit(document, revision, handover)
+                receipt = target.commit(document, revision, handover)
         except Exception as error:
             if target is not None:
                 target.refused(document, error)
             raise
         self._adopt(loaded, document)
+        return Committed(document, receipt)
 
     def _accepted(self, loaded: LoadedConfig, rules: Iterable[Rule]) -> ConfigDocument:
         document = ConfigDocument.of(loaded)
@@ -283,3 +314,91 @@ class LiveConfig:
         self._baseline, self._current, self._unapplied = Baseline(loaded), document, False
         if self._target is not None:
             self._target.caught_up(loaded=True)
+
+
+class Watcher:
+    """Reloads a `LiveConfig` when its files change. Call `poll` every `interval` seconds, or `start` it.
+
+    `on_change` gets each new document once it is current, and `on_commit` the `ConfigReceipt` of the attached
+    supervisor. `on_error` gets each failure, also one of those callbacks; without it, failures are logged.
+    Files must stay the same for `settle` seconds to be loaded. As a context manager, it stops at the end
+    of the block.
+    """
+
+    def __init__(
+        self,
+        live: LiveConfig,
+        *,
+        interval: float = 2.0,
+        settle: float = 0.2,
+        handover: float | None = None,
+        on_change: Callable[[ConfigDocument], object] | None = None,
+        on_commit: Callable[[Any], object] | None = None,
+        on_error: Callable[[Exception], object] | None = None,
+    ) -> None:
+        if not (0 < interval < math.inf and 0 <= settle < math.inf):
+            raise ConfigurationError("a watcher's interval should be above 0 seconds, and settle not below")
+        self.live = live
+        self.interval = interval
+        self._settle = settle
+        self._handover = handover
+        self._on_change, self._on_commit = on_change, on_commit
+        self._on_error = on_error or self._log
+        self._logged: str | None = None
+        self._stopped = threading.Event()
+        self._polling = threading.RLock()
+        self._thread: threading.Thread | None = None
+
+    def poll(self) -> bool:
+        """Look once. True if a change was loaded; one that failed is tried again. Blocks; raises nothing."""
+        committed = None
+        with self._polling:
+            if self._stopped.is_set():
+                return False
+            try:
+                committed = self.live.commit_if_changed(self._settle, self._handover)
+                self._logged = None
+                if committed and committed.receipt and self._on_commit:
+                    self._on_commit(committed.receipt)
+                if committed and self._on_change:
+                    self._on_change(committed.document)
+            except Exception as error:
+                self._report(error)
+        return committed is not None
+
+    def start(self) -> Self:
+        """Poll on a thread of its own, until `stop`."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="rpki-config-watcher", daemon=True)
+            self._thread.start()
+        return self
+
+    def stop(self) -> None:
+        """End it for good. Blocks until a poll under way has ended; may be called from a callback."""
+        self._stopped.set()
+        with self._polling:
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(self.interval):
+            self.poll()
+
+    def _report(self, error: Exception) -> None:
+        try:
+            self._on_error(error)
+        except Exception:
+            log.exception("the watcher's on_error failed")
+
+    def _log(self, error: Exception) -> None:
+        # A broken file fails at every poll, and is worth one line.
+        if str(error) != self._logged:
+            self._logged = str(error)
+            log.error("following the config files failed: %s", "; ".join(self._logged.splitlines()))

@@ -1,13 +1,7 @@
 """Credentials that refuse to print, and the means to keep them out of text."""
 
-import base64
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
-from urllib.parse import unquote, unquote_plus, urlsplit
-
-if TYPE_CHECKING:
-    from rpki_supervisor.config.schema.client import Source
 
 MASK = "********"
 
@@ -94,49 +88,3 @@ def redact_url(url: str) -> str:
         # This may be a password with a bare "?" or "#" in it, which is cut off here.
         rest = rest.partition(":")[0]
     return f"{scheme}://{rest.rpartition('@')[2]}"
-
-
-def secrets_of(source: "Source") -> tuple[str, ...]:
-    """Every credential of `source`, in each form in which it may turn up in text, longest first."""
-    held = [source.tls.key_password] if source.tls else []
-    found: set[str] = set()
-    if source.kind == "json":
-        held += source.headers.values()
-        # A server may quote the token without the "Bearer" before it.
-        found.update(value.reveal().partition(" ")[2] for value in source.headers.values())
-        found.update(_url_secrets(source.location))
-    elif source.ssh:
-        held += [source.ssh.password, source.ssh.key_password]
-    found.update(secret.reveal() for secret in held if secret)
-    return tuple(sorted(found - {""}, key=lambda text: (-len(text), text)))
-
-
-def scrubbed(text: str, source: "Source") -> str:
-    """`text` with a mask in place of each credential of `source`."""
-    for secret in secrets_of(source):
-        text = text.replace(secret, MASK)
-    # A quotation that was cut short may end in the greater part of one.
-    *cut, last = text.split("...")
-    return "...".join([*(_without_start(part, secrets_of(source)) for part in cut), last])
-
-
-def _without_start(text: str, secrets: tuple[str, ...]) -> str:
-    lengths = range(min(len(text), max(map(len, secrets), default=0)), 3, -1)
-    found = next((n for n in lengths if any(secret.startswith(text[-n:]) for secret in secrets)), 0)
-    return text[:-found] + MASK if found else text
-
-
-def _url_secrets(location: str) -> Iterator[str]:
-    if not is_url(location):
-        return
-    url = urlsplit(location)
-    if url.username is not None:
-        credential = url.password or url.username
-        pair = f"{unquote(url.username)}:{unquote(url.password or '')}"
-        yield from (credential, unquote(credential), base64.b64encode(pair.encode()).decode())
-    yield url.query
-    for parameter in url.query.split("&"):
-        value = parameter.split("=", 1)[-1]
-        # Scrubbing a value such as the "1" of "?v=1" would garble every message.
-        if len(value) >= 4:
-            yield from (value, unquote_plus(value))

@@ -1,11 +1,13 @@
 """The settings of a source: where it is, and how it is trusted."""
 
+import base64
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from urllib.parse import unquote, unquote_plus, urlsplit
 
 from rpki_supervisor.config.schema import values as v
-from rpki_supervisor.config.schema.secret import Headers, Secret, is_url, redact_url
+from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, is_url, redact_url
 from rpki_supervisor.config.schema.section import Effect, Form, Section, Setting, section, setting
 from rpki_supervisor.model.errors import Problem
 from rpki_supervisor.model.records import RecordClass
@@ -260,3 +262,49 @@ class JsonSource(Section):
 
 
 Source = RtrSource | JsonSource
+
+
+def secrets_of(source: Source) -> tuple[str, ...]:
+    """Every credential of `source`, in each form in which it may turn up in text, longest first."""
+    held = [source.tls.key_password] if source.tls else []
+    found: set[str] = set()
+    if source.kind == "json":
+        held += source.headers.values()
+        # A server may quote the token without the "Bearer" before it.
+        found.update(value.reveal().partition(" ")[2] for value in source.headers.values())
+        found.update(_url_secrets(source.location))
+    elif source.ssh:
+        held += [source.ssh.password, source.ssh.key_password]
+    found.update(secret.reveal() for secret in held if secret)
+    return tuple(sorted(found - {""}, key=lambda text: (-len(text), text)))
+
+
+def scrubbed(text: str, source: Source) -> str:
+    """`text` with a mask in place of each credential of `source`."""
+    for secret in secrets_of(source):
+        text = text.replace(secret, MASK)
+    # A quotation that was cut short may end in the greater part of one.
+    *cut, last = text.split("...")
+    return "...".join([*(_without_start(part, secrets_of(source)) for part in cut), last])
+
+
+def _without_start(text: str, secrets: tuple[str, ...]) -> str:
+    lengths = range(min(len(text), max(map(len, secrets), default=0)), 3, -1)
+    found = next((n for n in lengths if any(secret.startswith(text[-n:]) for secret in secrets)), 0)
+    return text[:-found] + MASK if found else text
+
+
+def _url_secrets(location: str) -> Iterator[str]:
+    if not is_url(location):
+        return
+    url = urlsplit(location)
+    if url.username is not None:
+        credential = url.password or url.username
+        pair = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        yield from (credential, unquote(credential), base64.b64encode(pair.encode()).decode())
+    yield url.query
+    for parameter in url.query.split("&"):
+        value = parameter.split("=", 1)[-1]
+        # Scrubbing a value such as the "1" of "?v=1" would garble every message.
+        if len(value) >= 4:
+            yield from (value, unquote_plus(value))

@@ -248,7 +248,7 @@ def schema(
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference, for people.")] = False,
 ) -> None:
     """Write the JSON Schema of a config file, for editors and linters."""
-    from rpki_supervisor.config.schema.reference import json_schema, markdown
+    from rpki_supervisor.config.reference import json_schema, markdown
 
     if as_markdown:
         output.write(markdown())

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Self
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.actors.reconfigure.attachment import Attachment
+from rpki_supervisor._attachment import Attachment
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt
 from rpki_supervisor.actors.reconfigure.preparation import check_revision
 from rpki_supervisor.config.files.document import ConfigDocument
@@ -38,8 +38,9 @@ class Daemon:
                 self.parts.close()
                 raise
 
-    def _attach_files(self, live: LiveConfig) -> Target:
-        return self.parts.engine.files or _Rebuilding(self.parts, live)
+    def attach_files(self, live: LiveConfig) -> Target:
+        held = self.parts.engine.files
+        return held if isinstance(held, Attachment) else _Rebuilding(self.parts, live)
 
     @property
     def supervisor(self) -> Supervisor:
@@ -102,7 +103,7 @@ class _Rebuilding(Attachment):
     def commit(
         self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
     ) -> ConfigReceipt:
-        with self.engine.reserve() as commit:
+        with self.engine.reserve():
             change = ApplyConfig(document.client, revision, handover=handover)
             check_revision(revision, self.running().revision)
             rebuilt = self.needing_reload(document)
@@ -113,7 +114,7 @@ class _Rebuilding(Attachment):
                 self._parts.rebuild(document.client, document.service)
             else:
                 with self._parts.listening_by(document.service):
-                    receipt = commit(change)
+                    receipt = self.engine.commit_reserved(change)
             self.service = document.service
             if planned is None:
                 return receipt

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from rpki_supervisor import ConfigReceipt
 from rpki_supervisor.config.files.tree import format_path
-from rpki_supervisor.config.live.watcher import Watcher
+from rpki_supervisor.config.live.live_config import Watcher
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.remote.admin_requests import summary
 from rpki_supervisor.service.daemon.daemon import Daemon
@@ -28,15 +29,14 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
             stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.put(got)))
         daemon = stack.enter_context(start())
         if daemon.live is not None and watch_interval is not None:
-            loaded = partial(_log_reload, daemon, "the watcher")
-            watcher = Watcher(daemon.live, interval=watch_interval, handover=handover, on_change=loaded)
+            loaded = partial(_log_reload, "the watcher")
+            watcher = Watcher(daemon.live, interval=watch_interval, handover=handover, on_commit=loaded)
             stack.enter_context(watcher.start())
         _announce(daemon)
         notify("READY=1")
         while (received := _next_signal(daemon, signals)) == hang_up:
             try:
-                daemon.reload(handover)
-                _log_reload(daemon, "SIGHUP")
+                _log_reload("SIGHUP", daemon.reload(handover))
             except RpkiError as error:
                 log.error("reload by SIGHUP: refused: %s", "; ".join(str(error).splitlines()))
         log.info("stopping on %s", signal.Signals(received).name)
@@ -61,9 +61,8 @@ def _announce(daemon: Daemon) -> None:
     log.info("started at revision %s", status.config_revision)
 
 
-def _log_reload(daemon: Daemon, who: str, *_: object) -> None:
-    assert daemon.live is not None
-    log.info("reload by %s: %s", who, summary(daemon.live.receipt))
+def _log_reload(who: str, receipt: ConfigReceipt) -> None:
+    log.info("reload by %s: %s", who, summary(receipt))
 
 
 def notify(state: str) -> None:

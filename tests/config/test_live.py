@@ -210,11 +210,11 @@ def running(tmp_path):
 
 def test_one_line_makes_a_supervisor_follow_its_file(running):
     file, live, supervisor = running
-    loaded = queue.Queue()
-    with live.watch(supervisor, interval=0.01, settle=0, on_change=loaded.put):
+    loaded, receipts = queue.Queue(), []
+    with live.watch(supervisor, interval=0.01, settle=0, on_change=loaded.put, on_commit=receipts.append):
         edit(file, "timeout = 30", "timeout = 31")
         assert loaded.get(timeout=10).client == supervisor.get_config().config
-    assert supervisor.get_config().config.startup_timeout == 31 and live.receipt.changed
+    assert supervisor.get_config().config.startup_timeout == 31 and receipts[0].changed
 
 
 def test_an_edit_from_before_the_attachment_is_not_lost(running):

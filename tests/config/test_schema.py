@@ -27,10 +27,11 @@ from rpki_supervisor import (
     Tls,
     Vrp,
 )
+from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.schema.diff import Effect, diff_config, identity_of
-from rpki_supervisor.config.schema.plain import from_tree, to_tree
-from rpki_supervisor.config.schema.secret import redact_url, secrets_of
+from rpki_supervisor.config.schema.secret import redact_url
 from rpki_supervisor.config.schema.section import CONSEQUENCES, Section, settings_of
+from rpki_supervisor.config.schema.sources import secrets_of
 
 A = RtrSource(id="a", host="127.0.0.1")
 B = JsonSource(id="b", location="https://example.net/vrps.json")

@@ -3,7 +3,7 @@
 import threading
 
 from rpki_supervisor.actors import messages
-from rpki_supervisor.actors.sources.source_actor import SourceCommand
+from rpki_supervisor.actors.messages import SourceCommand
 from rpki_supervisor.testing import wait_for_status
 
 PATIENCE = 60

@@ -1,9 +1,13 @@
-"""Config files attached to a supervisor: how their versions are committed, and what status says of them."""
+"""Config files attached to a supervisor: how their versions are committed, and what status says of them.
+
+Saved is not the same as applied. A file can change without being loaded, a loaded version can be refused,
+and a patch can save a setting that takes effect only at the next reload. `Attachment` hears of each of these
+from its `LiveConfig`, and records them in the ledger and in the status.
+"""
 
 import logging
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from rpki_supervisor.actors.engine import Engine
@@ -16,7 +20,7 @@ from rpki_supervisor.actors.reconfigure.changes import (
 )
 from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.files.document import ConfigDocument
-from rpki_supervisor.config.live.live_config import LiveConfig, Stage
+from rpki_supervisor.config.live.live_config import LiveConfig
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change, diff_config, diff_sections
 from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
@@ -25,6 +29,8 @@ from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status
 
 log = logging.getLogger(__name__)
+
+_Plan = tuple[ApplyConfig, ConfigReceipt]
 
 
 class Attachment:
@@ -40,10 +46,7 @@ class Attachment:
         self.join(engine)
 
     def join(self, engine: Engine) -> None:
-        if engine.files is not None:
-            engine.annotations.remove(engine.files._annotate)
         self.engine, engine.files = engine, self
-        engine.annotations.append(self._annotate)
 
     def running(self) -> SupervisorState:
         return self.engine.publisher.read().world
@@ -55,64 +58,46 @@ class Attachment:
         return self.engine.submit(change, has_callbacks=False).result()
 
     def live_part(self, config: ClientConfig) -> ClientConfig:
-        """What is committed of a patch. Here it is all, so one that needs a restart is refused."""
+        """The part of a patched config to commit. It is all of it, so a patch that needs a restart fails."""
         return config
 
-    @contextmanager
-    def reserve(self) -> Iterator[Stage]:
-        def stage(
-            document: ConfigDocument, handover: float | None, saves: bool
-        ) -> Callable[[], ConfigReceipt]:
-            kind = ApplySaved if saves else ApplyConfig
-            change = kind(self.live_part(document.client), self.running().revision, handover=handover)
-            planned = self.engine.plan(change)
-            return lambda: replace(publish(change, planned), queued=self.needing_reload(document))
+    def reserve(self) -> AbstractContextManager[None]:
+        return self.engine.reserve()
 
-        def publish(change: ApplyConfig, planned: ConfigReceipt) -> ConfigReceipt:
-            try:
-                return commit(change)
-            except Exception as error:
-                state = self.engine.publisher.last
-                if state.world.revision == change.expected_revision:
-                    raise
-                log.error("revision %s is committed, though %s followed", state.world.revision, type(error))
-                return replace(planned, snapshot_id=state.snapshot.snapshot_id)
+    def plan_patch(self, document: ConfigDocument, handover: float | None, *, saves: bool) -> _Plan:
+        kind = ApplySaved if saves else ApplyConfig
+        change = kind(self.live_part(document.client), self.running().revision, handover=handover)
+        return change, self.engine.plan(change)
 
-        with self.engine.reserve() as commit:
-            yield stage
+    def commit_patch(self, document: ConfigDocument, plan: _Plan) -> ConfigReceipt:
+        change, planned = plan
+        try:
+            receipt = self.engine.commit_reserved(change)
+        except Exception as error:
+            state = self.engine.publisher.last
+            if state.world.revision == change.expected_revision:
+                raise
+            log.error("revision %s is committed, though %s followed", state.world.revision, type(error))
+            receipt = replace(planned, snapshot_id=state.snapshot.snapshot_id)
+        return replace(receipt, queued=self.needing_reload(document))
 
-    def submit(self, patch: PatchConfig) -> Future[ConfigReceipt]:
-        """Patch on a thread of its own, which the caller can no longer cancel once the save has begun."""
-        pending = PendingChange(lambda: None, lambda answer: answer())
-        claimed = False
-
-        def claim() -> None:
-            nonlocal claimed
-            if not (claimed := pending.claim()):
-                raise CancelledError
-
-        def work() -> None:
-            outcome: ConfigReceipt | BaseException
-            try:
-                with self.live.lock:
-                    revision, handover = patch.expected_revision, patch.handover
-                    self.live.patch(
-                        patch.changes, expected_revision=revision, handover=handover, on_save=claim
-                    )
-                    outcome = self.live.receipt
-            except BaseException as error:
-                outcome = error
-            pending.answer(outcome) if claimed else pending.decide(outcome)
-
-        self.engine.context.workers.spawn("patch", work)
-        return pending.future
+    def patch(self, patch: PatchConfig, pending: PendingChange) -> None:
+        """Save and commit `patch`, and answer `pending`. It can be cancelled only until the save begins."""
+        try:
+            terms = patch.expected_revision, patch.handover
+            outcome = self.live.commit_patch(patch.changes, *terms, on_save=pending.claim_or_raise).receipt
+        except BaseException as error:
+            outcome = error
+        pending.claim()
+        pending.answer(outcome)
 
     def reload(self, handover: float | None) -> ConfigReceipt:
-        """What an admin asks for: that all of the files take effect, or nothing."""
-        with self.live.lock:
-            self.live.reload(handover=handover, check=self.require_rebuildable)
-            receipt: ConfigReceipt = self.live.receipt
-            return receipt
+        """Apply all that the files say, or nothing. This is what an admin's `reload` asks for."""
+        receipt: ConfigReceipt = self.live.commit_reload((), handover, self.require_rebuildable).receipt
+        return receipt
+
+    def look(self) -> None:
+        self.live.changed()
 
     def plan_reload(self, handover: float | None) -> ConfigReceipt:
         document = self.live.preview()
@@ -171,7 +156,7 @@ class Attachment:
         self.engine.context.ledger.write(records, ending=ending)
         self.engine.publisher.notify()
 
-    def _annotate(self, status: Status) -> Status:
+    def annotate(self, status: Status) -> Status:
         document = self.live.current
         off = tuple(LeftOff(part.path, tuple(map(str, part.problems))) for part in document.disabled)
         return replace(
