@@ -12,9 +12,11 @@ from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 MAX_LAYERS: Final = 2
 """A web server may compress a file that is compressed already."""
 
-MAX_RATIO: Final = 500
-RATIO_APPLIES_FROM: Final = 32 << 20
-"""Exports shrink about 20 times. The ratio stops a bomb long before a generous size limit would."""
+MAX_RATIOS: Final = ((32 << 20, 500), (128 << 20, 100))
+"""Past each size, how many times its packed size the content may be. Real exports shrink about 20 times.
+
+`max_document_bytes` has to admit ten times the global set, so it would stop a bomb only at gigabytes.
+"""
 
 _MAGIC: Final = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9])|(?P<xz>\xfd7zXZ\x00)")
 _MAGIC_BYTES: Final = 6
@@ -36,22 +38,28 @@ def decompress(data: bytes, *, max_bytes: int, check: Callable[[], None] = lambd
 
     Raises `InvalidInputError` for a damaged or truncated stream, and `ResourceLimitError` past a limit.
     """
-    plausible = max(RATIO_APPLIES_FROM, MAX_RATIO * len(data))
-    layers = 0
+    served, layers = len(data), 0
     while _MAGIC.match(data):
         layers += 1
         if layers > MAX_LAYERS:
             raise InvalidInputError(f"the document is compressed more than {MAX_LAYERS} times over")
-        content = io.BytesIO()
-        for piece in unpacked(io.BytesIO(data)):
+        packed, content = io.BytesIO(data), io.BytesIO()
+        for piece in unpacked(packed):
             check()
             content.write(piece)
             _check_size(content.tell(), max_bytes)
-            if content.tell() > plausible:
-                raise ResourceLimitError(f"the document unpacks to over {MAX_RATIO} times its size")
+            # Only the input read so far counts, so that a large bomb gets no further than a small one.
+            check_ratio(served * packed.tell() // len(data), len(data) - served + content.tell())
         data = content.getvalue()
     _check_size(len(data), max_bytes)
     return data
+
+
+def check_ratio(packed: int, content: int) -> None:
+    """Raise `ResourceLimitError` if so much content from so few packed bytes can only be a bomb."""
+    for size, ratio in MAX_RATIOS:
+        if content > max(size, ratio * packed):
+            raise ResourceLimitError(f"the document unpacks to over {ratio} times its size")
 
 
 def _check_size(size: int, max_bytes: int) -> None:

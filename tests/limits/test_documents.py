@@ -4,7 +4,9 @@ import bz2
 import gzip
 import lzma
 import os
+import random
 from contextlib import contextmanager
+from operator import methodcaller
 
 import pytest
 
@@ -35,7 +37,22 @@ def refuse_file(folder, content, cause):
         (folder / "export").write_bytes(content)
 
 
-@capped(megabytes=1000, seconds=30)
+@capped(megabytes=512, seconds=30)
+def test_a_bomb_of_four_megabytes_as_a_file_or_as_content_encoding(tmp_path):
+    filler = random.Random(1).randbytes(20_000).hex().encode()
+    good = write_export(tmp_path / "export", [A]).read_bytes()
+    # The second shrinks only about 300 times.
+    for unit in gzip.compress(b" " * 8 * MIB), gzip.compress(filler + b" " * 8 * MIB):
+        bomb = unit * (4 * MIB // len(unit))
+        refuse_file(tmp_path, bomb, "times its size")
+        with (
+            WebServer(lambda request: request.answer(good)) as server,
+            refusing(JsonSource(id="a", location=server.url), "times its size"),
+        ):
+            server.script = methodcaller("answer", bomb, Content_Encoding="gzip")
+
+
+@capped(megabytes=512, seconds=30)
 def test_a_compression_bomb_of_each_kind(tmp_path):
     def bomb(compress, gibibytes):
         return compress(b" " * 8 * MIB) * 128 * gibibytes

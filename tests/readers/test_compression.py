@@ -7,7 +7,7 @@ import random
 import pytest
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.readers.compression import decompress, unpacked
+from rpki_supervisor.readers.compression import check_ratio, decompress, unpacked
 
 TEXT = b"".join(b"AS%d,192.0.2.0/24,24\n" % n for n in range(200))
 
@@ -68,6 +68,17 @@ def test_a_bomb_is_refused_long_before_the_size_limit():
     with pytest.raises(ResourceLimitError, match="500 times"):
         unpack(bz2.compress(bytes(8 << 20)) * 200, check=lambda: steps.append(1))
     assert len(steps) < 20
+
+
+def test_padding_after_a_bomb_buys_it_no_time():
+    steps = []
+    with pytest.raises(ResourceLimitError, match="times its size"):
+        unpack(bz2.compress(bytes(8 << 20)) * 200 + bytes(20 << 20), check=lambda: steps.append(1))
+    assert len(steps) < 30
+
+
+def test_ten_times_the_global_set_is_no_bomb():
+    check_ratio(10 * 2_000_000, 10 * 110_000_000)  # indented, and packed twice as well as xz does it
 
 
 def test_layers_are_limited():
