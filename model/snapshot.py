@@ -46,7 +46,9 @@ class Snapshot:
         group: str | None = None,
         why_empty: str = "",
         generated_at: float | None = None,
+        skipped: int = 0,
     ) -> None:
+        self._skipped = skipped
         self._view = view
         self._id = SnapshotId(snapshot_id)
         self._deadline = deadline
@@ -95,6 +97,11 @@ class Snapshot:
     def generated_at(self) -> float | None:
         """When its oldest source's data was generated or confirmed, in Unix seconds; `None` if not known."""
         return self._generated_at
+
+    @property
+    def skipped(self) -> int:
+        """How many malformed records `load_snapshot` left out. For a running source, see its status."""
+        return self._skipped
 
     @property
     def expired(self) -> bool:
@@ -185,15 +192,19 @@ class Snapshot:
         return self._view.aspa_index.verify_paths(paths, role, neighbor, errors, self._id)
 
     def export(self, format: str = "json") -> str:
-        """All records as JSON in rpki-client's shape, or with `format="csv"` the VRPs as CSV."""
+        """The records as text for other software.
+
+        `"json"` has all records, in rpki-client's shape. The other formats have only the VRPs: `"csv"`, and
+        `"bird"` and `"openbgpd"`, which those routers include in their configuration.
+        """
         return b"".join(self.export_chunks(format)).decode()
 
     def export_chunks(self, format: str = "json") -> Iterator[bytes]:
         """`export` as UTF-8, a few megabytes at a time. It raises when it is called, never part-way."""
-        if format == "csv":
-            return export.csv_chunks(self.vrps)
+        if format in export.VRP_FORMATS:
+            return export.VRP_FORMATS[format](self.vrps, self._id)
         if format != "json":
-            raise InvalidInputError('the format of an export must be "json" or "csv"')
+            raise InvalidInputError('the format of an export must be "json" or "csv", "bird" or "openbgpd"')
         self._table(next(iter(self.capabilities), RecordClass.VRPS))
         return export.json_chunks(self._view.records, self._id, self._generated_at, self._expires_at)
 
@@ -231,19 +242,22 @@ class Snapshot:
             group=self._group,
             why_empty=self._why_empty,
             generated_at=self._generated_at,
+            skipped=self._skipped,
         )
 
     def to_bytes(self) -> bytes:
         """The whole snapshot, for another process or machine. The deadline is written as UTC."""
         head = [str(self._id), self._expires_at, list(self._source_ids), self._group, self._why_empty]
-        return pack("snapshot", [*head, self._generated_at, self._view.to_plain()])
+        optional = [self._skipped] if self._skipped else []
+        return pack("snapshot", [*head, self._generated_at, self._view.to_plain(), *optional])
 
     @classmethod
     def from_bytes(cls, data: bytes, clock: Clock = SYSTEM_CLOCK) -> "Snapshot":
         """The inverse of `to_bytes`. It runs no code and checks what it reads; raises `InvalidInputError`."""
         with checking("snapshot"):
             parts = expect(unpack("snapshot", data), list)
-            name, expires_at, source_ids, group, why_empty, generated_at, view = parts
+            name, expires_at, source_ids, group, why_empty, generated_at, view, *optional = parts
+            (skipped,) = optional or [0]
             if not all(time is None or math.isfinite(time) for time in (expires_at, generated_at)):
                 raise ValueError("the deadline or the date is not a time")
             snapshot = cls(
@@ -255,6 +269,7 @@ class Snapshot:
                 group=None if group is None else expect(group, str),
                 why_empty=expect(why_empty, str),
                 generated_at=generated_at,
+                skipped=expect(skipped, int),
             )
         snapshot._expires_at = expires_at
         return snapshot

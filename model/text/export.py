@@ -1,9 +1,14 @@
-"""Records as the JSON and CSV of rpki-client, which other software reads too."""
+"""Writes records for other software: as JSON, as CSV, and as configuration for BIRD and OpenBGPD.
+
+Each format has the layout that rpki-client gives it, since that is what its readers already expect. VRPs are
+written a block of rows at a time, without a Python object for each.
+"""
 
 import base64
 import csv
 import io
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +25,8 @@ from rpki_supervisor.model.text.times import utc_text
 
 _CHUNK_ROWS = 16_384
 _MAX_TA_LENGTH = 200
+_NO_TA = "N/A"
+"""Some importers abort on a record without `ta`. Routinator and RTRTR write this when none is known."""
 
 
 def json_chunks(
@@ -31,7 +38,7 @@ def json_chunks(
     The deadline is `valid`, as in GoRTR's documents.
     """
     metadata = {
-        **({} if generated_at is None else {"buildtime": utc_text(generated_at)}),
+        **({} if generated_at is None else _dates(generated_at)),
         **({} if expires_at is None else {"valid": int(expires_at)}),
         "snapshot_id": str(snapshot_id),
         "config_revision": str(snapshot_id.config_revision),
@@ -39,7 +46,7 @@ def json_chunks(
     }
     yield b'{"metadata":' + _json(metadata)
     if records.vrps is not None:
-        yield from _json_array(b"roas", map(_json_vrps, _chunks(records.vrps)))
+        yield from _json_array(b"roas", map(_json_vrps, _chunks(*records.vrps.blocks)))
     if records.router_keys is not None:
         yield from _json_array(b"bgpsec_keys", [b"".join(map(_json_key, records.router_keys))])
     if records.aspas is not None:
@@ -47,9 +54,53 @@ def json_chunks(
     yield b"}\n"
 
 
-def csv_chunks(vrps: VrpTable) -> Iterator[bytes]:
+def _dates(utc: float) -> dict[str, int | str]:
+    """The date under the names of rpki-client, GoRTR and Routinator. An importer may know only one."""
+    return {"buildtime": utc_text(utc), "generated": int(utc), "generatedTime": utc_text(utc)}
+
+
+def _csv_chunks(vrps: VrpTable, _: SnapshotId) -> Iterator[bytes]:
     yield b"ASN,IP Prefix,Max Length,Trust Anchor,Expires\n"
-    yield from map(_csv_vrps, _chunks(vrps))
+    yield from map(_csv_vrps, _chunks(*vrps.blocks))
+
+
+def _bird_chunks(vrps: VrpTable, snapshot_id: SnapshotId) -> Iterator[bytes]:
+    """For BIRD 2. A filter that names `force_roa_table_update` is run again when that number changes."""
+    yield _heading(vrps, snapshot_id)
+    yield b"define force_roa_table_update = %d;\n" % zlib.crc32(snapshot_id.encode())
+    for block in vrps.blocks:
+        table = "\nroa{0} table ROAS{0};\nprotocol static {{\n\troa{0} {{ table ROAS{0}; }};\n"
+        yield table.format(block.family).encode()
+        yield from (_router_lines(part, b"\troute ", b" max ", b" as ", b";\n") for part in _chunks(block))
+        yield b"}\n"
+
+
+def _openbgpd_chunks(vrps: VrpTable, snapshot_id: SnapshotId) -> Iterator[bytes]:
+    yield _heading(vrps, snapshot_id) + b"roa-set {\n"
+    for part in _chunks(*vrps.blocks):
+        yield _router_lines(part, b"\t", b" maxlen ", b" source-as ", b"\n")
+    yield b"}\n"
+
+
+VRP_FORMATS: dict[str, Callable[[VrpTable, SnapshotId], Iterator[bytes]]] = {
+    "csv": _csv_chunks,
+    "bird": _bird_chunks,
+    "openbgpd": _openbgpd_chunks,
+}
+"""The writers of the formats that hold only VRPs, by name."""
+
+
+def _heading(vrps: VrpTable, snapshot_id: SnapshotId) -> bytes:
+    name = printable(f"snapshot {snapshot_id}, config revision {snapshot_id.config_revision}")
+    return f"# {len(vrps)} VRPs from rpki-supervisor: {name}\n".encode()
+
+
+def _router_lines(block: Block, start: bytes, max_word: bytes, as_word: bytes, end: bytes) -> bytes:
+    rows = block.rows()
+    prefix = prefix_parts(block.family, rows.address, rows.length)
+    return joined(
+        len(block), [start, *prefix, max_word, small(rows.max_length), as_word, decimal(rows.asn), end]
+    )
 
 
 def csv_cell(text: str) -> str:
@@ -78,15 +129,15 @@ def _json_element(members: dict[str, Any], expires: float | None) -> bytes:
 
 def _json_key(key: RouterKey) -> bytes:
     members = {"asn": key.asn, "ski": key.ski.hex().upper(), "pubkey": base64.b64encode(key.key).decode()}
-    return _json_element(members, key.expires)
+    return _json_element(members | {"ta": _NO_TA}, key.expires)
 
 
 def _json_aspa(aspa: Aspa) -> bytes:
     return _json_element({"customer_asid": aspa.customer, "providers": aspa.providers}, aspa.expires)
 
 
-def _chunks(vrps: VrpTable) -> Iterator[Block]:
-    for block in vrps.blocks:
+def _chunks(*blocks: Block) -> Iterator[Block]:
+    for block in blocks:
         for start in range(0, len(block), _CHUNK_ROWS):
             yield block.take(slice(start, start + _CHUNK_ROWS))
 
@@ -97,7 +148,11 @@ def _json_vrps(block: Block) -> bytes:
     return joined(
         len(block),
         [b',\n{"asn":', decimal(rows.asn), b',"prefix":"', *prefix, b'","maxLength":'],
-        [small(rows.max_length), *_anchors(block, lambda name: b',"ta":' + _json(name[:_MAX_TA_LENGTH]))],
+        [
+            small(rows.max_length),
+            b',"ta":',
+            _anchors(block, lambda name: _json((name or _NO_TA)[:_MAX_TA_LENGTH])),
+        ],
         [*_expiries(block, b',"expires":'), b"}"],
     )
 
@@ -108,16 +163,21 @@ def _csv_vrps(block: Block) -> bytes:
     return joined(
         len(block),
         [b"AS", decimal(rows.asn), b",", *prefix, b",", small(rows.max_length), b","],
-        [*_anchors(block, lambda name: csv_cell(name).encode()), b",", *_expiries(block, b""), b"\n"],
+        [
+            _anchors(block, lambda name: csv_cell(name).encode() if name else b""),
+            b",",
+            *_expiries(block, b""),
+            b"\n",
+        ],
     )
 
 
-def _anchors(block: Block, cell: Callable[[str], bytes]) -> list[Padded]:
+def _anchors(block: Block, cell: Callable[[str | None], bytes]) -> bytes | Padded:
     if block.ta is None:
-        return []
+        return cell(None)
     used, codes = np.unique(block.ta, return_inverse=True)
     names = [block.ta_names[code] for code in used.tolist()]
-    return [padded(np.array([b"" if name is None else cell(name) for name in names]).take(codes))]
+    return padded(np.array(list(map(cell, names))).take(codes))
 
 
 def _expiries(block: Block, label: bytes) -> list[Padded]:

@@ -14,6 +14,8 @@ from rpki_supervisor.service.cli.options import ROLE_HELP, AsJson, DataOptions, 
 class ExportFormat(StrEnum):
     JSON = "json"
     CSV = "csv"
+    BIRD = "bird"
+    OPENBGPD = "openbgpd"
 
 
 @takes_data
@@ -74,7 +76,8 @@ def verify_path(
 def export(
     options: DataOptions,
     format: Annotated[
-        ExportFormat, typer.Option(case_sensitive=False, help="JSON has all records, CSV the VRPs.")
+        ExportFormat,
+        typer.Option(case_sensitive=False, help="JSON has all records. The others have the VRPs."),
     ] = ExportFormat.JSON,
     file: Annotated[
         Path | None,

@@ -124,6 +124,27 @@ def test_an_export_has_the_date_of_its_oldest_source_that_ages(start, cache, ser
     assert parsedate_to_datetime(api.get("/api/v1/export.csv").headers["last-modified"]).timestamp() == made
 
 
+@pytest.mark.parametrize(
+    ("path", "format"),
+    [
+        ("/json", "json"),
+        ("/rpki.json", "json"),
+        *((f"/api/v1/export.{f}", f) for f in ("csv", "bird", "openbgpd")),
+    ],
+)
+def test_each_export_is_served_with_its_config_revision(start, cache, serve, path, format):
+    sup = start(single(cache([A, C]).source("a")))
+    all_healthy(sup)
+    api = serve(sup)
+    reply = api.get(path)
+    assert reply.data.decode() == sup.snapshot().export(format)
+    again = api.get(path, {"if-none-match": reply.headers["etag"]})
+    assert again.status == 304
+    assert (
+        reply.headers["config-revision"] == again.headers["config-revision"] == str(sup.get_config().revision)
+    )
+
+
 def test_a_newer_document_with_the_same_vrps_gives_a_new_export(start, serve, clock, tmp_path):
     def write(age):
         vrp = Vrp(A.prefix, 24, A.asn, expires=int(clock.wall()) + 1000 - age)

@@ -2,17 +2,20 @@ import bz2
 import csv
 import io
 import json
+import re
 import time
 
 import pytest
 from hypothesis import given
 
+from benchmarks.peers import run
+from benchmarks.processes import find
 from rpki_supervisor.model.clock import ManualClock
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.readers.exports.document import read_document
-from tests.support.peers import StayRtr, rtrdump
+from tests.support.peers import Process, StayRtr, needed, rtrdump
 from tests.support.snapshots import datasets, in_full, snapshot_of
 
 
@@ -46,7 +49,7 @@ def test_numbers_of_every_width_are_written_rightly_across_chunks():
     snapshot = snapshot_of([Vrp("100.20.3.0/24", 32, asn) for asn in asns])
     assert len(list(snapshot.export_chunks("csv"))) > 2
     assert json.loads(snapshot.export())["roas"] == [
-        {"asn": n, "prefix": "100.20.3.0/24", "maxLength": 32} for n in asns
+        {"asn": n, "prefix": "100.20.3.0/24", "maxLength": 32, "ta": "N/A"} for n in asns
     ]
 
 
@@ -66,6 +69,52 @@ def test_a_trust_anchors_name_stays_text(name, cell):
         ["AS1", "192.0.2.0/24", "24", cell, ""]
     ]
     assert json.loads(snapshot.export())["roas"][0]["ta"] == name
+
+
+def test_the_json_has_what_importers_insist_on():
+    records = [Vrp("10.0.0.0/8", 8, 1, "north"), Vrp("192.0.2.0/24", 24, 1), Vrp("::/0", 0, 0)]
+    plain = json.loads(
+        snapshot_of([*records, RouterKey(bytes(20), 1, b"k")], generated_at=1e9 + 0.5).export()
+    )
+    assert [record["ta"] for record in plain["roas"] + plain["bgpsec_keys"]] == ["north", "N/A", "N/A", "N/A"]
+    dates = [plain["metadata"][name] for name in ("generated", "generatedTime", "buildtime")]
+    assert dates == [10**9, "2001-09-09T01:46:40Z", "2001-09-09T01:46:40Z"]
+
+
+EDGES = [
+    Vrp("0.0.0.0/0", 32, 0),
+    Vrp("192.0.2.0/24", 24, 23456, "north", 1000),
+    Vrp("192.0.2.0/24", 25, 64496),
+    Vrp("192.0.2.0/24", 26, 64497),
+    Vrp("192.0.2.0/24", 24, 2**32 - 1),
+    Vrp("::/0", 0, 1),
+    Vrp("::ffff:c000:200/120", 128, 1),
+    Vrp("2001:db8::1/128", 128, 4_200_000_000),
+]
+
+
+def vrps_in(text, pattern):
+    found = re.findall(pattern, text)
+    return sorted(Vrp(prefix, int(most or prefix.partition("/")[2]), asn) for prefix, most, asn in found)
+
+
+@pytest.mark.parametrize("vrps", [EDGES, EDGES[:1], []], ids=len)
+def test_bird_loads_its_format(tmp_path, vrps):
+    (tmp_path / "roas.conf").write_text(snapshot_of([*vrps, Aspa(1, [2])]).export("bird"))
+    config, control = tmp_path / "bird.conf", tmp_path / "control"
+    config.write_text('log stderr all;\nrouter id 192.0.2.1;\nprotocol device {}\ninclude "roas.conf";\n')
+    with Process(needed(find)("bird"), "-f", "-c", config, "-s", control) as bird:
+        bird.wait_for("Started")
+        shown = run("birdc", "-s", control, "show route table ROAS4 table ROAS6")
+    assert vrps_in(shown, r"(\S+/\d+)-(\d+) AS(\d+)") == vrps
+
+
+@pytest.mark.parametrize("vrps", [EDGES, EDGES[:1], []], ids=len)
+def test_openbgpd_loads_its_format(tmp_path, vrps):
+    (tmp_path / "roas.conf").write_text(snapshot_of([*vrps, Aspa(1, [2])]).export("openbgpd"))
+    (tmp_path / "bgpd.conf").write_text(f'AS 64496\nrouter-id 192.0.2.1\ninclude "{tmp_path}/roas.conf"\n')
+    loaded = needed(run)("bgpd", "-n", "-v", "-f", tmp_path / "bgpd.conf")
+    assert vrps_in(loaded, r"(\S+/\d+)(?: maxlen (\d+))? source-as (\d+)") == vrps
 
 
 def test_an_unknown_format_is_refused():

@@ -33,6 +33,7 @@ Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Query(ge=0, le=2**32, description="Above 0 it needs `snapshot`: follow `next`.")]
 Asn = Annotated[str | None, Query(description="Only the records of this AS; for ASPAs, the customer.")]
 _CSV = "text/csv; charset=utf-8"
+_TEXT = "text/plain; charset=utf-8"
 
 
 @router.get("/api/v1/snapshot", **documented(shapes.SnapshotRef))
@@ -145,11 +146,24 @@ async def _page(
     return await backend.ask(token, source, answer, backend.side_threads, retain=True)
 
 
-@router.get("/api/v1/export.{format}", **documented(media=[JSON, _CSV]))
+@router.get("/json", name="export_as_routinator", **documented(media=[JSON]))
+@router.get("/rpki.json", name="export_as_stayrtr", **documented(media=[JSON]))
+async def json_export(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+    """The JSON export, at a path where the clients of Routinator, RTRTR or StayRTR look for it."""
+    return await export(request, "json", snapshot, source)
+
+
+@router.get("/api/v1/export.{format}", **documented(media=[JSON, _CSV, _TEXT]))
 async def export(
-    request: Request, format: Literal["json", "csv"], snapshot: Token = None, source: Source = None
+    request: Request,
+    format: Literal["json", "csv", "bird", "openbgpd"],
+    snapshot: Token = None,
+    source: Source = None,
 ) -> Response:
-    """All records as rpki-client writes them; CSV has only the VRPs. It is dated by its data."""
+    """The records as rpki-client writes them. JSON has all of them, and the other formats have the VRPs.
+
+    The headers `Snapshot-Id`, `Config-Revision` and `Last-Modified` say which data it is.
+    """
     backend = backend_of(request)
     gzipped = _accepts_gzip(request)
 
@@ -161,12 +175,15 @@ async def export(
             "snapshot-id": data.snapshot_id,
             "config-revision": str(data.config_revision),
         }
+        if (unchanged := not_modified(request, headers["etag"])) is not None:
+            unchanged.headers.update(headers)
+            return unchanged
         if data.generated_at is not None:  # CSV has no other place for its date
             headers["last-modified"] = formatdate(data.generated_at, usegmt=True)
         if gzipped:
             headers["content-encoding"], chunks = "gzip", _gzip(chunks)
-        media_type = JSON if format == "json" else _CSV
-        return not_modified(request, headers["etag"]) or Streamed(backend.stream(chunks), media_type, headers)
+        media_type = {"json": JSON, "csv": _CSV}.get(format, _TEXT)
+        return Streamed(backend.stream(chunks), media_type, headers)
 
     return await backend.ask(snapshot, source, answer)
 
