@@ -1,13 +1,20 @@
-"""A snapshot straight from an archived export."""
+"""Makes a snapshot straight from archived exports, with no supervisor behind it.
+
+An archive is read on the caller's thread, and its snapshot never expires. Whatever makes its answers less
+than complete is reported with `warnings.warn`, because the log is silent in a notebook.
+"""
 
 import hashlib
+import io
 import logging
 import os
 import warnings
+from collections.abc import Iterable
 from datetime import datetime
+from typing import IO, Any, TypeAlias
 
 from rpki_supervisor.config.schema.client import Limits
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError, TransportError
 from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
@@ -15,52 +22,118 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import parse_time
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
-from rpki_supervisor.readers.exports.document import read_document
-from rpki_supervisor.readers.exports.result import Document
+from rpki_supervisor.readers.exports.document import Document, premature_warning, read_document
+from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.fetch import Budget, read_file
 
 log = logging.getLogger(__name__)
 
+Export: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.BufferedIOBase
+"""The path of an export, its content, or a binary file from which to read it."""
+
+_READ_SIZE = 4 << 20
+
 
 def load_snapshot(
-    path: str | os.PathLike[str], as_of: datetime | str | float | None = None, *, limits: Limits | None = None
+    path: Export | Iterable[Export],
+    as_of: datetime | str | float | None = None,
+    *,
+    limits: Limits | None = None,
 ) -> Snapshot:
     """Read an export of any known dialect, compressed or not, into a snapshot that never expires.
 
-    `as_of` (a datetime, ISO 8601 text or Unix seconds; UTC if it names no zone) drops the records that had
-    expired by then, with a `UserWarning` if those are many. Without it none is dropped. The same records
-    get the same `snapshot_id`.
+    `path` is a path, a binary file or the bytes of the export. A list of those gives their union, as is
+    needed for an archive with one file for each trust anchor. The same records get the same `snapshot_id`.
 
-    Blocks, and starts no thread. Malformed records are skipped and logged as a warning. Raises
-    `TransportError` if the file cannot be read, `InvalidInputError` if it is refused, and
-    `ResourceLimitError` past `limits`.
+    `as_of` is a datetime, ISO 8601 text or Unix seconds, in UTC if it names no zone. It leaves out the
+    records that had expired by then or were not valid yet, with a `UserWarning` if those are many. Malformed
+    records are always left out, with a `UserWarning`, and counted in the snapshot's `skipped`.
+
+    Blocks, and starts no thread. Raises `TransportError` if a file cannot be read, `ResourceLimitError` past
+    `limits`, and `InvalidInputError` if an export is refused or is dated later than `as_of`.
     """
     moment = None if as_of is None else parse_time(as_of)
-    document = _read(path, limits or Limits())
-    records = document.records
-    if moment is not None:
-        records = records.without_expired(moment)
-        if warning := outlived(document.records, records):
-            # Not the log, which is silent in a notebook.
-            warnings.warn(f"{printable(os.fspath(path))}: {warning}", stacklevel=2)
-    revision = ConfigRevision("archive", hashlib.sha256(records.to_bytes()).hexdigest()[:16], 1)
-    source = os.path.basename(path)
+    exports = _listed(path)
+    names = _names(exports)
+    documents, parts = [], []
+    for name, export in zip(names, exports, strict=True):
+        document = read_export(export, name, limits or Limits(), moment)
+        records = document.records if moment is None else document.records.without_expired(moment)
+        for warning in (
+            _skipped(name, document),
+            premature_warning(document),
+            outlived(document.records, records),
+        ):
+            if warning:
+                warnings.warn(f"{name}: {warning}", stacklevel=2)
+        documents.append(document)
+        parts.append(records)
+    view = build_view(parts, None)
+    revision = ConfigRevision("archive", hashlib.sha256(view.records.to_bytes()).hexdigest()[:16], 1)
+    short = tuple(map(os.path.basename, names))
     return Snapshot(
-        build_view([records], None),
+        view,
         SnapshotId.of(revision, 1),
-        source_ids=(source,),
-        generated_at=document.generated_at,
+        source_ids=short if len(set(short)) == len(short) else names,
+        generated_at=min((d.generated_at for d in documents if d.generated_at is not None), default=None),
+        skipped=sum(document.skipped for document in documents),
     )
 
 
-def _read(path: str | os.PathLike[str], limits: Limits) -> Document:
-    name, max_bytes = printable(os.fspath(path)), limits.max_document_bytes
+def read_export(export: Export, name: str, limits: Limits, as_of: float | None = None) -> Document:
+    """Read one export, compressed or not. Raises as `load_snapshot` does, with `name` in the message."""
+    budget = Budget(limits.max_document_bytes)
     try:
-        data = decompress(read_file(path, Budget(max_bytes)).data, max_bytes=max_bytes)
-        document = read_document(data, max_records=limits.max_records)
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{name}: {error}") from None
-    if document.skipped:
-        problems = "; ".join(document.problems)
-        log.warning("%s: skipped %d malformed records: %s", name, document.skipped, problems)
-    return document
+        data = decompress(_content(export, name, budget), max_bytes=budget.max_bytes)
+        return read_document(data, max_records=limits.max_records, as_of=as_of)
+    except (InvalidInputError, ResourceLimitError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _listed(given: Any) -> list[Export]:
+    several = isinstance(given, Iterable) and not _is_export(given)
+    exports: list[Export] = list(given) if several else [given]
+    if not exports:
+        raise InvalidInputError("the list of exports is empty")
+    for export in exports:
+        if not _is_export(export) or isinstance(export, io.TextIOBase):
+            kind = type(export).__name__
+            raise InvalidInputError(f"an export must be a path, bytes or a file opened with 'rb', not {kind}")
+    return exports
+
+
+def _is_export(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(value, "read")
+
+
+def _names(exports: list[Export]) -> tuple[str, ...]:
+    """What to call each export in messages: its path, or else its number in the list."""
+    paths = (e if isinstance(e, str | os.PathLike) else getattr(e, "name", None) for e in exports)
+    return tuple(
+        printable(os.fspath(path)) if path and isinstance(path, str | os.PathLike) else f"export {number}"
+        for number, path in enumerate(paths, 1)
+    )
+
+
+def _content(export: Export, name: str, budget: Budget) -> bytes:
+    if isinstance(export, str | os.PathLike):
+        return read_file(export, budget).data
+    if isinstance(export, bytes | bytearray | memoryview):
+        return bytes(export)
+    content = io.BytesIO()
+    try:
+        while piece := export.read(_READ_SIZE):
+            budget.check(content.tell() + len(piece))
+            content.write(piece)
+    except (OSError, EOFError) as error:  # the latter is how `gzip.open` reports a truncated file
+        raise TransportError(f"cannot read {name}: {describe(error)}") from error
+    return content.getvalue()
+
+
+def _skipped(name: str, document: Document) -> str | None:
+    """What to say of the parts of `document` that could not be read. It is logged too."""
+    if not document.problems:
+        return None
+    text = f"skipped {document.skipped:,} malformed records: {'; '.join(document.problems)}"
+    log.warning("%s: %s", name, text)
+    return text

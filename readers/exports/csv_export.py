@@ -12,7 +12,7 @@ from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.text.times import parse_time
 from rpki_supervisor.readers.exports.result import Document
 from rpki_supervisor.readers.exports.tally import Tally
-from rpki_supervisor.readers.exports.vrp_collector import Memo, VrpCollector, VrpSlice, vrp_fault
+from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, Memo, VrpCollector, VrpSlice, vrp_fault
 
 SLICE_CHARACTERS = 64 << 10
 MAX_LINE: Final = 64 << 10
@@ -28,6 +28,7 @@ COLUMNS: Final = {
     "max length": ("maxlength", "maxprefixlength", "maxlen"),
     "ta": ("trustanchor", "ta"),
     "expires": ("expires", "notafter"),
+    "start": ("notbefore",),
 }
 """Titles in lower case, letters and digits only."""
 REQUIRED: Final = ("asn", "prefix", "max length")
@@ -54,7 +55,13 @@ def read_csv(data: bytes, tally: Tally) -> Document:
         raise InvalidInputError("the CSV has a header but no rows: it may be truncated")
     records = Dataset(vrps=reading.vrps.table())
     tally.finish()
-    return Document(records=records, dialect="csv", skipped=tally.skipped, problems=tuple(tally.problems))
+    return Document(
+        records=records,
+        dialect="csv",
+        premature=tally.premature,
+        skipped=tally.skipped,
+        problems=tuple(tally.problems),
+    )
 
 
 def _find_header(text: TextIO) -> _Header:
@@ -104,7 +111,11 @@ class _Reading:
         self._at = {column: index for index, column in enumerate(header.meanings) if column}
         self._next_line = header.line + 1
         self._max_lengths = Memo(_max_length)
-        self._expiries = Memo(_expiry)
+        self._times = Memo(_time)
+        self._starts_count = tally.as_of is not None and "start" in self._at
+        self._time_columns = [
+            self._at[name] for name in ("expires", "start")[: 1 + self._starts_count] if name in self._at
+        ]
 
     def add(self, chunk: str) -> None:
         """Take whole lines. Only the document's last may lack its line break."""
@@ -116,9 +127,9 @@ class _Reading:
         self._next_line = lines.stop
         if lines.start - self._header.line > MAX_FILLERS + 3 * self._tally.seen:
             raise ResourceLimitError(f"the CSV has more than {MAX_FILLERS:,} empty rows or comments")
-        columns = self._regular_columns(chunk, len(lines))
+        columns = None if self._starts_count else self._regular_columns(chunk, len(lines))
         rows = self._converted(columns) if columns else None
-        if rows and _UNREADABLE not in rows.max_lengths and _UNREADABLE not in rows.expires:
+        if rows and _are_all_records(rows, chunk):
             self._tally.count(len(lines))
             self.vrps.add(rows, lambda row: f"line {lines[row]}")
         else:
@@ -145,7 +156,7 @@ class _Reading:
             list(map(self._max_lengths.__getitem__, columns[at["max length"]])),
             columns[at["asn"]],
             columns[at["ta"]] if "ta" in at else blank,
-            list(map(self._expiries.__getitem__, columns[at["expires"]] if "expires" in at else blank)),
+            list(map(self._times.__getitem__, columns[at["expires"]] if "expires" in at else blank)),
         )
 
     def _add_by_line(self, chunk: str, lines: range) -> None:
@@ -155,10 +166,14 @@ class _Reading:
             if not line:
                 continue
             row = self._row(line)
-            if fault := self._fault(row):
-                if not self._is_filler(row):
-                    self._tally.count(1)
-                    self._tally.skip(f"line {number}", fault)
+            fault = self._fault(row)
+            if (fault or "#" in line or "/" not in row[self._at["prefix"]]) and self._is_filler(row):
+                continue
+            if fault:
+                self._tally.count(1)
+                self._tally.skip(f"line {number}", fault)
+            elif self._starts_count and self._tally.is_premature(self._times[row[self._at["start"]]]):
+                self._tally.count(1)
             else:
                 kept.append(number)
                 cells += row[: self._width]
@@ -176,8 +191,9 @@ class _Reading:
             return f"it has {len(row)} cells, and the header {self._width}"
         if self._max_lengths[cell := row[self._at["max length"]]] == _UNREADABLE:
             return f"{shown(cell)} is not a max length"
-        if "expires" in self._at and self._expiries[cell := row[self._at["expires"]]] == _UNREADABLE:
-            return f"{shown(cell)} is not a time: give Unix seconds or 2026-01-31T12:00:00Z"
+        for index in self._time_columns:
+            if self._times[row[index]] == _UNREADABLE:
+                return f"{shown(row[index])} is not a time: give Unix seconds or 2026-01-31T12:00:00Z"
         return None
 
     def _is_filler(self, row: list[str]) -> bool:
@@ -193,6 +209,8 @@ class _Reading:
         cut = len(row) < self._width or line.count('"') % 2 or self._fault(row)
         if not cut and self._header.meanings[-1] == "expires":
             cut = 0 < len(row[-1].strip()) < _SHORTEST_EXPIRY
+        if not cut and self._header.meanings[-1] == "max length":
+            cut = not row[-1].strip()
         if cut or not self._is_vrp(row):
             raise InvalidInputError(
                 f"the CSV looks truncated: its last line, {shown(line)}, is incomplete or malformed"
@@ -203,12 +221,21 @@ class _Reading:
         return vrp_fault(prefix, self._max_lengths[max_length], asn) is None
 
 
+def _are_all_records(rows: VrpSlice, chunk: str) -> bool:
+    """False if the lines have to be read one by one, since some may be unreadable, empty or comments."""
+    if _UNREADABLE in rows.max_lengths or _UNREADABLE in rows.expires or "#" in chunk:
+        return False
+    return OWN_LENGTH not in rows.max_lengths or all("/" in prefix for prefix in rows.prefixes)
+
+
 def _max_length(cell: str) -> int:
+    if not cell.strip():
+        return OWN_LENGTH
     found = re.fullmatch(r"([0-9]{1,3})(?:\.0+)?", cell.strip())
     return int(found[1]) if found and int(found[1]) <= 128 else _UNREADABLE
 
 
-def _expiry(cell: str) -> int:
+def _time(cell: str) -> int:
     if cell.strip() in ("", "N/A", "0"):
         return 0
     try:

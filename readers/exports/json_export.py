@@ -1,12 +1,19 @@
-"""JSON exports. Members are known by name, so one reader serves every producer."""
+"""Reads JSON exports. Members are known by name, so one reader serves every producer.
 
-from collections.abc import Callable, Iterator, Sequence
+A fault among the router keys or the ASPAs must never cost the VRPs of the same document. So each class has a
+tally of its own, and if the document has VRPs, only their tally can refuse it. Another class that cannot be
+read is left out, as if the producer did not supply it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, Final, TypeVar
 
 import msgspec
 
-from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError, RpkiError
+from rpki_supervisor.model.records import CLASS_NOUNS, Aspa, RecordClass, RouterKey
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -20,14 +27,17 @@ from rpki_supervisor.readers.exports.json_records import (
     EntryDecoder,
     KeyEntry,
     RoaEntry,
+    begun,
     expiry_of,
     trust_anchor_of,
 )
 from rpki_supervisor.readers.exports.result import Document
-from rpki_supervisor.readers.exports.tally import Tally
-from rpki_supervisor.readers.exports.vrp_collector import VrpCollector, VrpSlice
+from rpki_supervisor.readers.exports.tally import NAMED_PROBLEMS, Tally
+from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, VrpCollector, VrpSlice
 
 T = TypeVar("T")
+Namer = Callable[[int], str]
+"""Gives the place in the document of one row of a slice, such as `roas[70]`."""
 
 DIALECTS: Final = {
     "buildtime": "rpki-client",
@@ -42,27 +52,30 @@ DIALECTS: Final = {
 _ROAS: Final = EntryDecoder(RoaEntry)
 _KEYS: Final = EntryDecoder(KeyEntry)
 _ASPAS: Final = EntryDecoder(AspaEntry)
+_RAW: Final = msgspec.json.Decoder(msgspec.Raw)
 _RAW_LIST: Final = msgspec.json.Decoder(list[msgspec.Raw])
 _RAW_OBJECT: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
 
 
-def read_json(data: bytes, start: int, tally: Tally) -> Document:
+def read_json(data: bytes, start: int, new_tally: Callable[[], Tally]) -> Document:
     """The export that begins at `start`. Raises `InvalidInputError` or `ResourceLimitError`."""
     try:
-        return _Reading(data, start, tally).document()
+        return _Reading(data, start, new_tally).document()
     except RecursionError:
         raise too_deep() from None
 
 
 class _Reading:
-    def __init__(self, data: bytes, start: int, tally: Tally) -> None:
+    def __init__(self, data: bytes, start: int, new_tally: Callable[[], Tally]) -> None:
+        self._tallies = {kind: new_tally() for kind in RecordClass}
+        self._tally = tally = self._tallies[RecordClass.VRPS]
         self._cursor = JsonCursor(data, start, tally.check)
         self._probe = JsonCursor(data, start, tally.check)
-        self._tally = tally
         self._names: list[str] = []
         self._metadata: dict[str, Any] = {}
-        self._listed: dict[RecordClass, int] = {}
+        self._listed: set[RecordClass] = set()
+        self._abandoned: dict[RecordClass, RpkiError] = {}
         self._vrps = VrpCollector(tally)
         self._objects = ObjectCount()
         self._keys: list[RouterKey] = []
@@ -77,13 +90,20 @@ class _Reading:
                 self._names.append(name)
                 self._member(name)
         self._cursor.finish()
+        if self._abandoned and RecordClass.VRPS not in self._listed:
+            raise next(iter(self._abandoned.values()))
         if not self._listed:
             found = printable(", ".join(self._names), 80) or "no members"
             raise InvalidInputError(
                 f"the JSON has no list that we know, such as roas, bgpsec_keys or aspas (found: {found})"
             )
         records = self._dataset()
-        self._tally.finish()
+        tallies = self._tallies.values()
+        self._tally.check_limit(sum(tally.seen for tally in tallies))
+        for tally in [self._tally] if RecordClass.VRPS in self._listed else tallies:
+            tally.finish()
+        problems = [f"its {CLASS_NOUNS[kind]} are left out: {why}" for kind, why in self._abandoned.items()]
+        problems += (problem for tally in tallies for problem in tally.problems)
         marks = {*self._names, *self._metadata}
         return Document(
             generated_at=self._time("generated") or self._time("generatedTime") or self._time("buildtime"),
@@ -91,8 +111,9 @@ class _Reading:
             snapshot_id=self._snapshot_id(),
             records=records,
             dialect=next((f"{name} json" for mark, name in DIALECTS.items() if mark in marks), "json"),
-            skipped=self._tally.skipped,
-            problems=tuple(self._tally.problems),
+            premature=sum(tally.premature for tally in tallies),
+            skipped=sum(tally.skipped for tally in tallies),
+            problems=tuple(problems[:NAMED_PROBLEMS]),
         )
 
     def _bare_array(self) -> None:
@@ -113,28 +134,33 @@ class _Reading:
             case "roas":
                 self._read(name, b"[", self._roas)
             case "bgpsec_keys" | "routerKeys" | "router-keys":
-                self._read(name, b"[", self._key_list)
+                self._read(name, b"[", self._key_list, RecordClass.ROUTER_KEYS)
             case "aspas":
-                self._read(name, b"[", self._aspa_list)
+                self._read(name, b"[", self._aspa_list, RecordClass.ASPAS)
             case "provider_authorizations":
-                self._read(name, b"{", self._aspa_families)
+                self._read(name, b"{", self._aspa_families, RecordClass.ASPAS)
             case "aspa":
-                self._read(name, b"{", self._aspa_map)
+                self._read(name, b"{", self._aspa_map, RecordClass.ASPAS)
             case "metadata":
                 self._read(name, b"{", self._read_metadata)
             case _:
                 self._cursor.skip()
 
-    def _read(self, name: str, opener: bytes, read: Callable[[str], None]) -> None:
+    def _read(
+        self, name: str, opener: bytes, read: Callable[[str], None], kind: RecordClass | None = None
+    ) -> None:
+        """Read a member's value. One of the wrong type costs the class `kind`, or else the document."""
         first = self._cursor.peek()
         if first == opener:
             read(name)
             return
         self._cursor.skip()
         if first != b"n":  # Go writes null for a list that it never filled
-            raise InvalidInputError(
-                f"the member {name} must be {'a list' if opener == b'[' else 'an object'}"
-            )
+            shape = "a list" if opener == b"[" else "an object"
+            error = InvalidInputError(f"the member {name} must be {shape}")
+            if kind is None:
+                raise error
+            self._abandoned.setdefault(kind, error)
 
     def _read_metadata(self, _: str) -> None:
         for part in self._cursor.slices(_OBJECT.decode):
@@ -157,108 +183,128 @@ class _Reading:
         except InvalidInputError:
             return None
 
-    def _count(self, kind: RecordClass, records: int) -> None:
-        self._listed[kind] = self._listed.get(kind, 0) + records
-        self._tally.count(records)
+    def _slices(self, kind: RecordClass, decode: Callable[[bytes], T], take: Callable[[T], None]) -> None:
+        """Give `take` each slice of the next value. Once the class is abandoned, only check the syntax."""
+        self._listed.add(kind)
+
+        def decoded(text: bytes) -> list[T]:
+            if kind not in self._abandoned:
+                return [decode(text)]
+            _RAW.decode(text)
+            return []
+
+        for part in chain.from_iterable(self._cursor.slices(decoded)):
+            try:
+                take(part)
+            except (InvalidInputError, ResourceLimitError) as error:
+                if kind is RecordClass.VRPS:
+                    raise
+                self._abandoned[kind] = error
 
     def _entries(
-        self, name: str, kind: RecordClass, decode: EntryDecoder[T]
-    ) -> Iterator[tuple[list[T], Callable[[int], str]]]:
-        """The well-shaped entries of the next array, in slices, each with what names its rows."""
-        self._count(kind, 0)
-        offset = 0
-        for entries, indices, faults in self._cursor.slices(decode):
-            self._count(kind, len(entries) + len(faults))
+        self, name: str, kind: RecordClass, decode: EntryDecoder[T], take: Callable[[list[T], Namer], None]
+    ) -> None:
+        """Give `take` the entries of the next array that have the right shape, a slice at a time."""
+        tally, offset = self._tallies[kind], 0
+
+        def take_slice(part: tuple[list[T], Sequence[int], dict[int, str]]) -> None:
+            nonlocal offset
+            entries, indices, faults = part
+            tally.count(len(entries) + len(faults))
             for index, fault in faults.items():
-                self._tally.skip(f"{name}[{offset + index}]", fault)
-            yield entries, _namer(name, offset, indices)
+                tally.skip(f"{name}[{offset + index}]", fault)
+            take(entries, _namer(name, offset, indices))
             offset += len(entries) + len(faults)
 
-    def _roas(self, name: str) -> None:
-        for roas, place in self._entries(name, RecordClass.VRPS, _ROAS):
-            tas = [roa.ta for roa in roas]
-            if not any(tas) and any(roa.source for roa in roas):
-                roas, place = self._with_sources(roas, place)
-                tas = [roa.ta for roa in roas]
-            rows = VrpSlice(
-                [roa.prefix for roa in roas],
-                [roa.max_length for roa in roas],
-                [roa.asn for roa in roas],
-                tas,
-                [roa.expires or 0 for roa in roas],
-            )
-            self._vrps.add(rows, place)
+        self._slices(kind, decode, take_slice)
 
-    def _with_sources(
-        self, roas: list[RoaEntry], place: Callable[[int], str]
-    ) -> tuple[list[RoaEntry], Callable[[int], str]]:
+    def _roas(self, name: str) -> None:
+        self._entries(name, RecordClass.VRPS, _ROAS, self._take_roas)
+
+    def _take_roas(self, roas: list[RoaEntry], place: Namer) -> None:
+        if any(roa.source or roa.not_before or roa.not_after for roa in roas):
+            roas, place = self._with_sources(roas, place)
+        rows = VrpSlice(
+            [roa.prefix for roa in roas],
+            [OWN_LENGTH if roa.max_length is None else roa.max_length for roa in roas],
+            [roa.asn for roa in roas],
+            [roa.ta for roa in roas],
+            [roa.expires or 0 for roa in roas],
+        )
+        self._vrps.add(rows, place)
+
+    def _with_sources(self, roas: list[RoaEntry], place: Namer) -> tuple[list[RoaEntry], Namer]:
         kept = []
         for row, roa in enumerate(roas):
             try:
-                roa.ta, roa.expires = trust_anchor_of(roa.source), roa.expires or expiry_of(roa.source)
-                kept.append(row)
+                if (sources := begun(roa.origins(), self._tally)) is not None:
+                    roa.ta = roa.ta or trust_anchor_of(sources)
+                    roa.expires = roa.expires or expiry_of(sources)
+                    kept.append(row)
             except InvalidInputError as error:
                 self._tally.skip(place(row), error)
         return [roas[row] for row in kept], lambda row: place(kept[row])
 
     def _key_list(self, name: str) -> None:
-        for entries, place in self._entries(name, RecordClass.ROUTER_KEYS, _KEYS):
-            for row, entry in enumerate(entries):
-                try:
-                    keys = entry.records()
-                except InvalidInputError as error:
-                    self._tally.skip(place(row), error)
-                else:
-                    self._tally.count(len(keys) - 1)
-                    self._objects.add(*keys)
-                    self._keys += keys
+        self._entries(name, RecordClass.ROUTER_KEYS, _KEYS, self._take_keys)
+
+    def _take_keys(self, entries: list[KeyEntry], place: Namer) -> None:
+        tally = self._tallies[RecordClass.ROUTER_KEYS]
+        for row, entry in enumerate(entries):
+            try:
+                keys = entry.records(tally)
+            except InvalidInputError as error:
+                tally.skip(place(row), error)
+            else:
+                tally.count(len(keys[1:]))
+                self._objects.add(*keys)
+                self._keys += keys
 
     def _aspa_list(self, name: str) -> None:
-        for entries, place in self._entries(name, RecordClass.ASPAS, _ASPAS):
-            for row, entry in enumerate(entries):
-                self._aspa(entry, place(row))
+        self._entries(name, RecordClass.ASPAS, _ASPAS, self._take_aspas)
 
     def _aspa_families(self, name: str) -> None:
         for family in self._cursor.members():
             if family in ("ipv4", "ipv6"):
-                self._read(f"{name}.{family}", b"[", self._aspa_list)
+                self._read(f"{name}.{family}", b"[", self._aspa_list, RecordClass.ASPAS)
             else:
                 self._cursor.skip()
 
     def _aspa_map(self, name: str) -> None:
-        self._count(RecordClass.ASPAS, 0)
-        for pairs in self._cursor.slices(_pairs):
-            self._count(RecordClass.ASPAS, len(pairs))
-            for customer, providers in pairs:
-                self._aspa(AspaEntry(customer=customer, providers=providers), f"{name}.{customer[:20]}")
+        self._slices(RecordClass.ASPAS, _pairs, partial(self._take_pairs, name))
 
-    def _aspa(self, entry: AspaEntry, place: str) -> None:
-        customer = None
-        try:
-            customer = entry.customer_asn()
-            self._objects.add(aspa := entry.record())
-            self._aspas.append(aspa)
-        except InvalidInputError as error:
-            self._tally.skip(place, error)
-            if customer is not None:
-                # Its other entries alone would be part of its providers, and make good paths invalid.
-                self._spoilt_customers.add(customer)
+    def _take_pairs(self, name: str, pairs: list[tuple[str, Any]]) -> None:
+        self._tallies[RecordClass.ASPAS].count(len(pairs))
+        entries = [AspaEntry(customer=customer, providers=providers) for customer, providers in pairs]
+        self._take_aspas(entries, lambda row: f"{name}.{pairs[row][0][:20]}")
+
+    def _take_aspas(self, entries: list[AspaEntry], place: Namer) -> None:
+        tally = self._tallies[RecordClass.ASPAS]
+        for row, entry in enumerate(entries):
+            customer = None
+            try:
+                customer = entry.customer_asn()
+                aspas = entry.records(tally)
+            except InvalidInputError as error:
+                tally.skip(place(row), error)
+                if customer is not None:
+                    # Its other entries alone would be part of its providers, and make good paths invalid.
+                    self._spoilt_customers.add(customer)
+            else:
+                self._objects.add(*aspas)
+                self._aspas += aspas
 
     def _dataset(self) -> Dataset:
         vrps = self._vrps.table()
         keys = RouterKeyTable.of(self._keys)
         aspas = AspaTable.of(aspa for aspa in self._aspas if aspa.customer not in self._spoilt_customers)
-        kept = {
-            RecordClass.VRPS: len(vrps),
-            RecordClass.ROUTER_KEYS: len(keys),
-            RecordClass.ASPAS: len(aspas),
-        }
+        records = Dataset(vrps, keys, aspas)
         # A list of which nothing could be read is in a layout that we do not know. It is not an empty set.
-        supplied = frozenset(kind for kind, listed in self._listed.items() if kept[kind] or not listed)
-        return Dataset(vrps, keys, aspas).only(supplied)
+        read = {kind for kind in self._listed if records.table(kind) or not self._tallies[kind].seen}
+        return records.only(read - self._abandoned.keys())
 
 
-def _namer(name: str, offset: int, indices: Sequence[int]) -> Callable[[int], str]:
+def _namer(name: str, offset: int, indices: Sequence[int]) -> Namer:
     return lambda row: f"{name}[{offset + indices[row]}]"
 
 
@@ -266,6 +312,6 @@ def _pairs(text: bytes) -> list[tuple[str, Any]]:
     """An object's members, repeated names too: msgspec would keep only a customer's last list."""
     import json
 
-    _OBJECT.decode(text)
-    pairs: list[tuple[str, Any]] = json.loads(text, object_pairs_hook=tuple)
+    _RAW.decode(text)
+    pairs: list[tuple[str, Any]] = json.loads(text, object_pairs_hook=tuple, parse_int=lambda n: int(n[:20]))
     return pairs

@@ -14,6 +14,7 @@ from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey
 from rpki_supervisor.model.tables.key_table import from_base64
 from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.model.text.times import LATEST, parse_time
+from rpki_supervisor.readers.exports.tally import Tally
 
 Expiry = Annotated[int, Meta(ge=0, le=LATEST)] | None
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 
 class Period(Struct, gc=False):
+    not_before: str | None = field(default=None, name="notBefore")
     not_after: str | None = field(default=None, name="notAfter")
 
 
@@ -39,10 +41,18 @@ Sources = list[Source] | str | None
 class RoaEntry(Struct, gc=False):
     prefix: str
     asn: int | str
-    max_length: Annotated[int, Meta(ge=0, le=128)] = field(name="maxLength")
+    max_length: Annotated[int, Meta(ge=0, le=128)] | None = field(name="maxLength")
+    """It may be null, but not absent: that would hide a max length under a name that we do not know."""
     ta: str | None = None
     expires: Expiry = None
     source: Sources = None
+    not_before: str | None = field(default=None, name="notBefore")
+    not_after: str | None = field(default=None, name="notAfter")
+
+    def origins(self) -> Sources:
+        """Its `source`. The RIPE NCC's extended export has one period in the entry itself instead."""
+        period = self.not_before or self.not_after
+        return [Source(chain=Period(self.not_before, self.not_after))] if period else self.source
 
 
 class KeyEntry(Struct, gc=False):
@@ -57,12 +67,14 @@ class KeyEntry(Struct, gc=False):
     expires: Expiry = None
     source: Sources = None
 
-    def records(self) -> list[RouterKey]:
-        """One for each AS number. Raises `InvalidInputError`."""
+    def records(self, tally: Tally) -> list[RouterKey]:
+        """One for each AS number, or none if it was not valid yet. Raises `InvalidInputError`."""
         written = self.ski or self.upper_ski
         ski = written if len(written) >= _HEX_SKI else _from_base64(written, "subject key identifier")
         key = _from_base64(self.pubkey or self.spki or self.router_public_key or self.key_info, "public key")
-        expires = self.expires or expiry_of(self.source)
+        if (sources := begun(self.source, tally)) is None:
+            return []
+        expires = self.expires or expiry_of(sources)
         asns = map(parse_asn, self.asns) if self.asns else [parse_asn(self.asn)]
         return [RouterKey(ski, asn, key, expires) for asn in asns]
 
@@ -79,16 +91,18 @@ class AspaEntry(Struct, gc=False):
     def customer_asn(self) -> int:
         return parse_asn(self.customer_asid if self.customer is None else self.customer)
 
-    def record(self) -> Aspa:
-        """Raises `InvalidInputError` unless every provider is read."""
+    def records(self, tally: Tally) -> list[Aspa]:
+        """The ASPA, or none if it was not valid yet. Raises `InvalidInputError` unless it is read whole."""
         if not isinstance(self.providers, list) or not self.providers:
             raise InvalidInputError("providers must be a list of one or more AS numbers")
         try:
             expires = msgspec.convert(self.expires, Expiry, strict=False)
-            sources = msgspec.convert(self.source, Sources)
+            sources = begun(msgspec.convert(self.source, Sources), tally)
         except msgspec.ValidationError as error:
             raise InvalidInputError(f"its expiry is malformed: {error}") from None
-        return Aspa(self.customer_asn(), self.providers, expires or expiry_of(sources))
+        if sources is None:
+            return []
+        return [Aspa(self.customer_asn(), self.providers, expires or expiry_of(sources))]
 
 
 class EntryDecoder(Generic[T]):
@@ -115,14 +129,23 @@ class EntryDecoder(Generic[T]):
         return entries, indices, faults
 
 
-def trust_anchor_of(sources: Sources) -> str | None:
-    return next((each.tal for each in sources if each.tal), None) if isinstance(sources, list) else None
-
-
-def expiry_of(sources: Sources) -> int | None:
-    """A record lasts as long as any of its sources does. A local exception has no end."""
-    if not isinstance(sources, list):
+def begun(sources: Sources, tally: Tally) -> list[Source] | None:
+    """Those of a record's sources that were valid by the time asked for. `None` if it has only later ones."""
+    listed = sources if isinstance(sources, list) else []
+    if tally.as_of is None or not listed:
+        return listed
+    starts = [parse_time((each.chain and each.chain.not_before) or 0) for each in listed]
+    if tally.is_premature(min(starts)):
         return None
+    return [each for each, start in zip(listed, starts, strict=True) if start <= tally.as_of]
+
+
+def trust_anchor_of(sources: list[Source]) -> str | None:
+    return next((each.tal for each in sources if each.tal), None)
+
+
+def expiry_of(sources: list[Source]) -> int | None:
+    """A record lasts as long as any of its sources does. A local exception has no end."""
     ends = [each.chain and each.chain.not_after for each in sources]
     return max(max(int(parse_time(end)) for end in ends), 1) if ends and all(ends) else None
 

@@ -18,6 +18,8 @@ class Document:
     valid_until: float | None = None
     snapshot_id: SnapshotId | None = None
     """Of the supervisor that exported it."""
+    premature: int = 0
+    """How many records were left out because they were not valid yet at the time asked for."""
     skipped: int = 0
     """How many records were malformed."""
     problems: tuple[str, ...] = ()

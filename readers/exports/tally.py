@@ -14,8 +14,10 @@ _SMALLEST_RECORD: Final = 8
 class Tally:
     """Counts the records of one document of `size` bytes, as they are read."""
 
-    def __init__(self, size: int, max_records: int, check: Callable[[], None]) -> None:
+    def __init__(self, size: int, max_records: int, check: Callable[[], None], as_of: float | None) -> None:
         self.check = check
+        self.as_of = as_of
+        self.premature = 0
         self.seen = 0
         self.skipped = 0
         self.problems: list[str] = []
@@ -27,7 +29,10 @@ class Tally:
         """Note that many more records, good or not. This is also where a cancellation is noticed."""
         self.check()
         self.seen += records
-        check_record_limit(self.seen, self._max_records)
+        self.check_limit(self.seen)
+
+    def check_limit(self, records: int) -> None:
+        check_record_limit(records, self._max_records)
 
     def skip(self, place: str, reason: object) -> None:
         """Note that one of the counted records is malformed."""
@@ -36,6 +41,12 @@ class Tally:
             self.problems.append(printable(f"{place}: {reason}"))
         if self.skipped > self._hopeless:
             raise self._refusal(f"more than {self._hopeless:,}")
+
+    def is_premature(self, not_before: float) -> bool:
+        """Whether a record that starts then was not valid yet at `as_of`. If so, it is counted as such."""
+        premature = self.as_of is not None and not_before > self.as_of
+        self.premature += premature
+        return premature
 
     def finish(self) -> None:
         """Raise `InvalidInputError` if over 1% of the records were malformed."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.records import vrp_of_roa
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import parse_asns
 from rpki_supervisor.model.text.column_text import Texts, as_lines
@@ -22,6 +22,9 @@ from rpki_supervisor.readers.exports.tally import Tally
 BATCH_ROWS = 250_000
 MAX_TRUST_ANCHORS: Final = 255
 """Names past these are not kept. There are five in the world; a name is only a label."""
+
+OWN_LENGTH: Final = 255
+"""Stands for a max length that was left blank. As in a ROA, that means the length of the prefix itself."""
 
 _COLUMN_TYPES: Final = ("u1", "u8", "u8", "u1", "u1", "u4", "u1", "i8")
 """Family, both halves of the address, length, max length, AS number, trust anchor and expiry."""
@@ -44,7 +47,7 @@ class Memo(dict[K, V]):
 
 
 class VrpSlice(NamedTuple):
-    """Parallel columns. Max lengths are from 0 to 255, and an expiry of 0 is none."""
+    """Parallel columns. A max length is from 0 to 128 or `OWN_LENGTH`, and an expiry of 0 is none."""
 
     prefixes: Sequence[str]
     max_lengths: Sequence[int]
@@ -110,6 +113,8 @@ class VrpCollector:
         texts = Texts.of_lines(batch.prefixes)
         prefixes, asns = parse_prefix_texts(texts), parse_asns(batch.asns)
         max_lengths = np.frombuffer(batch.max_lengths, np.uint8)
+        if OWN_LENGTH in batch.max_lengths:
+            max_lengths = np.where(max_lengths == OWN_LENGTH, prefixes.length, max_lengths)
         bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
         bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
         bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
@@ -149,7 +154,7 @@ def _ta_code(names: list[str | None], written: str | None) -> int:
 def vrp_fault(prefix: str, max_length: int, asn: int | str) -> str | None:
     """Why one row is malformed, in words. The collector makes the same checks on whole columns."""
     try:
-        Vrp(prefix, max_length, asn)
+        vrp_of_roa(prefix, asn, None if max_length == OWN_LENGTH else max_length)
     except InvalidInputError as error:
         return str(error)
     return None if "/" in prefix else f"the prefix {shown(prefix)} has no length"

@@ -123,10 +123,13 @@ def _daemon_data(
 def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source: bool) -> Data:
     as_of = _as_of(options)
     config = _config(options, frozenset(need))
+    readers: dict[str, Any] = {}
+    if as_of is not None:
+        config, readers = _with_archive_readers(config, as_of)
     with ExitStack() as stack:
         if sys.stderr.isatty() and not options.verbose:
             stack.enter_context(output.console(stderr=True).status("Loading RPKI data"))
-        supervisor = stack.enter_context(Supervisor.start(config))
+        supervisor = stack.enter_context(Supervisor.start(config, readers=readers))
         with suppress(TimeoutError):
             wait_for_status(supervisor, lambda status: _decided(status, every_source), config.startup_timeout)
         status = supervisor.get_status()
@@ -141,7 +144,26 @@ def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source
         data = Data(supervisor.snapshot(), status, by_source)
     if not every_source:
         _account_for_sources(status, config.required)
+    for id, reader in readers.items():
+        if reader.warning:
+            output.warn(f"{id}: {reader.warning}")
     return data if as_of is None else _at_time(data, as_of)
+
+
+def _with_archive_readers(config: ClientConfig, as_of: float) -> tuple[ClientConfig, dict[str, Any]]:
+    """Have each export read as of that time, which leaves out what was not valid yet."""
+    from rpki_supervisor.readers.exports.document import ArchiveReader
+
+    readers = {}
+
+    def bound(source: Source) -> Source:
+        if not isinstance(source, JsonSource) or source.format == "custom":
+            return source
+        readers[source.id] = ArchiveReader(source.format, config.limits.max_records, as_of)
+        return replace(source, format="custom")
+
+    groups = tuple(replace(group, sources=tuple(map(bound, group.sources))) for group in config.groups)
+    return replace(config, groups=groups), readers
 
 
 def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:

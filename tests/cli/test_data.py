@@ -96,7 +96,7 @@ def test_an_archive_is_read_whole_or_as_of_a_time(tmp_path):
 
 def test_a_time_long_after_an_archive_gets_a_warning(tmp_path):
     vrp = Vrp("192.0.2.0/24", 24, 64496, expires=1_700_049_600)
-    words = *ROUTE, "-s", write_export(tmp_path / "old.json", vrp), "--as-of"
+    words = *ROUTE, "-s", write_export(tmp_path / "old.json", vrp, generated=1_700_000_000), "--as-of"
     assert "had expired" not in run(*words, "2023-11-15").err
     assert "1 of its 1 records had expired" in run(*words, "2024-01-01").err
 
@@ -162,3 +162,12 @@ def test_options_that_make_no_sense_are_usage_errors(words, message):
 
 def test_as_of_is_refused_for_a_live_cache(cache):
     assert "live cache" in run(*ROUTE, "-s", cache.url, "--as-of", "2026-01-01").err
+
+
+def test_an_archive_does_not_answer_before_its_date_nor_a_record_before_its_start(tmp_path):
+    dated = write_export(tmp_path / "new.json", THEIRS, generated=1_700_049_600)
+    assert "the export is dated 2023-11-15T12:00:00Z" in run(*ROUTE, "-s", dated, "--as-of", "2019-01-01").err
+    rows = "AS64496,192.0.2.0/24,,2020-01-01 00:00:00\nAS1,10.0.0.0/8,8,2010-01-01 00:00:00\n"
+    (tmp_path / "roas.csv").write_text("ASN,IP Prefix,Max Length,Not Before\n" + rows)
+    words = *ROUTE, "-s", tmp_path / "roas.csv", "--as-of"
+    assert [run(*words, f"{year}-01-01").json["verdict"] for year in (2019, 2020)] == ["not-found", "valid"]

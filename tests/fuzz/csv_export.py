@@ -23,6 +23,8 @@ def seeds():
 
 def naive_vrp(line):
     asn, prefix, max_length, *_ = [*next(csv.reader([line], skipinitialspace=True)), "", "", ""]
+    if not max_length.strip():
+        return naive.vrp(prefix, naive.own_length(prefix), asn)
     whole, _, fraction = max_length.strip().partition(".")
     return naive.vrp(prefix, int(whole), asn) if naive.is_number(whole) and not fraction.strip("0") else None
 

@@ -51,7 +51,9 @@ def naive_vrp(entry):
     max_length = entry.get("maxLength")
     if isinstance(max_length, str):
         with suppress(ValueError):
-            max_length = json.loads(max_length)
+            max_length = json.loads(max_length.lower())
+    if max_length is None and "maxLength" in entry:
+        max_length = naive.own_length(entry.get("prefix"))
     return naive.vrp(entry.get("prefix"), max_length, entry.get("asn"))
 
 

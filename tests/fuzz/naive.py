@@ -39,3 +39,9 @@ def vrp(prefix, max_length, origin):
 
 def vrps_of(table):
     return {(record.network, record.max_length, record.asn) for record in table or ()}
+
+
+def own_length(prefix):
+    """What a blank max length stands for."""
+    length = str(prefix).strip().partition("/")[2]
+    return int(length) if is_number(length) else None

@@ -68,6 +68,7 @@ SAVED = {
     "reordered": each_line(lambda cells: ",".join(cells[::-1])),
     "more columns": each_line(lambda cells: ",".join(["7", *cells, ""])),
     "joined": CLEAN + "# second file\n" + CLEAN,
+    "a row commented out": CLEAN + "#AS1,10.0.0.0/8,8,north,1780272000\n",
     "floats": CLEAN.replace(",25,", ",25.0,").replace("00\n", "00.0\n"),
     "no last break": CLEAN.rstrip(),
 }
@@ -85,7 +86,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(name):
     [
         "AS1,192.0.2.1/24,24,north,",
         "AS1,192.0.2.0/24,23,north,",
-        "AS1,192.0.2.0/24,,north,",
+        "AS1,192.0.2.1,,north,",
         "AS1,192.0.2.0/24,2_4,north,",
         "AS1,192.0.2.0/24,280,north,",
         "AS4294967296,192.0.2.0/24,24,north,",
@@ -114,6 +115,7 @@ def test_a_malformed_line_is_named_and_costs_only_itself(line):
         (HEADER + GOOD + "x\ny\n", "over 1%.*line 101"),
         (HEADER + GOOD + "AS1,192.0.2.0/24,24", "truncated"),
         ("ASN,Prefix,Max Length\n" + "AS1,10.0.0.0/8,8\n" * 200 + "AS1,192.0.2.0/24,2", "truncated"),
+        ("ASN,Prefix,Max Length\nAS1,10.0.0.0/8,8\nAS1,192.0.2.0/24,", "truncated"),
         (HEADER + GOOD + "AS1,192.0.2.0/24,24,north,17803", "truncated"),
     ],
 )
@@ -129,3 +131,8 @@ def test_input_past_a_limit_is_refused():
         read(HEADER + "x" * (2 << 20))
     with pytest.raises(ResourceLimitError, match="empty rows"):
         read(HEADER + GOOD + "\n" * (3 << 20))
+
+
+def test_a_blank_max_length_is_the_length_of_the_prefix():
+    result = read(HEADER + "AS1,192.0.2.0/24,,north,\nAS1,2001:db8::/32, ,north,\nAS1,10.0.0.0/8,9,north,\n")
+    assert ([vrp.max_length for vrp in result.records.vrps], result.skipped) == ([9, 24, 32], 0)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
+from rpki_supervisor.model.tables import record_table
 from rpki_supervisor.model.tables.dataset import Payload
 from rpki_supervisor.readers.exports import json_cursor, vrp_collector
 from rpki_supervisor.readers.exports.document import document_of, read_document
@@ -139,8 +140,8 @@ def test_an_unreadable_time_refuses_the_document(time):
     "bad",
     [
         *(ROA | {"prefix": text} for text in ("198.51.100.1/24", "1.2.3/24", "010.0.0.0/8", "", None, 5)),
-        *(ROA | {"maxLength": length} for length in (23, 33, 129, 280, -1, 24.5, None, True)),
-        *(ROA | {"asn": asn} for asn in (2**32, 2**70, -1, 1.5, "AS", "1.10", "{1}", None, True)),
+        *(ROA | {"maxLength": length} for length in (23, 33, 129, 280, -1, 24.5, True)),
+        *(ROA | {"asn": asn} for asn in (2**32, 2**70, -1, 1.5, "AS", "64500.0", "{1}", None, True)),
         *(ROA | {"expires": end} for end in (-1, END * 1000, "soon")),
         {"prefix": "192.0.2.1", "maxLength": 32, "asn": 1},
         {"prefix": "2001:db8::1/127", "maxLength": 128, "asn": 1},
@@ -198,6 +199,47 @@ def test_a_long_provider_list_is_whole(any_slices):
 def test_a_class_in_an_unknown_layout_is_not_supplied_and_not_empty():
     result = read({"roas": roas(100), "aspas": [{"client": 1, "upstreams": [2]}]})
     assert (result.records.aspas, result.skipped) == (None, 1)
+
+
+def test_a_max_length_of_null_is_the_length_of_the_prefix():
+    assert list(read([ROA | {"maxLength": None}]).records) == [Vrp(VRP.prefix, 24, VRP.asn)]
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        b'"aspas": [{"customer": 1, "providers": ["x"]}]',
+        b'"aspas": [' + b"0," * 5000 + b"0]",
+        b'"aspas": {"1": [2]}',
+        b'"aspa": [1]',
+        b'"aspa": {"1": [1e999], "2": [' + b"9" * 5000 + b"]}",
+        b'"provider_authorizations": {"ipv4": [{"customer": 1, "providers": [2]}], "ipv6": 5}',
+        b'"bgpsec_keys": [{"asn": 1}]',
+        b'"routerKeys": "none"',
+    ],
+    ids=range(8),
+)
+def test_no_fault_in_the_aspas_or_router_keys_costs_the_vrps(member, any_slices):
+    vrps = b'"roas": ' + json.dumps([ROA]).encode()
+    for members in (member, vrps), (vrps, member):
+        result = read(b"{%b, %b}" % members)
+        assert (list(result.records), result.records.counts()) == ([VRP], {"vrps": 1})
+        assert result.problems
+    with pytest.raises(InvalidInputError, match=r"malformed|must be"):
+        read(b"{%b}" % member)
+
+
+def test_a_flood_of_aspas_costs_only_the_aspas(monkeypatch, any_slices):
+    monkeypatch.setattr(record_table, "MAX_KEYS_AND_ASPAS", 10)
+    result = read({"aspas": [{"customer": n, "providers": [1]} for n in range(2, 40)], "roas": [ROA]})
+    assert result.records.counts() == {"vrps": 1}
+    assert result.problems[0].startswith("its ASPAs are left out: there are more than 10 ")
+
+
+def test_good_aspas_do_not_excuse_bad_vrps():
+    aspas = [{"customer": n, "providers": [1]} for n in range(2, 300)]
+    with pytest.raises(InvalidInputError, match="1 of 2"):
+        read({"roas": [ROA, {}], "aspas": aspas})
 
 
 @pytest.mark.parametrize(

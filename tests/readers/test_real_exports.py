@@ -22,6 +22,7 @@ def number(asn):
 def plainly(path):
     if path.suffix == ".xz":
         rows = list(csv.reader(lzma.decompress(path.read_bytes()).decode().splitlines()))[1:]
+        rows = [row[1:] if row[0].startswith("rsync:") else row for row in rows]
         return {"roas": [{"asn": row[0], "prefix": row[1], "maxLength": int(row[2])} for row in rows]}
     document = json.loads(path.read_bytes())
     return {"roas": document} if isinstance(document, list) else document
