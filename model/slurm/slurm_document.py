@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,7 +20,12 @@ FILTERS = "validationOutputFilters"
 ASSERTIONS = "locallyAddedAssertions"
 
 MOST_PROBLEMS = 1000
-"""Reading stops at this many, since each takes far more memory than the text that caused it."""
+"""Reading stops at this many different ones, since each takes far more memory than its text."""
+_MOST_REPEATS = 100_000
+_NAMED_REPEATS = 3
+
+_ALIASES = {"customerAsid": "customerAsn"}
+"""Spellings from earlier drafts, which Routinator's files still have."""
 
 Place = tuple[str, ...]
 
@@ -47,6 +53,7 @@ class Entry(NamedTuple):
     rule: Rule
     file: str | None
     path: Place
+    comment: str | None
 
 
 def _number(value: object) -> int:
@@ -148,11 +155,16 @@ _ARRAYS = (
 
 
 class DocumentReader:
-    """Collects the entries of one document, and everything that is wrong with it."""
+    """Collects the entries of one document, and everything that is wrong with it.
+
+    A problem that many entries of an array share is told once, so that it does not hide the others.
+    """
 
     def __init__(self, document: object, file: str | None) -> None:
         self.entries: list[Entry] = []
-        self.problems: list[Problem] = []
+        self._places: dict[tuple[Place, str], list[Place]] = {}
+        """For each problem, where it occurs. The key has no index in its path."""
+        self._complaints = 0
         self._file = file
         top = self._members(document, (), ("slurmVersion", FILTERS, ASSERTIONS))
         if "slurmVersion" not in top:
@@ -165,7 +177,20 @@ class DocumentReader:
                 self._read_section(top[section], section, version)
 
     def _complain(self, path: Place, message: str) -> None:
-        self.problems.append(Problem(path, message, self._file))
+        array = tuple(name.partition("[")[0] for name in path[1:2])
+        self._places.setdefault(((*path[:1], *array, *path[2:]), message), []).append(path)
+        self._complaints += 1
+
+    @property
+    def _gave_up(self) -> bool:
+        return len(self._places) >= MOST_PROBLEMS or self._complaints >= _MOST_REPEATS
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [
+            Problem(first, message + _repeats(others, self._gave_up), self._file)
+            for (_, message), (first, *others) in self._places.items()
+        ]
 
     def _members(self, value: object, path: Place, required: Place, optional: Place = ()) -> dict[str, Any]:
         """The known members of an object."""
@@ -173,8 +198,11 @@ class DocumentReader:
             self._complain(path, "must be a JSON object")
             return {}
         known = required + optional
+        for alias, name in _ALIASES.items():
+            if alias in value and name in known and name not in value:
+                value = {name if key == alias else key: member for key, member in value.items()}
         for name in islice((name for name in value if name not in known), MOST_PROBLEMS):
-            self._complain((*path, printable(str(name), 60)), _unknown(str(name), known))
+            self._complain((*path, printable(str(name), 60)), _unknown(str(name)[:60], known))
         for name in required:
             if name not in value:
                 self._complain((*path, name), "is missing")
@@ -182,41 +210,59 @@ class DocumentReader:
 
     def _read_section(self, value: object, section: str, version: int) -> None:
         arrays = {a.name: a for a in _ARRAYS if a.section == section and a.since <= version}
-        for name, listed in self._members(value, (section,), tuple(arrays)).items():
+        # Like Routinator, we take a version 2 file without its ASPA arrays.
+        required, optional = (tuple(n for n, a in arrays.items() if a.since == since) for since in (1, 2))
+        for name, listed in self._members(value, (section,), required, optional).items():
             if isinstance(listed, list):
                 for at, entry in enumerate(listed):
-                    if len(self.problems) >= MOST_PROBLEMS:
+                    if self._gave_up:
                         return
                     self._read_entry(entry, (section, f"{name}[{at}]"), arrays[name])
             else:
                 self._complain((section, name), "must be an array")
 
     def _read_entry(self, value: object, path: Place, array: _Array) -> None:
-        clean = len(self.problems)
+        before = self._complaints
         members = self._members(value, path, array.required, (*array.optional, "comment"))
+        misshapen = self._complaints
         for name in members:
             try:
                 members[name] = _MEMBERS[name](members[name])
             except InvalidInputError as error:
                 self._complain((*path, name), str(error))
-        if len(self.problems) > clean:
+        # An unknown member does not end the checks, or one in every entry would hide the bad entries.
+        if self._complaints > misshapen or not members.keys() >= set(array.required):
             return
         names = array.required + array.optional
         if members.keys().isdisjoint(names):
-            self._complain(path, f"needs {' or '.join(names)}")
+            if misshapen == before:
+                self._complain(path, f"needs {' or '.join(names)}")
             return
         try:
-            self.entries.append(Entry(array.build(*map(members.get, names)), self._file, path))
+            rule = array.build(*map(members.get, names))
+            self.entries.append(Entry(rule, self._file, path, members.get("comment")))
         except InvalidInputError as error:
             # Each member is well-formed alone, and only the last can be at odds with the others.
             self._complain((*path, names[-1]), str(error))
 
 
+def _repeats(others: list[Place], incomplete: bool) -> str:
+    if not others:
+        return ""
+    named = ", ".join(path[1] for path in others[:_NAMED_REPEATS])
+    more = len(others) - _NAMED_REPEATS
+    rest = f" and {'at least ' * incomplete}{more:,} more" if more > 0 else ""
+    return f" (the same in {named}{rest})"
+
+
+@lru_cache(maxsize=64)
 def _unknown(name: str, known: Place) -> str:
+    if _ALIASES.get(name) in known:
+        return f"is another spelling of {_ALIASES[name]}; give only one of them"
     if name in ("aspaFilters", "aspaAssertions") and not any(k.startswith("aspa") for k in known):
         return "needs slurmVersion 2"
     by_lower = {member.lower(): member for member in known}
-    near = get_close_matches(name[:60].lower(), by_lower, 1, 0.7)
+    near = get_close_matches(name.lower(), by_lower, 1, 0.7)
     hint = f"did you mean {by_lower[near[0]]}?" if near else f"allowed here: {', '.join(known)}"
     return f"unknown member, which RFC 8416 makes an error; {hint}"
 

@@ -161,10 +161,11 @@ def test_a_bad_entry_is_refused_by_file_entry_and_member(load, array, entry, sai
         (b'{"slurmVersion": 1, "slurmVersion": 1}', "'slurmVersion' is written twice"),
         ([], "must be a JSON object"),
         (document() | {"slurmVersion": 3}, "must be the number 1 or 2"),
-        (document(1) | {"slurmVersion": 2}, "aspaFilters: is missing"),
+        (document() | {"validationOutputFilters": {"prefixFilters": []}}, "bgpsecFilters: is missing"),
+        (document(aspaFilters=[{"customerAsn": 1, "customerAsid": 2}]), "customerAsid: .*give only one"),
         (document(1, aspaFilters=[]), "aspaFilters: needs slurmVersion 2"),
         (document(prefixFilters={}), "prefixFilters: must be an array"),
-        (document(prefixFilters=[{}] * 50), "and 30 more problems"),
+        (document(prefixFilters=[{"asn": -n} for n in range(1, 51)]), "and 30 more problems"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -230,11 +231,7 @@ def test_files_that_lie_apart_are_united(load):
     [
         ("dn42.json", r"prefixAssertions\[0\]\.source: unknown member"),
         ("fixture_routinator_full.json", r"bgpsecFilters\[1\]\.SKI: must be 20 bytes"),
-        (
-            "fixture_rpki-rs_v2.json",
-            r"aspaFilters\[0\]\.customerAsid: unknown member.*did you mean customerAsn",
-        ),
-        ("fixture_stayrtr.json", "aspaFilters: is missing"),
+        ("fixture_stayrtr.json", r"bgpsecFilters\[1\]\.SKI: must be 20 bytes"),
     ],
 )
 def test_real_files_that_depart_from_the_rfc_are_refused_for_that(real_data, name, said):
@@ -242,6 +239,28 @@ def test_real_files_that_depart_from_the_rfc_are_refused_for_that(real_data, nam
         Slurm.load(real_data / "slurm" / name)
 
 
-def test_a_real_file_loads_once_it_is_mended(real_data, load):
-    text = (real_data / "slurm/fixture_rpki-rs_v2.json").read_bytes().replace(b"customerAsid", b"customerAsn")
-    assert load(text).assertions.counts() == {"vrps": 2, "router_keys": 1, "aspas": 1}
+def test_a_real_file_of_routinators_loads(real_data):
+    slurm = Slurm.load(real_data / "slurm/fixture_rpki-rs_v2.json")
+    assert slurm.assertions.counts() == {"vrps": 2, "router_keys": 1, "aspas": 1}
+
+
+def test_version_2_is_taken_as_routinator_takes_it(load):
+    assert load(document(1, prefixFilters=[{"asn": 1}]) | {"slurmVersion": 2}) == load(
+        document(prefixFilters=[{"asn": 1}])
+    )
+
+    def rules(name):
+        return document(aspaFilters=[{name: 1}], aspaAssertions=[{name: 2, "providerAsns": [3]}])
+
+    assert load(rules("customerAsid")) == load(rules("customerAsn"))
+
+
+def test_a_problem_of_many_entries_is_told_once_and_hides_no_other(load):
+    entries = [{"prefix": "10.0.0.0/8", "asn": n, "source": "registry"} for n in range(2000)]
+    entries[1500]["prefix"], entries[1999]["maxPrefixLength"] = None, 7
+    with pytest.raises(ConfigurationError) as caught:
+        load(document(prefixAssertions=entries))
+    shared, *others = caught.value.problems
+    assert shared.path[1:] == ("prefixAssertions[0]", "source")
+    assert shared.message.endswith("prefixAssertions[3] and 1,996 more)")
+    assert [problem.path[1] for problem in others] == ["prefixAssertions[1500]", "prefixAssertions[1999]"]
