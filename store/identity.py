@@ -32,7 +32,7 @@ def fingerprint(source: Source, bound: bool, trust: str | None, like: str | None
     if source.kind == "json" and not source.is_url:
         values["location"] = os.path.abspath(source.location)
     text = json.dumps([values, bound, trust], sort_keys=True, default=_plain).encode()
-    hides = source.kind == "json" and source.endpoint != source.location
+    hides = source.kind == "json" and (source.endpoint != source.location or "@" in (source.proxy or ""))
     if not hides and not any(isinstance(value, Secret) for value in values.values()):
         return f"sha256:{hashlib.sha256(text).hexdigest()}"
     # All the rest can be guessed, so a quick hash would let anyone who can read the store try passwords.

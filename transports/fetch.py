@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 _FILE_STEP: Final = 128 << 20
 
 
+class RetryLater(TransportError):
+    """The server refused, and asked with `Retry-After` to be left alone for so many `seconds`."""
+
+    def __init__(self, message: str, seconds: float = 0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 @dataclass(frozen=True, slots=True)
 class Validators:
     """Lets the next fetch ask whether the document has changed. Keep it only once the document is applied."""

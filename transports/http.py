@@ -1,12 +1,15 @@
-"""One HTTP GET, on our own socket so that a deadline and a cancellation reach every step.
+"""Fetches an export with an HTTP GET, directly or through a proxy.
 
-Nothing that a server sends is quoted in an error: it could repeat a credential.
+urllib3 cannot bound or cancel a whole request, so we open the socket ourselves and hand it over. One deadline
+and one cancellation then reach every step. Credentials go only to the configured origin, and those of a proxy
+only to the proxy. Nothing that a server sends is quoted in an error, since it could repeat a credential.
 """
 
 import base64
 import hashlib
 import http.client
 import io
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -20,41 +23,83 @@ from urllib3.util import Url, parse_url
 from urllib3.util.response import assert_header_parsing
 
 from rpki_supervisor.config.schema.client import JsonSource, Tls
-from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.fetch import Budget, Fetched, Validators
-from rpki_supervisor.transports.stream import watchdog
+from rpki_supervisor.transports.fetch import Budget, Fetched, RetryLater, Validators
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
 from rpki_supervisor.transports.tls import client_context, start_tls
 
 MAX_REDIRECTS: Final = 5
 
 _PORTS: Final = {"http": 80, "https": 443}
+_DOCUMENTS: Final = (200, 203)
+"""A cache or a proxy may answer 203 for the same content."""
 _REDIRECTS: Final = (301, 302, 303, 307, 308)
 _READ_SIZE: Final = 1 << 20
 _HEADERS: Final = {"user-agent": "rpki-supervisor", "accept": "*/*", "accept-encoding": "gzip"}
+_LONGEST_TIMEOUT: Final = 20 * 86400.0
+_FAILURES: Final = (OSError, ValueError, http.client.HTTPException, exceptions.HTTPError)
+
+_Headers = Mapping[str, str] | http.client.HTTPMessage
 
 
-class _Response(http.client.HTTPResponse):
+class TimedResponse(http.client.HTTPResponse):
+    """A response that has to arrive whole within the timeout that its socket has at the start.
+
+    Left to itself, urllib3 starts the timeout anew with each byte, so a slow server could take for ever.
+    """
+
+    def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+        super().__init__(sock, *args, **kwargs)
+        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
+
     def begin(self) -> None:
         super().begin()
+        while self.status < 200:  # an interim response such as 103 Early Hints; the base class knows only 100
+            self.headers = None  # type: ignore[assignment]
+            super().begin()
         # urllib3 would log malformed headers in full, and go on without those that follow them.
         assert_header_parsing(self.headers)
+
+
+class _TimedReader(io.RawIOBase):
+    """Reads from a socket, with one timeout for all the reads together."""
+
+    def __init__(self, raw: Any, sock: socket.socket) -> None:
+        self._raw, self._sock = raw, sock
+        self._timeout = sock.gettimeout()
+        self._started = monotonic()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        if self._timeout is not None:
+            if (left := self._started + self._timeout - monotonic()) <= 0:
+                raise TimeoutError("timed out")
+            self._sock.settimeout(left)
+        count: int | None = self._raw.readinto(buffer)
+        return count
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
 
 
 class _Connection(HTTPConnection):
     """Keeps the path and query from urllib3, which puts the URL that it is given in logs and errors."""
 
-    response_class = _Response
+    response_class = TimedResponse
 
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url, target: str, timeout: float) -> None:
         scheme, host, port = _origin(url)
-        super().__init__(host, port, timeout=None)
+        super().__init__(host, port, timeout=timeout)
         self.default_port = _PORTS[scheme]  # type: ignore[misc]
         self.auto_open = 0
-        self._target = url.request_uri
+        self._target = target
 
     def putrequest(self, method: str, url: str, *args: Any, **kwargs: Any) -> None:
         super().putrequest(method, self._target, *args, **kwargs)
@@ -64,7 +109,7 @@ def get(source: JsonSource, validators: Validators | None, budget: Budget) -> Fe
     """`fetch` for a URL."""
     try:
         return _follow(source, validators, budget)
-    except (OSError, ValueError, http.client.HTTPException, exceptions.HTTPError) as error:
+    except _FAILURES as error:
         cause = cause_of(error)
     # Raised out here, so that the original is not even its context.
     raise TransportError(f"HTTP request failed: {cause}")
@@ -73,52 +118,98 @@ def get(source: JsonSource, validators: Validators | None, budget: Budget) -> Fe
 def _follow(source: JsonSource, validators: Validators | None, budget: Budget) -> Fetched | None:
     configured = parse_url(source.location)
     url = configured._replace(auth=None)
+    proxy = None if source.proxy is None else parse_url(source.proxy)
     for _ in range(MAX_REDIRECTS + 1):
         at_home = _origin(url) == _origin(configured)
         conditions = _conditions(url, validators)
         headers = _HEADERS | (_credentials(source, configured) if at_home else {}) | conditions
-        with _exchange(url, headers, source.tls if at_home else _tls_abroad(source.tls), budget) as response:
-            if response.status == 200:
+        tls = source.tls if at_home else _tls_abroad(source.tls)
+        with _exchange(url, headers, tls, proxy, budget) as response:
+            if response.status in _DOCUMENTS:
                 data = _body(response, budget)
-                return Fetched(data, _date(response, "last-modified"), _validators(url, response))
+                return Fetched(data, _date(response.headers, "last-modified"), _validators(url, response))
             if response.status == 304 and conditions:
                 return None
             if response.status not in _REDIRECTS or not response.headers.get("location"):
-                raise _refusal(response.status, None if at_home else url)
+                who = "the server" if at_home else _stranger(url)
+                if proxy is not None and url.scheme == "http":
+                    who = "the proxy" if response.status == 407 else f"the proxy or {who}"
+                raise _refusal(who, response.status, response.headers)
             url = _redirected(url, response.headers["location"])
     raise TransportError(f"more than {MAX_REDIRECTS} redirects")
 
 
 @contextmanager
 def _exchange(
-    url: Url, headers: Mapping[str, str], tls: Tls | None, budget: Budget
+    url: Url, headers: dict[str, str], tls: Tls | None, proxy: Url | None, budget: Budget
 ) -> Iterator[BaseHTTPResponse]:
-    scheme, host, port = _origin(url)
+    scheme, host, _ = _origin(url)
     budget.check()
     context = client_context(tls) if scheme == "https" else None
     with ExitStack() as stack:
-        sock = stack.enter_context(open_tcp(host, port, budget.deadline, budget.cancel))
+        sock = stack.enter_context(_connect(url, proxy, budget))
         # TLS and http.client each take the socket over, and close it when they see fit.
         handle = stack.enter_context(sock.dup())
-        if context is not None:
-            name = (tls and tls.server_name) or host
-            sock = stack.enter_context(start_tls(sock, context, name, budget.deadline, budget.cancel))
-        connection = stack.enter_context(closing(_Connection(url)))
-        connection.sock = sock
         stack.enter_context(budget.cancel.waking(lambda: shut_down(handle)))
-        late = stack.enter_context(watchdog(budget.deadline - monotonic(), lambda: shut_down(handle)))
-        failure = None
+        failure, target = None, url.request_uri
         try:
+            if context is not None:
+                if proxy is not None:
+                    _open_tunnel(sock, url, proxy, budget)
+                name = (tls and tls.server_name) or host
+                sock = stack.enter_context(start_tls(sock, context, name, budget.deadline, budget.cancel))
+            elif proxy is not None:
+                target = f"http://{url.netloc}{target}"
+                headers = headers | _basic_login("proxy-authorization", proxy)
+            connection = stack.enter_context(closing(_Connection(url, target, _time_left(budget))))
+            connection.sock = sock
             connection.request("GET", "/", headers=headers, preload_content=False, decode_content=False)
             yield stack.enter_context(connection.getresponse())
         except Exception as error:
             failure = error
         # Our own shutdown looks like the server's: like an error, or like the end of the body.
         budget.cancel.check()
-        if late.is_set():
-            raise budget.late() from None
         if failure is not None:
+            budget.check()
             raise failure
+
+
+def _connect(url: Url, proxy: Url | None, budget: Budget) -> socket.socket:
+    _, host, port = _origin(url if proxy is None else proxy)
+    try:
+        return open_tcp(host, port, budget.deadline, budget.cancel)
+    except TransportError as error:
+        if proxy is None:
+            raise
+        raise type(error)(f"the proxy cannot be reached: {error}") from None
+
+
+def _open_tunnel(sock: socket.socket, url: Url, proxy: Url, budget: Budget) -> None:
+    """Have the proxy at the other end of `sock` connect us to the host of `url`."""
+    place = join_address(*_origin(url)[1:])
+    headers = {"host": place, "user-agent": _HEADERS["user-agent"]} | _basic_login(
+        "proxy-authorization", proxy
+    )
+    lines = [f"CONNECT {place} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    sock.settimeout(_time_left(budget))
+    try:
+        sock.sendall("\r\n".join([*lines, "", ""]).encode())
+        with TimedResponse(sock, method="CONNECT") as response:
+            response.begin()
+    except _FAILURES as error:
+        cause = cause_of(error)
+    else:
+        if response.status // 100 == 2:
+            return
+        raise _refusal(
+            f"the proxy, asked for a tunnel to {printable(place)},", response.status, response.headers
+        )
+    raise TransportError(f"the proxy did not open a tunnel: {cause}")
+
+
+def _time_left(budget: Budget) -> float:
+    """As a socket takes it: 0 would mean not to wait at all, and it has an upper limit."""
+    return min(max(budget.deadline - monotonic(), 0.001), _LONGEST_TIMEOUT)
 
 
 def _body(response: BaseHTTPResponse, budget: Budget) -> bytes:
@@ -141,10 +232,14 @@ def _origin(url: Url) -> tuple[str, str, int]:
 
 def _credentials(source: JsonSource, url: Url) -> dict[str, str]:
     headers = {name.lower(): value.reveal() for name, value in source.headers.items()}
-    if url.auth:
-        pair = unquote_to_bytes(url.auth if ":" in url.auth else url.auth + ":")
-        headers.setdefault("authorization", "Basic " + base64.b64encode(pair).decode())
-    return headers
+    return _basic_login("authorization", url) | headers
+
+
+def _basic_login(header: str, url: Url) -> dict[str, str]:
+    if not url.auth:
+        return {}
+    pair = unquote_to_bytes(url.auth if ":" in url.auth else url.auth + ":")
+    return {header: "Basic " + base64.b64encode(pair).decode()}
 
 
 def _tls_abroad(tls: Tls | None) -> Tls | None:
@@ -178,27 +273,40 @@ def _conditions(url: Url, validators: Validators | None) -> dict[str, str]:
 
 def _validators(url: Url, response: BaseHTTPResponse) -> Validators | None:
     etag = response.headers.get("etag")
-    modified, sent = _date(response, "last-modified"), _date(response, "date")
+    modified, sent = _date(response.headers, "last-modified"), _date(response.headers, "date")
     # Another change within that second would have the same date, and never be fetched.
     settled = modified is not None and sent is not None and sent > modified
     last_modified = response.headers["last-modified"] if settled else None
     return Validators(_digest(url), etag, last_modified) if etag or last_modified else None
 
 
-def _date(response: BaseHTTPResponse, header: str) -> float | None:
+def _date(headers: _Headers, name: str) -> float | None:
     try:
-        parts = parsedate_tz(response.headers.get(header, ""))
+        parts = parsedate_tz(headers.get(name, ""))
         return float(mktime_tz(parts)) if parts else None
     except (ValueError, OverflowError):
         return None
 
 
-def _refusal(status: int, abroad: Url | None) -> TransportError:
-    answer = f"HTTP {status} {http.client.responses.get(status, '')}".rstrip()
-    if abroad is None:
-        return TransportError(f"the server answered {answer}")
-    origin = printable(f"{abroad.scheme}://{abroad.netloc}")
-    return TransportError(f"redirected to {origin}, which gets no credentials from us and answered {answer}")
+def retry_after(headers: _Headers) -> float:
+    """The seconds that a response asks us to wait before the next request; 0 if it names none."""
+    text = headers.get("retry-after", "").strip()
+    if text.isascii() and text.isdigit():
+        return float(text)
+    # A date is on the server's clock, which need not agree with ours.
+    return max((_date(headers, "retry-after") or 0) - (_date(headers, "date") or SYSTEM_CLOCK.wall()), 0)
+
+
+def _stranger(url: Url) -> str:
+    origin = printable(f"{url.scheme}://{url.netloc}")
+    return f"{origin}, to which we were redirected and which gets no credentials from us,"
+
+
+def _refusal(who: str, status: int, headers: _Headers) -> TransportError:
+    text = f"{who} answered HTTP {status} {http.client.responses.get(status, '')}".rstrip()
+    if status == 407:
+        text += "; check the user name and password in the proxy's URL"
+    return RetryLater(text, seconds) if (seconds := retry_after(headers)) else TransportError(text)
 
 
 def cause_of(error: BaseException) -> str:

@@ -1,6 +1,12 @@
-"""The actor of a JSON source: it decides when to poll. The supervisor actor judges what a poll brings."""
+"""The actor of a JSON source, which decides when and how to poll. The supervisor actor judges the result.
+
+Most polls of a URL are conditional, so that an unchanged document is not sent again. But a "not modified"
+cannot be trusted for long: Routinator's ETag changes only when its records do, while the date in its export
+changes at each run. So the whole document is fetched in good time before the one that we hold goes stale.
+"""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from rpki_supervisor.actors.messages import JsonLoaded, JsonUnchanged, SourceCommand
@@ -13,7 +19,13 @@ from rpki_supervisor.actors.sources.source_actor import (
     SourceActor,
 )
 from rpki_supervisor.config.schema.client import JsonSource
-from rpki_supervisor.model.source_state import DocumentInfo
+from rpki_supervisor.model.source_state import DocumentInfo, SourceData
+from rpki_supervisor.transports.fetch import RetryLater
+
+LONGEST_CONDITIONAL = 900.0
+"""For so many seconds at most, "not modified" is believed of a document that can age."""
+LONGEST_RETRY_AFTER = 3600.0
+"""A server that asks for a longer pause could make our data expire."""
 
 
 class JsonSourceActor(SourceActor[JsonSource]):
@@ -22,6 +34,10 @@ class JsonSourceActor(SourceActor[JsonSource]):
     _confirmed: DocumentInfo | None = None
     """What the last poll found unchanged. The same bytes can come with a new ETag."""
     _polled_at: float | None = None
+    _fetched_whole_at: float | None = None
+    """When the server last sent the document itself. `None` makes the next poll unconditional."""
+    _paused_until = -math.inf
+    """The end of the pause that the server asked for with `Retry-After`."""
     _valid_until = math.inf
     """The end that the last document stated for itself (UTC)."""
     _again = False
@@ -30,10 +46,14 @@ class JsonSourceActor(SourceActor[JsonSource]):
     def start_attempt(self, now: float) -> None:
         state = self.context.publisher.last.world.sources.get(self.source.id)
         ours = state is not None and state.incarnation == self.incarnation and not state.inherited
-        self._held = state.data.document if ours and state is not None and state.data is not None else None
+        data = state.data if ours and state is not None else None
+        self._held = None if data is None else data.document
         if self._held and self._confirmed and self._held.served_digest == self._confirmed.served_digest:
             self._held = self._confirmed
-        self._again = False
+        if self._again:
+            self._again, self._fetched_whole_at = False, None
+        if data and self._held and now >= whole_fetch_due(data, self._fetched_whole_at):
+            self._held = replace(self._held, validators=None)
         timeout = self.source.request_timeout
         attempt = Attempt(now + timeout, f"timed out: no document within request_timeout ({timeout:g} s)")
         work = partial(
@@ -46,7 +66,15 @@ class JsonSourceActor(SourceActor[JsonSource]):
         if ended.error is not None:
             self.report_failure(ended.error)
             self.back_off(now)
+        elif isinstance(ended.result, RetryLater):
+            pause = min(ended.result.seconds, LONGEST_RETRY_AFTER)
+            self.report_failure(f"{ended.result}; it asked for a pause, and gets one of {pause:g} s")
+            self.back_off(now)
+            self._paused_until = now + pause
+            self.due = max(self.due, self._paused_until)
         else:
+            if ended.result is not self._held:
+                self._fetched_whole_at = now
             self._confirmed = ended.result if isinstance(ended.result, DocumentInfo) else None
             if self._confirmed is not None:
                 self.report(JsonUnchanged(self.source.id, self.incarnation, self._confirmed.served_digest))
@@ -62,7 +90,7 @@ class JsonSourceActor(SourceActor[JsonSource]):
             self._again = True
         elif isinstance(order, Retune) and self.attempt is None and self._polled_at is not None:
             next_poll = self._poll_after(self._polled_at)
-            self.due = min(self.due, next_poll) if self.failures else next_poll
+            self.due = min(self.due, max(next_poll, self._paused_until)) if self.failures else next_poll
 
     def _poll_after(self, last: float) -> float:
         """Sooner as the document's own end nears, so that its successor is here in time."""
@@ -74,3 +102,13 @@ class JsonSourceActor(SourceActor[JsonSource]):
 
     def busy_with(self) -> str:
         return "fetching"
+
+
+def whole_fetch_due(data: SourceData, last: float | None) -> float:
+    """When to fetch without conditions: halfway from the `last` time to when `data` goes stale or expires."""
+    if last is None:
+        return -math.inf
+    if min(data.stale_at, data.deadline, data.prune_at) == math.inf:
+        return math.inf
+    halves = [(end - last) / 2 for end in (data.stale_at, data.deadline) if end > last]
+    return last + min([LONGEST_CONDITIONAL, *halves])

@@ -17,7 +17,7 @@ from rpki_supervisor.model.source_state import DocumentInfo
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.document import Document, document_of, read_document
 from rpki_supervisor.transports.cancel import Cancel
-from rpki_supervisor.transports.fetch import Validators, fetch
+from rpki_supervisor.transports.fetch import RetryLater, Validators, fetch
 
 
 def load(
@@ -28,15 +28,22 @@ def load(
     context: Context,
     meter: Meter,
     cancel: Cancel,
-) -> Arrival | DocumentInfo | None:
-    """If the source still serves the document of `held`: that, with the validators that it has now."""
+) -> Arrival | DocumentInfo | RetryLater | None:
+    """Fetch and parse the source's document. A server's request to come back later is returned, not raised.
+
+    It returns `held` itself if the server says that nothing has changed, and a copy with the new validators
+    if the server sends the same bytes again.
+    """
 
     def progress(size: int) -> None:
         meter.bytes = size
 
     validators = held.validators if held is not None and isinstance(held.validators, Validators) else None
     most = limits.max_document_bytes
-    fetched = fetch(source, validators=validators, max_bytes=most, cancel=cancel, progress=progress)
+    try:
+        fetched = fetch(source, validators=validators, max_bytes=most, cancel=cancel, progress=progress)
+    except RetryLater as refusal:
+        return refusal.with_traceback(None)
     if fetched is None:
         return held
     fetched_at, served_digest = context.clock.wall(), _digest_aside(fetched.data, context)

@@ -232,6 +232,12 @@ class JsonSource(Section):
         default_factory=Headers,
         form=Form.HEADERS,
     )
+    proxy: v.Proxy | None = setting(
+        Effect.REPLACE,
+        "An HTTP proxy to fetch through: `http://host:port` or `http://user:password@host:port`.",
+        default=None,
+        form=Form.LOCATION,
+    )
     reader_profile_id: v.Text | None = setting(
         Effect.REPLACE,
         "Your name for an injected reader. Stored data is used after a restart only under the same name.",
@@ -259,6 +265,8 @@ class JsonSource(Section):
             yield Problem(("tls",), "has no effect unless location is an https:// URL")
         if self.headers and not self.is_url:
             yield Problem(("headers",), "have no effect unless location is a URL")
+        if self.proxy and not self.is_url:
+            yield Problem(("proxy",), "has no effect unless location is a URL")
 
 
 Source = RtrSource | JsonSource
@@ -272,7 +280,7 @@ def secrets_of(source: Source) -> tuple[str, ...]:
         held += source.headers.values()
         # A server may quote the token without the "Bearer" before it.
         found.update(value.reveal().partition(" ")[2] for value in source.headers.values())
-        found.update(_url_secrets(source.location))
+        found.update(_url_secrets(source.location), _url_secrets(source.proxy or ""))
     elif source.ssh:
         held += [source.ssh.password, source.ssh.key_password]
     found.update(secret.reveal() for secret in held if secret)

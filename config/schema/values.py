@@ -118,6 +118,19 @@ def _location(value: Any) -> str:
     return location
 
 
+def _proxy(value: Any) -> str:
+    try:
+        url = urlsplit(_location(value))
+        if url.scheme == "http" and url.path in ("", "/") and not url.query and not url.fragment:
+            return str(value)
+    except ValueError:
+        pass
+    raise ValueError(
+        "should be http://host:port or http://user:password@host:port, also for an https:// location"
+        " (percent-encode special characters in a password); SOCKS and TLS to the proxy are not supported"
+    )
+
+
 def _secret(value: Any) -> Secret:
     if not isinstance(value, Secret | str):
         raise ValueError("should be text")
@@ -159,6 +172,7 @@ Host = Annotated[str, Check(host)]
 File = Annotated[str | os.PathLike[str], Check(_file)]
 """Always a `str` once it is in a section."""
 Location = Annotated[str, Check(_location)]
+Proxy = Annotated[str, Check(_proxy)]
 Credential = Annotated[Secret, Check(_secret)]
 HeaderMap = Annotated[Mapping[str, Secret], Check(_headers)]
 HostKey = Annotated[

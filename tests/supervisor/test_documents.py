@@ -216,3 +216,66 @@ def test_records_that_expire_one_after_another_go_at_most_seconds_late(run, path
     for expired in range(1, 10):
         clock.advance(1)
         assert 20 - expired <= len(sup.snapshot().vrps) <= 20 - expired + 3
+
+
+def routinator(path, clock):
+    """Its ETag stays while its records do, but each export is dated anew."""
+
+    def script(request):
+        if request.headers["If-None-Match"]:
+            request.answer(status=304)
+        else:
+            request.answer(write_export(path, [A], generated=clock.wall()).read_bytes(), ETag='"1"')
+
+    return script
+
+
+def next_poll(sup, clock):
+    due = until(sup, "a", activity="idle").next_try
+    clock.advance(due - clock.wall())
+    return wait_for_status(sup, lambda s: (s.sources["a"].next_try or 0) > due).sources["a"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"poll_interval": 400}, {"stale_after": 300}, {"max_age": 300, "stale_after": None}]
+)
+def test_an_etag_that_never_moves_does_not_let_the_data_age(start, stack, path, clock, fields):
+    server = stack.enter_context(WebServer(routinator(path, clock)))
+    sup = start(single(JsonSource(id="a", location=server.url, **fields)))
+    all_healthy(sup)
+    for _ in range(21):
+        assert next_poll(sup, clock).healthy
+        wait_for_status(
+            sup,
+            lambda s: s.sources["a"].updates == sum(not r.headers["If-None-Match"] for r in server.requests),
+        )
+    assert [bool(request.headers["If-None-Match"]) for request in server.requests[:5]] == [
+        False,
+        True,
+        True,
+        False,
+        True,
+    ]
+
+
+def test_a_refresh_fetches_without_conditions(start, stack, path, clock):
+    server = stack.enter_context(WebServer(routinator(path, clock)))
+    sup = start(single(JsonSource(id="a", location=server.url)))
+    all_healthy(sup)
+    clock.advance(10)
+    assert poll(sup, "a").age == 0
+
+
+@pytest.mark.parametrize(("asked", "pause"), [(600, 600), (10**9, 3600)])
+def test_a_server_gets_the_pause_that_it_asks_for(start, stack, path, clock, asked, pause):
+    server = stack.enter_context(WebServer(lambda request: request.answer(status=503, Retry_After=asked)))
+    source = JsonSource(id="a", location=server.url)
+    sup = start(single(source))
+    status = until(sup, "a", activity="waiting")
+    assert status.next_try == clock.wall() + pause and "HTTP 503" in status.last_error
+    server.script = routinator(path, clock)
+    apply(sup, single(replace(source, poll_interval=5)))
+    clock.advance(pause - 1)
+    assert until(sup, "a", activity="waiting").next_try == status.next_try and len(server.requests) == 1
+    clock.advance(1)
+    all_healthy(sup)

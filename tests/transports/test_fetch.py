@@ -141,6 +141,32 @@ def test_a_body_of_unstated_length_is_read_whole(response):
         assert get(server.url).data == b"abcd"
 
 
+HINTS = b'HTTP/1.1 103 Early Hints\r\nLink: </a>\r\nETag: "hint"\r\n\r\n'
+
+
+@pytest.mark.parametrize(
+    "interim", [b"", HINTS, b"HTTP/1.1 102 Busy\r\n\r\nHTTP/1.1 100 On\r\n\r\n" + HINTS * 2]
+)
+@pytest.mark.parametrize("status", [200, 203])
+def test_interim_responses_are_passed_over_and_203_is_a_document(interim, status):
+    with WebServer(lambda request: (raw(interim)(request), request.answer(BODY, status))) as server:
+        fetched = get(server.url)
+    assert (fetched.data, fetched.validators) == (BODY, None)
+
+
+@pytest.mark.parametrize(
+    ("asked", "seconds"),
+    [("120", 120), (LATER, 1), (NOON, None), ("-5", None), ("soon", None), ("\xb2", None)],
+)
+def test_retry_after_is_read_as_seconds_or_as_a_date_on_the_servers_clock(asked, seconds):
+    with (
+        WebServer(lambda request: request.answer(status=429, Retry_After=asked, Date=NOON)) as server,
+        pytest.raises(TransportError, match="HTTP 429") as caught,
+    ):
+        get(server.url)
+    assert getattr(caught.value, "seconds", None) == seconds
+
+
 @pytest.mark.parametrize(
     ("headers", "condition"),
     [({"ETag": '"1"'}, "If-None-Match"), ({"Last_Modified": NOON, "Date": LATER}, "If-Modified-Since")],
@@ -194,7 +220,7 @@ def test_a_body_past_the_limit_is_refused_whether_announced_or_endless():
             get(server.url)
 
 
-STAGES = [b"", OK + b"X-Slow: ", OK + b"\r\n", OK + b"Content-Length: 999\r\n\r\n"]
+STAGES = [b"", HINTS, OK + b"X-Slow: ", OK + b"\r\n", OK + b"Content-Length: 999\r\n\r\n"]
 
 
 @pytest.mark.parametrize("sent", STAGES)
