@@ -1,4 +1,10 @@
-"""How a part of the configuration is declared: a frozen class whose fields each say what a change does."""
+"""How a part of the configuration is declared: a frozen class whose fields each say what a change does.
+
+A setting is declared once, with `setting`. Validation, the config files, the difference between two configs
+and the generated reference all read that declaration. A section that exists is valid: the constructor and
+`dataclasses.replace` both check every field, and raise one `ConfigurationError` that lists all problems.
+No message or `repr` repeats a value that could be a credential.
+"""
 
 import dataclasses
 import difflib
@@ -6,7 +12,21 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum, StrEnum, auto
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    cast,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
 
@@ -145,10 +165,42 @@ def _native(value: object) -> object:
 
 @cache
 def _validator(cls: type) -> Any:
-    """Made on first use: pydantic takes as long to load as numpy does."""
+    """Checks the arguments of `cls`, and returns the values of its fields.
+
+    It is made with pydantic's core alone. Letting pydantic derive it would add some 40 ms to every start.
+    """
+    from pydantic_core import SchemaValidator, core_schema
+
+    fields = []
+    for field in dataclasses.fields(cls):
+        schema, default = _core_schema(field.type), settings_of(cls)[field.name].default
+        if default is not dataclasses.MISSING:
+            schema = core_schema.with_default_schema(schema, default=default)
+        fields.append(core_schema.dataclass_field(field.name, schema, kw_only=field.kw_only is True))
+    fields.sort(key=lambda field: field["kw_only"])
+    return SchemaValidator(core_schema.dataclass_args_schema(cls.__name__, fields, extra_behavior="forbid"))
+
+
+def _core_schema(kind: Any) -> Any:
+    """What pydantic makes of the annotation `kind`. It is asked itself only about an unusual one."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return inner[1].__get_pydantic_core_schema__(inner[0], _core_schema)
+    if origin in (Union, UnionType) and inner[1:] == (NoneType,):
+        return {"type": "nullable", "schema": _core_schema(inner[0])}
+    if origin is tuple and inner[1:] == (...,):
+        return {"type": "tuple", "items_schema": [_core_schema(inner[0])], "variadic_item_index": 0}
+    if origin is frozenset:
+        return {"type": "frozenset", "items_schema": _core_schema(inner[0])}
+    if origin is Literal:
+        return {"type": "literal", "expected": list(inner)}
+    if isinstance(kind, type) and issubclass(kind, StrEnum):
+        return {"type": "enum", "cls": kind, "members": list(kind), "sub_type": "str"}
+    if kind in (bool, int, float, Any):
+        return {"type": kind.__name__.lower()}
     from pydantic import TypeAdapter
 
-    return TypeAdapter(cls).validator
+    return TypeAdapter(kind).core_schema
 
 
 class _Checked(type):
@@ -160,7 +212,7 @@ class _Checked(type):
         made: Any = object.__new__(cast(Any, cls))
         given = ArgsKwargs(tuple(map(_native, args)), {k: _native(v) for k, v in fields.items()})
         try:
-            _validator(cls).validate_python(given, self_instance=made)
+            vars(made).update(_validator(cls).validate_python(given)[0])
             problems = list(made._problems())
         except ValidationError as error:
             problems = [_problem(cls, details) for details in error.errors()]

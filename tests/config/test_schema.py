@@ -349,3 +349,14 @@ def test_loading_a_file_imports_neither_the_editor_nor_the_cipher(file):
     code = "import sys, rpki_supervisor as r; r.load_config(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, file], text=True).split()
     assert not {"tomlkit", "cryptography"} & set(modules)
+
+
+def test_making_a_config_does_not_wait_for_pydantic_to_load():
+    program = """
+import sys
+from rpki_supervisor import ClientConfig, HttpService, Persistence, RtrService
+ClientConfig.of("rtr+tls://localhost", "vrps.json", persistence=Persistence("state.db"))
+HttpService(listen=["127.0.0.1:0"]), RtrService(listen=["127.0.0.1:0"])
+sys.exit("pydantic" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
