@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import zmq
 from zmq.utils import z85
 
 from rpki_supervisor.config.files.disk import locked
@@ -17,13 +16,12 @@ from rpki_supervisor.config.schema.service import AdminService, split_address
 from rpki_supervisor.model.errors import ConfigurationError, TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.admin_keys import paired_keys
-from rpki_supervisor.remote.admin_wire import MAX_REQUEST_BYTES
 from rpki_supervisor.transports.failures import describe
 
 log = logging.getLogger(__name__)
 
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
-_LOCAL, _REMOTE = b"local", b"remote"
+LOCAL, REMOTE = b"local", b"remote"
 
 
 class AdminListener:
@@ -38,13 +36,13 @@ class AdminListener:
         self._file: tuple[Path, int] | None = None
         try:
             if secret is None:
-                self._socket, self.address = self._listen_locally(Path(endpoint[6:]).absolute())
+                self.sock, self.address = self._listen_locally(Path(endpoint[6:]).absolute())
             else:
-                self._socket, self.address = _listen(endpoint[6:], [o._socket for o in others if o.secret])
+                self.sock, self.address = _listen(endpoint[6:], [o.sock for o in others if o.secret])
         except OSError as error:
             why = describe(error) if error.errno else str(error)
             raise TransportError(f"cannot listen on {printable(endpoint)}: {why}") from None
-        self._socket.setblocking(False)
+        self.sock.setblocking(False)
 
     def _listen_locally(self, path: Path) -> tuple[socket.socket, str]:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -59,20 +57,6 @@ class AdminListener:
             undo.pop_all()
         return listener, f"ipc://{path}"
 
-    def open(self, context: "zmq.Context[zmq.Socket[bytes]]") -> "zmq.Socket[bytes]":
-        """The socket that takes the requests. It belongs to the calling thread."""
-        router = context.socket(zmq.ROUTER)
-        router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 300, MAX_REQUEST_BYTES, 8, 8
-        # Without these two, libzmq admits every key while no authenticator answers.
-        router.zap_domain = _LOCAL if self.secret is None else _REMOTE
-        router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        if self.secret is not None:
-            router.curve_secretkey, router.curve_server = self.secret, True
-            router.ipv6, router.tcp_keepalive = "[" in self.address, 1
-        router.setsockopt(zmq.USE_FD, self._socket.dup().detach())
-        router.bind(self.address)
-        return router
-
     def close(self) -> None:
         if self._file is not None:
             path, inode = self._file
@@ -80,7 +64,7 @@ class AdminListener:
                 if path.stat().st_ino == inode:
                     path.unlink()
         self._file = None
-        self._socket.close()
+        self.sock.close()
 
 
 def _clear(path: Path) -> None:
@@ -120,11 +104,12 @@ class Gate:
 
     def authenticate(self, request: list[bytes]) -> list[bytes]:
         """The reply to a request of the ZeroMQ Authentication Protocol (ZeroMQ RFC 27)."""
-        version, number, domain, address, _, mechanism, *credentials = request
-        peer, user = address.decode(errors="replace"), None
-        if (domain, mechanism) == (_LOCAL, b"NULL"):
+        version, number, asking, _, _, mechanism, *credentials = request
+        domain, _, address = asking.split(b" ")  # see `AdminConnection.domain`
+        peer, user = address.decode(), None
+        if (domain, mechanism) == (LOCAL, b"NULL"):
             user = _local_user(peer)
-        elif (domain, mechanism) == (_REMOTE, b"CURVE"):
+        elif (domain, mechanism) == (REMOTE, b"CURVE"):
             key = z85.encode(credentials[0]).decode()
             user = f"{key} {peer}" if self._name_of(key) else None
         if user is None:
@@ -155,8 +140,8 @@ class Gate:
 
 
 def _local_user(peer: str) -> str | None:
-    """Where the system tells, libzmq's address ends in `:uid:gid:pid`. Elsewhere the mode alone guards."""
-    match peer.split(":"):
-        case [_, uid, _, pid]:
-            return f"uid {uid} (pid {pid or 'unknown'})" if int(uid) in (0, os.geteuid()) else None
-    return "the socket's owner"
+    """`peer` is `uid:pid` where the system tells. Elsewhere the socket's mode alone guards it."""
+    if not peer:
+        return "the socket's owner"
+    uid, pid = peer.split(":")
+    return f"uid {uid} (pid {pid})" if int(uid) in (0, os.geteuid()) else None

@@ -21,6 +21,7 @@ from rpki_supervisor.config.schema.section import anchored
 from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
+from rpki_supervisor.remote.admin_connections import AdminConnection, AdminConnections
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
 from rpki_supervisor.remote.admin_listener import ZAP_ENDPOINT, AdminListener, Gate
 from rpki_supervisor.remote.admin_requests import FEED_IDLE_SECONDS, Requests
@@ -29,6 +30,7 @@ from rpki_supervisor.remote.admin_wire import pack_error
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS_AT_ONCE = 128
+_ACCEPT_PAUSE = 0.1
 _GRACE = 0.3
 """Seconds that closing waits for replies that are being worked out."""
 _UNPAIRED = pack_error(NotPairedError("this key is no longer paired"))
@@ -42,7 +44,9 @@ class AdminServer:
         self._requests, self._gate = Requests(engine), Gate(None)
         self._workers = Workers(lambda: None)
         self._listeners: list[AdminListener] = []
-        self._routers: dict[AdminListener, zmq.Socket[bytes]] = {}
+        self._open: set[AdminListener] = set()
+        """Those that are being served, and those that only deliver the replies that they owe."""
+        self._accept_at = 0.0
         self._serving: list[AdminListener] = []
         self._jobs: deque[Callable[[], None]] = deque()
         self._stop_at: float | None = None
@@ -50,6 +54,7 @@ class AdminServer:
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._connections = AdminConnections(self._context, partial(self._later, lambda: None))
         self._thread = self._workers.spawn("admin", self._run)
         try:
             with self.changing_to(service):
@@ -121,82 +126,85 @@ class AdminServer:
             with self._context.socket(zmq.REP) as authenticator:
                 authenticator.linger = 0
                 authenticator.bind(ZAP_ENDPOINT)
-                while self._stop_at is None or (self._routers and monotonic() < self._stop_at):
+                while self._stop_at is None or (self._open and monotonic() < self._stop_at):
                     self._turn(authenticator)
         except Exception:
             log.exception("the admin channel has failed")
         finally:
-            for listener in {*self._routers, *self._listeners}:
+            for listener in {*self._open, *self._listeners}:
                 self._retire(listener)
             self._woken.close()
             self._waker.close()
             self._context.term()
 
     def _turn(self, authenticator: "zmq.Socket[bytes]") -> None:
+        paused = monotonic() < self._accept_at
+        accepting = {} if paused else {listener.sock.fileno(): listener for listener in self._serving}
+        asking = {each.router: each for each in self._connections if each.listener in self._serving}
         poller = zmq.Poller()
-        for readable in (
-            authenticator,
-            self._woken.fileno(),
-            *(self._routers[listener] for listener in self._serving),
-        ):
+        for readable in authenticator, self._woken.fileno(), *accepting, *asking:
             poller.register(readable, zmq.POLLIN)
-        ready = dict(poller.poll(10_000 if self._stop_at is None else 20))
+        ready = dict(poller.poll(20 if paused or self._stop_at is not None else 10_000))
         if authenticator in ready:
-            authenticator.send_multipart(self._gate.authenticate(authenticator.recv_multipart()))
-        for listener in self._serving:
-            if self._routers[listener] in ready:
-                self._receive(listener)
+            request = authenticator.recv_multipart()
+            authenticator.send_multipart(reply := self._gate.authenticate(request))
+            if reply[2] == b"200":
+                self._connections.note_admitted(request[2])
+        for router in ready.keys() & asking:
+            self._receive(asking[router])
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
+        self._connections.close(lambda connection: connection.ended)
+        for descriptor in ready.keys() & accepting:
+            if not self._connections.accept(accepting[descriptor]):
+                self._accept_at = monotonic() + _ACCEPT_PAUSE
         while self._jobs:
             self._jobs.popleft()()
-        for listener in [
-            listener for listener in self._routers if listener not in self._serving and not listener.pending
-        ]:
-            self._retire(listener)
+        for listener in self._open.difference(self._serving):
+            if not listener.pending:
+                self._retire(listener)
         self._requests.drop_subscribers(lambda _, idle: idle > FEED_IDLE_SECONDS)
 
     def _serve(self, listeners: list[AdminListener]) -> None:
-        self._routers |= {
-            listener: listener.open(self._context) for listener in listeners if listener not in self._routers
-        }
+        self._open.update(listeners)
         self._serving = listeners
 
     def _retire(self, listener: AdminListener) -> None:
         listener.close()
-        if listener in self._routers:
-            self._routers.pop(listener).close()
+        self._open.discard(listener)
+        self._connections.close(lambda connection: connection.listener is listener)
 
-    def _receive(self, listener: AdminListener) -> None:
+    def _receive(self, connection: AdminConnection) -> None:
         try:
-            peer, number, *rest = self._routers[listener].recv_multipart(zmq.NOBLOCK, copy=False)
+            peer, number, *rest = connection.router.recv_multipart(zmq.NOBLOCK, copy=False)
             user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
         except zmq.ZMQError:  # nothing was there after all, or it came from no one that was admitted
             return
-        if (who := self._gate.who(listener, user)) is None:
+        if (who := self._gate.who(connection.listener, user)) is None:
             refusal = _UNPAIRED
         elif len(rest) != 1:
             refusal = pack_error(InvalidInputError("an admin request is two frames"))
-        elif sum(each.pending for each in self._routers) >= MAX_REQUESTS_AT_ONCE:
+        elif sum(each.pending for each in self._open) >= MAX_REQUESTS_AT_ONCE:
             refusal = pack_error(ResourceLimitError(f"{MAX_REQUESTS_AT_ONCE} admin requests are under way"))
         else:
-            listener.pending += 1
+            connection.listener.pending += 1
             self._workers.spawn(
-                "admin request", partial(self._answer, listener, envelope, rest[0].bytes, who, user)
+                "admin request", partial(self._answer, connection, envelope, rest[0].bytes, who, user)
             )
             return
-        self._routers[listener].send_multipart([*envelope, refusal])
+        connection.router.send_multipart([*envelope, refusal])
 
     def _answer(
-        self, listener: AdminListener, envelope: list[bytes], request: bytes, who: str, user: str
+        self, connection: AdminConnection, envelope: list[bytes], request: bytes, who: str, user: str
     ) -> None:
         reply, changed = self._requests.answer(request, who)
 
         def send() -> None:
-            listener.pending -= 1
+            connection.listener.pending -= 1
             # An event may have been waited for since before the key was unpaired. A receipt is still owed.
-            admitted = changed or self._gate.who(listener, user) is not None
-            self._routers[listener].send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
+            admitted = changed or self._gate.who(connection.listener, user) is not None
+            if not connection.router.closed:
+                connection.router.send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
 
         self._later(send)
 

@@ -20,6 +20,7 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
 from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
+from rpki_supervisor.transports.descriptors import connection_limit
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.routers.router_link import IpAddress, RouterLink
 from rpki_supervisor.transports.tcp import keep_alive, listen_on
@@ -238,8 +239,7 @@ class RtrListener:
         try:
             if options.allow is not None and not any(peer in network for network in options.allow):
                 raise PermissionError("it is not on the allow list")
-            if len(self._links) >= options.max_connections:
-                raise PermissionError(f"max_connections ({options.max_connections}) is reached")
+            self._make_room()
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(sock)
@@ -255,6 +255,22 @@ class RtrListener:
         self._links.add(link)
         self._review_at = min(self._review_at, link.progressed + options.stall_timeout)
         log.info("router %s connected", link)
+
+    def _make_room(self) -> None:
+        """At the limit, drop the oldest connection that has sent no query, or raise `PermissionError`."""
+        wanted = self.options.max_connections
+        if len(self._links) < (limit := connection_limit("rtr", wanted)):
+            return
+        reached = f"max_connections ({wanted}) is reached"
+        if limit < wanted:
+            reached = f"the limit on open files allows only {limit} routers"
+        while silent := [link for link in self._links if link.session.version is None]:
+            self._serve(oldest := min(silent, key=lambda link: link.reply_started))  # its query may be unread
+            if oldest in self._links and oldest.session.version is None:
+                self._drop(oldest, f"it has sent no query, and {reached}")
+            if oldest not in self._links:
+                return
+        raise PermissionError(reached)
 
     def _send(self, link: RouterLink, reply: Reply) -> None:
         link.queue(reply)
