@@ -69,7 +69,6 @@ def serve(
         )
     else:
         raise UsageError("nothing to serve from: give --config, or --source (such as rtr://localhost:3323)")
-    output.set_up_logging(verbose=True)
     start = partial(Daemon, settings, allow_degraded=allow_degraded)
     process.serve(start, watch_interval=interval if watch else None, handover=handover)
 

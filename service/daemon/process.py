@@ -15,6 +15,8 @@ from rpki_supervisor.config.live.live_config import Watcher
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.remote.admin_requests import summary
 from rpki_supervisor.service.daemon.daemon import Daemon
+from rpki_supervisor.service.daemon.log import RepeatFilter, daemon_log
+from rpki_supervisor.transports.descriptors import raise_open_file_limit
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,9 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
     # Only this kind of queue may be used from a signal handler.
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     hang_up = getattr(signal, "SIGHUP", None)
+    raise_open_file_limit()
     with ExitStack() as stack:
+        repeats = stack.enter_context(daemon_log())
         for number in filter(None, (signal.SIGTERM, signal.SIGINT, hang_up)):
             stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.put(got)))
         daemon = stack.enter_context(start())
@@ -34,7 +38,7 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
             stack.enter_context(watcher.start())
         _announce(daemon)
         notify("READY=1")
-        while (received := _next_signal(daemon, signals)) == hang_up:
+        while (received := _next_signal(daemon, signals, repeats)) == hang_up:
             try:
                 _log_reload("SIGHUP", daemon.reload(handover))
             except RpkiError as error:
@@ -43,11 +47,12 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
         notify("STOPPING=1")
 
 
-def _next_signal(daemon: Daemon, signals: "queue.SimpleQueue[int]") -> int:
+def _next_signal(daemon: Daemon, signals: "queue.SimpleQueue[int]", repeats: RepeatFilter) -> int:
     while True:
         with suppress(queue.Empty):
             return signals.get(timeout=1)
         daemon.check()
+        repeats.summarise()
 
 
 def _announce(daemon: Daemon) -> None:
