@@ -73,7 +73,11 @@ def run_check(job: Check, options: DataOptions) -> int:
         # A wrong file should not have to wait for a sync to be told so.
         with _naming(name):
             first = list(islice(batches, 1))
-        data = load_data(options, need={RecordClass.VRPS, RecordClass.ASPAS} if role else {RecordClass.VRPS})
+        data = load_data(
+            options,
+            need={RecordClass.VRPS, RecordClass.ASPAS} if role else {RecordClass.VRPS},
+            monitoring=job.report == "nagios",
+        )
         changed = data.snapshot.with_changes(add, remove) if add or remove else None
         report = report_for(job.report, Setting(data, role, changed is not None, job.only))
         with _naming(name), _progress(stream, wanted=not (report.streams and sys.stdout.isatty())) as advance:

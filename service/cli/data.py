@@ -24,7 +24,7 @@ from rpki_supervisor.model.status import SourceStatus, Status
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.finding import NO_CHANNEL, client_for, has_config, service_of
+from rpki_supervisor.service.cli.finding import NO_CHANNEL, client_for, has_config, service_of, why_not_alive
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 from rpki_supervisor.testing import wait_for_status
 
@@ -61,37 +61,49 @@ class Data:
 
 
 def load_data(
-    options: DataOptions, *, need: Collection[RecordClass] = (), every_source: bool = False
+    options: DataOptions,
+    *,
+    need: Collection[RecordClass] = (),
+    every_source: bool = False,
+    monitoring: bool = False,
 ) -> Data:
     """Ask the running daemon; or sync once, and return the data of the most preferred group that works.
 
     Blocks until that group is known, or with `every_source` until each source has loaded or failed; at
     most for the timeout. Without usable data it raises `DataUnavailableError` with each source's cause,
     unless `every_source`. `need` names the classes of record without which a group is of no use.
+    `monitoring` says that the answer will be taken as a sign of the daemon's health. If the config is a
+    daemon's and that daemon is not running, it then raises `NotRunningError` and does not read the sources.
     """
-    asked = _from_daemon(options, lambda daemon: _daemon_data(daemon, options, need, every_source))
+    asked = _from_daemon(
+        options, lambda daemon: _daemon_data(daemon, options, need, every_source), monitoring
+    )
     return asked or _sync_once(options, need, every_source)
 
 
 def load_status(options: DataOptions) -> Status:
-    """The running daemon's status, or else that after one try of each source."""
-    return _from_daemon(options, lambda daemon: daemon.get_status()) or _sync_once(options, (), True).status
+    """The daemon's status, or else that after one try of each source. A dead daemon is an error."""
+    return (
+        _from_daemon(options, lambda daemon: daemon.get_status(), monitoring=True)
+        or _sync_once(options, (), True).status
+    )
 
 
-def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]") -> T | None:
+def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]", monitoring: bool) -> T | None:
     """`None` if the command is to work on its own."""
     own_rules = options.slurm or options.ignore_expiry or options.as_of
-    if options.admin and (options.sources or own_rules):
-        raise UsageError("--admin does not go with --source, --slurm, --ignore-expiry or --as-of")
+    if options.admin and (options.sources or options.direct or own_rules):
+        raise UsageError("--admin does not go with --source, --direct, --slurm, --ignore-expiry or --as-of")
     if options.admin:
         with client_for(options.admin, options.key) as daemon:
             return ask(daemon)
-    if options.sources or not has_config(options.configs):
+    if options.sources or options.direct or not has_config(options.configs):
         return None
     service = service_of(options.configs)
     if not (service.admin or service.http or service.rtr):
         return None
     why = "a daemon cannot apply --slurm, --ignore-expiry or --as-of" if own_rules else NO_CHANNEL
+    dead = False
     if service.admin and not own_rules:
         try:
             with client_for(service.admin, options.key) as daemon:
@@ -99,7 +111,9 @@ def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]") -> T |
         except (NotRunningError, NotPairedError) as error:
             if options.key and isinstance(error, NotPairedError):
                 raise
-            why = str(error)
+            why, dead = str(error), isinstance(error, NotRunningError)
+    if monitoring and not own_rules and (problem := why if dead else why_not_alive(service, why)):
+        raise NotRunningError(f"{problem}; --direct reads the config's sources without it")
     output.warn(f"{why}; reading the config's sources directly", label="note")
     return None
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from rpki_supervisor.config.files.disk import Content, Files
 from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
-from rpki_supervisor.config.schema.service import AdminService, ServiceConfig
+from rpki_supervisor.config.schema.service import AdminService, ServiceConfig, split_address
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.service.cli.options import UsageError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 NO_CHANNEL = "the config has no [service.admin], so its daemon cannot be asked"
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_PROBE_SECONDS = 5
 _ADMIN_TABLE = re.compile(rb"^[ \t]*\[service\.admin\].*?(?=^[ \t]*\[|\Z)", re.MULTILINE | re.DOTALL)
 
 
@@ -56,8 +58,9 @@ def client_for(daemon: AdminService | str, key: Path | None) -> "AdminClient":
         return AdminClient(daemon, key_file=key)
     preferred = "tcp://" if key else "ipc://"
     address = min(daemon.listen, key=lambda endpoint: not endpoint.startswith(preferred))
-    host, _, port = address.removeprefix("tcp://").rpartition(":")
-    return AdminClient(f"tcp://{_LOOPBACK[host]}:{port}" if host in _LOOPBACK else address, key_file=key)
+    if address.startswith("tcp://"):
+        address = f"tcp://{_reachable(address.removeprefix('tcp://'))}"
+    return AdminClient(address, key_file=key)
 
 
 def require_daemon(configs: Sequence[Path] | None, address: str | None, key: Path | None) -> "AdminClient":
@@ -66,3 +69,23 @@ def require_daemon(configs: Sequence[Path] | None, address: str | None, key: Pat
     if (daemon := address or service_of(configs).admin) is None:
         raise ConfigurationError(NO_CHANNEL)
     return client_for(daemon, key)
+
+
+def why_not_alive(service: ServiceConfig, cannot_ask: str) -> str | None:
+    """For a daemon that cannot be asked: `None` if its HTTP or RTR port takes a connection, else why not."""
+    listeners = [part.listen for part in (service.http, service.rtr) if part]
+    listeners += [service.rtr.tls_listen] if service.rtr else []
+    address = next((a for listen in listeners for a in listen if not a.endswith(":0")), None)
+    if address is None:
+        return cannot_ask
+    try:
+        socket.create_connection(split_address(_reachable(address)), _PROBE_SECONDS).close()
+    except OSError as error:
+        return f"the daemon is not running: nothing answers at {address} ({error.strerror or error})"
+    return None
+
+
+def _reachable(address: str) -> str:
+    """The address at which this machine reaches a listener, which may be bound to all interfaces."""
+    host, _, port = address.rpartition(":")
+    return f"{_LOOPBACK.get(host, host)}:{port}"

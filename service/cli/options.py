@@ -50,6 +50,9 @@ class DataOptions:
     ] = None
     admin: AdminAddress = None
     key: AdminKey = None
+    direct: Annotated[
+        bool, typer.Option("--direct", help="Read the config's sources, and do not ask its daemon.")
+    ] = False
     slurm: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Apply local filters and assertions (RFC 8416). Repeatable."),

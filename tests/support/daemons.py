@@ -46,7 +46,7 @@ def status_when(admin, predicate):
 class Served:
     """`serve` in `folder`, started once it has told the service manager that it is ready."""
 
-    def __init__(self, folder, *words, command=COMMAND):
+    def __init__(self, folder, *words, command=COMMAND, stderr=None):
         self._log = folder / "daemon.log"
         self.manager = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         (folder / "notify").unlink(missing_ok=True)
@@ -56,7 +56,7 @@ class Served:
         with open(self._log, "wb") as log:
             env = os.environ | {"NOTIFY_SOCKET": str(folder / "notify")}
             self.process = subprocess.Popen(
-                [*command, "serve", *map(str, words)], cwd=folder, env=env, stderr=log
+                [*command, "serve", *map(str, words)], cwd=folder, env=env, stderr=stderr or log
             )
 
     @property
