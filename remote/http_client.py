@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.config.schema.client import Tls
+from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.errors import DataUnavailableError, SnapshotGone
 from rpki_supervisor.model.queries import Queries
@@ -45,7 +46,8 @@ class RemoteClient(Queries):
     much under way, `ResourceLimitError`. Any thread may use it, and so may a forked child.
 
     `timeout` bounds each request, to the end of its reply. A reply past `max_reply_bytes` raises
-    `ResourceLimitError`. `tls` and `headers` are for a proxy in front of the server.
+    `ResourceLimitError`. `token` is the server's bearer token; if it is missing or wrong, calls raise
+    `ConfigurationError`. `tls` says how to verify an https server, and `headers` go with every request.
     Making one opens no connection; a bad `url` raises `ConfigurationError`.
     """
 
@@ -55,11 +57,14 @@ class RemoteClient(Queries):
         *,
         timeout: float = 30.0,
         max_reply_bytes: int = 2**30,
+        token: str | Secret | None = None,
         tls: Tls | None = None,
         headers: Mapping[str, str] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self._server = Connection(url, timeout, tls, headers or {}, max_reply_bytes)
+        text = token.reveal() if isinstance(token, Secret) else token
+        bearer = {} if text is None else {"authorization": f"Bearer {text.strip()}"}
+        self._server = Connection(url, timeout, tls, {**(headers or {}), **bearer}, max_reply_bytes)
         self._clock = clock or SYSTEM_CLOCK
         self._rows_a_request = _ROWS_A_REQUEST
         self._downloaded: dict[str | None, tuple[str | None, Snapshot]] = {}

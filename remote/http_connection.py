@@ -48,7 +48,7 @@ class Connection:
         )
         self._headers = {**login, **headers}
         if not all(text.isascii() and text.isprintable() for pair in self._headers.items() for text in pair):
-            raise ConfigurationError("headers should be printable ASCII")
+            raise ConfigurationError("the token and the headers should be printable ASCII")
         self._options: dict[str, Any] = {"maxsize": _KEPT_OPEN}
         if parts.scheme == "https":
             self._options |= {"ssl_context": client_context(tls), "server_hostname": tls and tls.server_name}

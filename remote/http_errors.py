@@ -4,6 +4,7 @@ from typing import Any
 
 from rpki_supervisor.model.errors import (
     ClosedError,
+    ConfigurationError,
     DataUnavailableError,
     InvalidInputError,
     ResourceLimitError,
@@ -21,12 +22,26 @@ class BodyTooLarge(ResourceLimitError):
     code = "body_too_large"
 
 
+class Unauthorized(ConfigurationError):
+    """The server has a bearer token, and the request did not carry it."""
+
+    code = "unauthorized"
+
+
+class Forbidden(ConfigurationError):
+    """The request named a host, or came from a web page, that the server does not admit."""
+
+    code = "forbidden"
+
+
 class ServerUnavailable(DataUnavailableError, TransportError):
     """The server gave no answer, so code that is ready for a lack of data is ready for this too."""
 
 
 _STATUSES: dict[type[RpkiError], int] = {
     InvalidInputError: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
     ResyncRequired: 409,
     SnapshotGone: 410,
     BodyTooLarge: 413,

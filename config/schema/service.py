@@ -49,8 +49,16 @@ def _network(value: Any) -> str:
         raise ValueError("should be an address or a prefix with no host bits, such as 192.0.2.0/24") from None
 
 
+def _host_name(value: Any) -> str:
+    try:
+        return "*" if value == "*" else v.host(value)
+    except ValueError:
+        raise ValueError("should be a name without scheme or port, such as rpki.example.net, or *") from None
+
+
 Address = Annotated[str, v.Check(_address)]
 Endpoint = Annotated[str, v.Check(_endpoint)]
+HostName = Annotated[str, v.Check(_host_name)]
 Network = Annotated[str, v.Check(_network)]
 
 
@@ -71,6 +79,18 @@ class HttpService(Section):
     """The read-only HTTP API, its metrics and its status page."""
 
     listen: tuple[Address, ...] = setting(Effect.SERVICE, "Addresses, such as `127.0.0.1:8323`.")
+    hosts: tuple[HostName, ...] = setting(
+        Effect.SERVICE,
+        "The DNS names by which clients reach the API. IP addresses and local names need no entry."
+        " `*` admits every name.",
+        default=(),
+    )
+    token: v.Credential | None = setting(
+        Effect.SERVICE,
+        "A bearer token that every request must carry, except those for liveness and readiness.",
+        default=None,
+        form=Form.SECRET,
+    )
     max_body_bytes: v.Count = setting(Effect.SERVICE, "The largest request body.", default=MAX_BODY_BYTES)
     normal_lag: v.Seconds = setting(
         Effect.SERVICE,
@@ -79,7 +99,11 @@ class HttpService(Section):
     )
 
     def _problems(self) -> Iterator[Problem]:
-        return _listening(*self.listen)
+        yield from _listening(*self.listen)
+        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token.reveal()):
+            yield Problem(
+                ("token",), "should be printable ASCII without spaces, since it is sent in a header"
+            )
 
 
 @section

@@ -11,6 +11,7 @@ from rpki_supervisor import Supervisor
 from rpki_supervisor.config.schema.client import ClientConfig, JsonSource, Source
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (
+    ConfigurationError,
     DataUnavailableError,
     InvalidInputError,
     NotPairedError,
@@ -113,7 +114,14 @@ def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]", monito
                 raise
             why, dead = str(error), isinstance(error, NotRunningError)
     if monitoring and not own_rules and (problem := why if dead else why_not_alive(service, why)):
-        raise NotRunningError(f"{problem}; --direct reads the config's sources without it")
+        from rpki_supervisor.config.files.document import load_config
+
+        problem += "; --direct reads the config's sources without it"
+        try:
+            load_config(*options.configs or ())
+        except ConfigurationError as error:  # which may well be why it is not running
+            problem += f"\n{error}"
+        raise NotRunningError(problem)
     output.warn(f"{why}; reading the config's sources directly", label="note")
     return None
 

@@ -1,9 +1,10 @@
 """The read-only HTTP API and its metrics. They need the extra `http`, and import it when first used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.config.schema.service import MAX_BODY_BYTES, NORMAL_LAG
 from rpki_supervisor.model.errors import ConfigurationError
 
@@ -28,20 +29,25 @@ def create_app(
     *,
     max_body_bytes: int = MAX_BODY_BYTES,
     normal_lag: float = NORMAL_LAG,
+    hosts: Iterable[str] | None = None,
+    token: str | Secret | None = None,
 ) -> "FastAPI":
     """The API as an ASGI application for asyncio, which a host may mount under any path.
 
     `supervisor` is a `Supervisor`, a `Client` (which may be opened later), or a function that gives the
     one to answer from. The application neither starts nor closes it, and needs no lifespan.
-    `normal_lag` is as for `metrics_collector`.
+    `normal_lag` is as for `metrics_collector`. `hosts` and `token` are as in `HttpService`, except that
+    without `hosts` the application leaves it to the host to check the `Host` header.
     Raises `ConfigurationError` without the extra `http`.
     """
     require_extra("fastapi", "prometheus_client")
+    from rpki_supervisor.service.http.access import AccessPolicy
     from rpki_supervisor.service.http.app import build_app
     from rpki_supervisor.service.http.backend import Backend
 
     metrics = metrics_collector(supervisor, normal_lag=normal_lag)
-    return build_app(Backend(_getter(supervisor), max_body_bytes, metrics))
+    access = AccessPolicy(hosts, Secret(token) if isinstance(token, str) else token)
+    return build_app(Backend(_getter(supervisor), max_body_bytes, metrics, access))
 
 
 def metrics_collector(

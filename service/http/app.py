@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rpki_supervisor.model.errors import InvalidInputError, RpkiError
+from rpki_supervisor.service.http.access import AccessMiddleware
 from rpki_supervisor.service.http.backend import Backend
 from rpki_supervisor.service.http.lanes import without_frames
 from rpki_supervisor.service.http.openapi import DescribedApp
@@ -42,6 +43,7 @@ def build_app(backend: Backend) -> FastAPI:
     for module in (query_routes, routinator_routes, record_routes, watch_routes, state_routes):
         app.include_router(module.router)
     mount_page(app)
+    app.add_middleware(AccessMiddleware, policy=backend.access)
     return app
 
 

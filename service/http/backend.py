@@ -15,6 +15,7 @@ from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.remote.http_errors import BodyTooLarge
+from rpki_supervisor.service.http.access import AccessPolicy
 from rpki_supervisor.service.http.lanes import Lane, Quota, Threads
 
 T = TypeVar("T")
@@ -28,8 +29,13 @@ WATCHES, WATCHED_ROUTES = 32, 5_000_000
 
 class Backend:
     def __init__(
-        self, supervisor: Callable[[], SupervisorBase], max_body_bytes: int, metrics: Collector
+        self,
+        supervisor: Callable[[], SupervisorBase],
+        max_body_bytes: int,
+        metrics: Collector,
+        access: AccessPolicy,
     ) -> None:
+        self.access = access
         self.supervisor = supervisor
         self.registry = CollectorRegistry()
         self.registry.register(metrics)

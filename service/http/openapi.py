@@ -27,7 +27,8 @@ def documented(
 def error_responses() -> dict[int | str, dict[str, Any]]:
     """Naming 4XX also keeps FastAPI from promising a 422 that is never sent."""
     meanings = {
-        "4XX": "400 bad input, 410 the token is gone, 413 the body is too large, 429 too much is under way.",
+        "4XX": "400 bad input, 401 the bearer token is missing or wrong, 403 the host or origin is not"
+        " admitted, 410 the snapshot is gone, 413 the body is too large, 429 too much is under way.",
         "503": "There is no usable data. This is never the same as `not-found`.",
     }
     return {

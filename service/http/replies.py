@@ -22,6 +22,7 @@ _PIECE_BYTES = 256 * 1024
 
 # An answer is only true until the next update, so a cache between must ask again every time.
 _HEADERS = {"cache-control": "no-cache", "x-content-type-options": "nosniff"}
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -38,7 +39,7 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
 
 def error_reply(error: RpkiError) -> Response:
     status = http_status_of(error)
-    return json_reply(error_to_dict(error), status, {"retry-after": "1"} if status in (429, 503) else None)
+    return json_reply(error_to_dict(error), status, _ERROR_HEADERS.get(status))
 
 
 def changes_json(head: Mapping[str, Any], changes: RouteChanges) -> Iterator[bytes]:

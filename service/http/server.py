@@ -25,10 +25,17 @@ class HttpServer:
         self, supervisor: SupervisorBase | Callable[[], SupervisorBase], service: HttpService
     ) -> None:
         require_extra("fastapi", "prometheus_client", "uvicorn")
+        from rpki_supervisor.service.http.access import LOCAL_NAME
         from rpki_supervisor.service.http.serving import Serving
+        from rpki_supervisor.service.http.shortcut import Shortcut
 
+        bound = [address.rpartition(":")[0].lower() for address in service.listen]
         self.app = create_app(
-            supervisor, max_body_bytes=service.max_body_bytes, normal_lag=service.normal_lag
+            supervisor,
+            max_body_bytes=service.max_body_bytes,
+            normal_lag=service.normal_lag,
+            hosts=(*service.hosts, *(name for name in bound if not LOCAL_NAME.fullmatch(name))),
+            token=service.token,
         )
         with ExitStack() as undo:
             undo.callback(self.app.state.recorder.close)
@@ -36,7 +43,9 @@ class HttpServer:
             self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in sockets)
             """The host and port of each listener, with the port that the system chose for port 0."""
             self.urls = tuple(f"http://{join_address(*address)}" for address in self.addresses)
-            self._serving = Serving(self.app, sockets)
+            self._serving = Serving(
+                self.app, sockets, shortcut=Shortcut(self.app, self.app.state.backend.access)
+            )
             self._thread = threading.Thread(target=self._serving.run, name="rpki-http", daemon=True)
             self._thread.start()
             undo.pop_all()

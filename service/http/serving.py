@@ -1,87 +1,139 @@
-"""uvicorn as a guest in someone else's process: it leaves logging and signals alone, and stops at once."""
+"""Serving an ASGI application on listening sockets, as a guest in someone else's process.
+
+uvicorn speaks the protocol, but its own server does not fit: it accepts connections without bound, cannot
+change its certificate, waits for open requests when it stops, and installs signal handlers. So this module
+accepts the connections and hands each to uvicorn's protocol class. That class is not a public interface,
+which is why pyproject.toml caps uvicorn's version, and why no other module imports uvicorn.
+
+- The number of connections is bounded, counting those that are still in their TLS handshake.
+- Nothing here waits for one client, so a stalled client delays no other.
+- A connection that has not sent a whole request head for `IDLE_SECONDS` is closed.
+"""
 
 import asyncio
+import errno
+import logging
 import socket
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from email.utils import formatdate
+from typing import TYPE_CHECKING
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
-from rpki_supervisor.transports.tcp import keep_alive
+from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.transports.descriptors import ConnectionTable, connection_limit
+from rpki_supervisor.transports.failures import describe
+from rpki_supervisor.transports.tcp import keep_alive, shut_down
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1000
 IDLE_SECONDS = 75
+HANDSHAKE_SECONDS = 10
+_ACCEPTS_PER_TURN = 4
+"""An evicted connection is only closed some turns of the loop later, so few are accepted in each."""
+
+Shortcut = Callable[[bytes, bytes], bytes | None]
+"""Takes bytes that start a request, and the date. Returns the whole reply, or `None` to decline."""
 
 
 class _Connection(H11Protocol):
-    """httptools would be faster, but puts no bound on the size of a request's head."""
+    """One client. It is parsed by h11, because httptools puts no bound on the size of a request's head."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        # uvicorn's own switch would silence the access log of a host's uvicorn too.
-        self.access_log = False
-        with suppress(OSError):
-            peer = transport.get_extra_info("socket")
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            keep_alive(peer)
-        self._end_if_idle()
+    def __init__(self, serving: "Serving", sock: socket.socket) -> None:
+        super().__init__(serving.config, serving.state, {})
+        self.access_log = False  # uvicorn's own switch would silence the access log of a host's uvicorn too
+        self.idle_since: float | None = monotonic()
+        self._serving, self._sock = serving, sock
 
     def data_received(self, data: bytes) -> None:
+        shortcut = self._serving.shortcut
+        if shortcut and self._between_requests() and (reply := shortcut(data, self._serving.date)):
+            self.transport.write(reply)
+            self._note(busy=False)
+            return
         super().data_received(data)
-        self._end_if_idle()
+        if self._answering():
+            self._note(busy=True)
 
-    def _end_if_idle(self) -> None:
-        """uvicorn only starts this timer after a reply, so a request that never comes would be awaited."""
-        if self.timeout_keep_alive_task is None and (self.cycle is None or self.cycle.response_complete):
-            self.timeout_keep_alive_task = self.loop.call_later(IDLE_SECONDS, self.timeout_keep_alive_handler)
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._unset_keepalive_if_required()  # `Serving` closes idle connections
+        self._note(busy=self._answering())
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._serving.connections.discard(self)
+        super().connection_lost(exc)
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, stopped: Future[None]) -> None:
-        super().__init__(config)
-        self._stopped = stopped
+    def close_if_idle(self, now: float) -> None:
+        idle = self.idle_since is not None and now - self.idle_since > IDLE_SECONDS
+        if idle and self.transport is not None and not self.transport.is_closing():
+            self.transport.close()
 
-    async def main_loop(self) -> None:
-        ticking = asyncio.create_task(super().main_loop())
-        await asyncio.wrap_future(self._stopped)
-        ticking.cancel()
+    def drop(self) -> None:
+        """End the connection at once, in any state. During the handshake it has no transport yet."""
+        shut_down(self._sock)
+        if self.transport is not None:
+            self.transport.abort()
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for listener in self.servers:
-            listener.close()
-        for _ in range(3):  # the turns of the loop that a connection takes from being accepted to being known
-            await asyncio.sleep(0)
-        while self.server_state.connections:
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
-            await asyncio.sleep(0)
+    def _between_requests(self) -> bool:
+        """Whether all earlier input is answered, and the client is reading its replies."""
+        return self.conn.their_state is h11.IDLE and not (
+            self.conn.trailing_data[0] or self.flow.write_paused
+        )
+
+    def _answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _note(self, *, busy: bool) -> None:
+        self.idle_since = None if busy else monotonic()
+        if self in self._serving.connections:
+            self._serving.connections.note(self, busy=busy)
 
 
 class Serving:
     """`run` serves `app` on the listening `sockets` until another thread calls `stop`, and closes them."""
 
-    def __init__(self, app: ASGIApp, sockets: list[socket.socket]) -> None:
-        self._app, self._sockets = app, sockets
-        self._stopped: Future[None] = Future()
-
-    def run(self) -> None:
-        config = uvicorn.Config(
+    def __init__(
+        self,
+        app: ASGIApp,
+        sockets: list[socket.socket],
+        *,
+        tls: "SSLContext | None" = None,
+        shortcut: Shortcut | None = None,
+    ) -> None:
+        self.tls = tls
+        """Any thread may replace it. Later connections then use the new one."""
+        self.shortcut, self.date = shortcut, b""
+        self.connections = ConnectionTable[_Connection](connection_limit("http", MAX_CONNECTIONS))
+        self.state = ServerState()
+        self.config = uvicorn.Config(
             self._handle,
             interface="asgi3",
-            http=_Connection,
+            http=H11Protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             proxy_headers=False,
-            server_header=False,
             workers=1,
-            limit_concurrency=MAX_CONNECTIONS,
-            timeout_keep_alive=IDLE_SECONDS,
         )
+        self._app, self._sockets = app, sockets
+        self._opening: set[asyncio.Task[None]] = set()
+        self._stopped: Future[None] = Future()
+
+    def run(self) -> None:
         try:
-            asyncio.run(_Server(config, self._stopped).serve(self._sockets))
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self._serve())
         finally:
             for listener in self._sockets:
                 listener.close()
@@ -89,6 +141,55 @@ class Serving:
     def stop(self) -> None:
         with suppress(InvalidStateError):
             self._stopped.set_result(None)
+
+    async def _serve(self) -> None:
+        loop, stopped = asyncio.get_running_loop(), asyncio.wrap_future(self._stopped)
+        while not stopped.done():
+            self.date = formatdate(usegmt=True).encode()
+            self.state.default_headers = [(b"date", self.date)]
+            for listener in self._sockets:  # each time, to resume one that `_accept` has paused
+                listener.setblocking(False)
+                loop.add_reader(listener, self._accept, listener)
+            for connection in self.connections:
+                connection.close_if_idle(monotonic())
+            await asyncio.wait([stopped], timeout=1)
+        for listener in self._sockets:
+            loop.remove_reader(listener)
+        for connection in self.connections:
+            connection.drop()
+        while self._opening or self.state.connections:
+            await asyncio.sleep(0)
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                sock, _ = listener.accept()
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
+                    # The connection stays queued, so going on would spin.
+                    log.warning("cannot accept an HTTP client: %s", describe(error))
+                    asyncio.get_running_loop().remove_reader(listener)
+                return
+            connection = _Connection(self, sock)
+            self.connections.note(connection, busy=False)
+            for evicted in self.connections.evict():
+                evicted.drop()
+            task = asyncio.create_task(self._open(connection, sock))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, connection: _Connection, sock: socket.socket) -> None:
+        tls = self.tls
+        try:
+            keep_alive(sock)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection, sock, ssl=tls, ssl_handshake_timeout=HANDSHAKE_SECONDS if tls else None
+            )
+        except OSError as error:
+            log.debug("an HTTP client did not complete its handshake: %s", describe(error))
+            self.connections.discard(connection)
+            sock.close()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

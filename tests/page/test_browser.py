@@ -380,3 +380,22 @@ def test_what_a_degraded_start_left_off_and_a_rejected_change_are_shown(cache, s
             live.reload()
         refresh(page)
         expect(page.locator("#facts")).to_contain_text(f"Rejected{named}")
+
+
+def test_the_page_asks_for_the_token_and_keeps_it_for_the_tab(pair, stack, browser):
+    server = stack.enter_context(HttpServer(pair[0], HttpService(listen=("127.0.0.1:0",), token="s3cret")))
+    with browser.new_page() as page:
+        page.goto(server.url)
+        expect(page.locator("#health")).to_contain_text("it needs its token")
+        for token, shown in ("other", "the token is wrong"), ("s3cret", "Healthy"):
+            page.get_by_label("Token").fill(token)
+            page.get_by_role("button", name="Sign in").click()
+            expect(page.locator("#health")).to_contain_text(shown)
+        page.reload()
+        expect(page.locator("#pulse")).to_contain_text("live")
+        expect(page.locator("#token-form")).to_be_hidden()
+        page.locator("#route-form [name=prefix]").fill(A.prefix)
+        page.locator("#route-form [name=origin]").fill(str(A.asn))
+        page.get_by_role("button", name="Validate").click()
+        expect(page.locator("#answer")).to_contain_text(A.prefix)
+        assert "s3cret" not in page.url

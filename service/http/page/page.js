@@ -1,6 +1,6 @@
 // Keeps the page up to date, and says so when it is not.
 
-import { Refusal, request } from "./page-api.js";
+import { Refusal, Unauthorized, request, useToken } from "./page-api.js";
 import { showAgreement } from "./page-agreement.js";
 import { askAgain, wireAsking } from "./page-ask.js";
 import { $, show } from "./page-dom.js";
@@ -30,9 +30,11 @@ async function poll() {
     ]);
     if (turn !== polls) return;
     showAll(status, history);
+    $("token-form").hidden = true;
     [last, failure] = [{ status, history, asked }, null];
   } catch (error) {
     if (turn !== polls) return;
+    if (error instanceof Unauthorized) $("token-form").hidden = false;
     failure = error instanceof Refusal ? `it refuses: ${error.message}` : error.message;
   }
   timer = setTimeout(poll, POLL_MS);
@@ -64,6 +66,12 @@ show($("host"), location.host);
 wireSources();
 wirePlot();
 wireAsking();
+$("token-form").onsubmit = (event) => {
+  event.preventDefault();
+  useToken(event.target.elements.token.value);
+  event.target.reset();
+  poll();
+};
 $("span").onchange = poll;
 $("with-changes").onchange = () => last && showEvents(last.status, last.history.changes);
 document.onvisibilitychange = () => {

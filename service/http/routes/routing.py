@@ -22,27 +22,41 @@ Token = Annotated[
 Source = Annotated[str | None, Query(description="Answer from this source's own records, without SLURM.")]
 
 
-class _StrictRoute(APIRoute):
-    """A misspelt `snapshot` or `asn` would otherwise be ignored, and the answer be to another question."""
+class StrictRoute(APIRoute):
+    """A route that refuses parameters that it does not know.
+
+    A misspelt `snapshot` or `asn` would otherwise be ignored, and the client would get the answer to
+    another question.
+    """
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        super().__init__(path, endpoint, **options)
+        parameters, hints = dict(inspect.signature(endpoint).parameters), get_type_hints(endpoint)
+        del parameters["request"]
+        self._in_query = parameters.keys() - self.param_convertors.keys()
+        self._required = {n for n in self._in_query if parameters[n].default is inspect.Parameter.empty}
+        self._all_text = all(hints[name] in (str, str | None) for name in parameters)
+
+    def call_directly(
+        self, request: Request, in_path: dict[str, str]
+    ) -> Coroutine[Any, Any, Response] | None:
+        """Check the query string, and call the handler unless FastAPI has to convert or refuse a value.
+
+        Text needs no conversion, and FastAPI takes longer to find that out than the handler takes to answer.
+        """
+        query = _query(request, self._in_query)
+        if not (self._all_text and self._required <= query.keys()):
+            return None
+        call: Coroutine[Any, Any, Response] = self.endpoint(request, **in_path, **query)
+        return call
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        parameters = dict(inspect.signature(self.endpoint).parameters)
-        del parameters["request"]
-        known = parameters.keys() - self.param_convertors.keys()
-        required = {name for name in known if parameters[name].default is inspect.Parameter.empty}
-        hints = get_type_hints(self.endpoint)
-        all_text = all(hints[name] in (str, str | None) for name in parameters)
 
         async def checked(request: Request) -> Response:
-            query = _query(request, known)
-            # Text needs no conversion, and FastAPI takes longer to find that out than we take to answer.
-            if all_text and required <= query.keys():
-                # A host's mount point may have parameters of its own.
-                in_path = {name: request.path_params[name] for name in parameters.keys() - known}
-                response: Response = await self.endpoint(request, **in_path, **query)
-                return response
-            return await handle(request)
+            # A host's mount point may have parameters of its own.
+            in_path = {name: request.path_params[name] for name in self.param_convertors}
+            return await (self.call_directly(request, in_path) or handle(request))
 
         return checked
 
@@ -61,7 +75,7 @@ def _query(request: Request, known: set[str]) -> dict[str, str]:
 
 def new_router(tag: str) -> APIRouter:
     return APIRouter(
-        route_class=_StrictRoute, default_response_class=Response, tags=[tag], responses=error_responses()
+        route_class=StrictRoute, default_response_class=Response, tags=[tag], responses=error_responses()
     )
 
 

@@ -49,10 +49,15 @@ async def readiness(
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")] = 0,
 ) -> Response:
     """200 if queries are answered; else 503, saying what each source is doing."""
+    access, headers = backend_of(request).access, dict(request.scope["headers"])
+    if source is not None:
+        access.check_token(headers)
     supervisor = backend_of(request).supervisor()
     classes = None if required is None else list(filter(None, required.split(",")))
     look, _ = supervisor._readiness(wait, classes, source)
     state = await await_for(look, supervisor.engine.publisher.listening, wait)
+    if state is None and not access.has_token(headers):
+        raise DataUnavailableError("not ready; a request with the token is told why")
     if state is None:
         raise DataUnavailableError(f"{not_ready(source)}: {supervisor.get_status().describe_sources()}")
     return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
