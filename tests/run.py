@@ -1,4 +1,7 @@
-"""Set up `.venv`, then run the linters and the tests. Arguments go to pytest."""
+"""Set up `.venv`, then run the linters and the tests. Arguments go to pytest.
+
+With `--setup` it stops once `.venv` is ready for an editor and for the type checkers.
+"""
 
 import os
 import subprocess
@@ -21,6 +24,8 @@ if __name__ == "__main__":
         venv.create(TOOLS.parent, with_pip=True)
     # mypy sees the folders as one package only through a strict install, which links each file.
     run("pip", "install", "--quiet", "--editable", ".[test]", "--config-settings", "editable_mode=strict")
+    if sys.argv[1:] == ["--setup"]:
+        sys.exit()
     run("ruff", "check")
     run("ruff", "format", "--check")
     run("mypy")
