@@ -2,6 +2,7 @@ import json
 import pickle
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -190,3 +191,18 @@ def test_damaged_bytes_are_refused_or_make_a_working_snapshot():
         for ask in ORIGIN_QUERIES + PATH_QUERIES + OTHER_READS:
             with suppress(DataUnavailableError):
                 ask(snapshot)
+
+
+def test_a_snapshot_that_release_0_1_0_pickled_still_loads():
+    """The fixture was written by that release, and is never made again."""
+    snapshot = pickle.loads(Path(__file__).with_name("snapshot-1.pickle").read_bytes())
+    assert [(str(vrp), vrp.ta, vrp.expires) for vrp in snapshot.vrps] == [
+        ("192.0.2.0/24-24 AS64496", "ripe", 1900000000),
+        ("198.51.100.0/24-24 AS64498", None, None),
+        ("2001:db8::/32-48 AS64497", None, None),
+    ]
+    assert list(snapshot.aspas) == [Aspa(64496, [64500, 64501])]
+    assert list(snapshot.router_keys) == [RouterKey(b"\x01" * 20, 64496, b"key")]
+    assert snapshot.validate("203.0.113.0/24", 64499).value == "not-found"  # its SLURM filters this one
+    assert snapshot.explain("198.51.100.0/24", 64498).covering[0].local
+    assert snapshot.explain("192.0.2.0/24", 64496).covering[0].sources == ("archive",)
