@@ -1,4 +1,13 @@
-"""The one serialised form: a msgpack array of a label, a format version and a body of plain values."""
+"""How our values cross to another process or to disk, and come back checked.
+
+Every value goes the same way: first to a *plain* value, which holds only lists, dicts, text, numbers and
+bytes, and from there to JSON, or with `pack` to labelled and versioned msgpack.
+
+`to_plain` and `from_plain` convert a dataclass by its annotations, so it needs no code of its own. A type
+that holds numpy columns has methods of the same two names, which copy each column as one run of bytes.
+
+What is read may come from anyone. It can name no code to run, and a wrong shape raises `InvalidInputError`.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,11 +15,47 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.text.printable import printable
 
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
+
+
+def to_plain(value: object) -> Any:
+    import msgspec
+
+    return msgspec.to_builtins(value, enc_hook=_encode)
+
+
+def to_dict(value: object) -> dict[str, Any]:
+    """A dataclass as a reader of its JSON would see it: `to_plain`, with a list for every tuple."""
+    import msgspec
+
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_encode), type=dict)
+
+
+def from_plain(plain: object, kind: type[T]) -> T:
+    """Raises `InvalidInputError` if `plain` does not have the shape of a `kind`."""
+    import msgspec
+
+    try:
+        return msgspec.convert(plain, kind, dec_hook=_decode)
+    except msgspec.ValidationError as error:
+        raise InvalidInputError(f"not a {kind.__name__}: {error}") from None
+
+
+def _encode(value: object) -> str:
+    if isinstance(value, SnapshotId):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} has no plain form")
+
+
+def _decode(kind: type, value: Any) -> SnapshotId:
+    if kind is SnapshotId:
+        return SnapshotId.parse(value)
+    raise TypeError(f"a {kind.__name__} has no plain form")
 
 
 def pack(kind: str, body: object) -> bytes:

@@ -168,7 +168,7 @@ class Status:
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""
-        from rpki_supervisor.model.plain import to_plain
+        from rpki_supervisor.model.packing import to_plain
 
         plain: dict[str, Any] = to_plain(self)
         return plain
@@ -176,6 +176,6 @@ class Status:
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Status":
         """The inverse of `to_dict`. Raises `InvalidInputError`."""
-        from rpki_supervisor.model.plain import from_plain
+        from rpki_supervisor.model.packing import from_plain
 
         return from_plain(plain, cls)

@@ -27,8 +27,7 @@ from rpki_supervisor.model.errors import (
     RpkiError,
 )
 from rpki_supervisor.model.events import SnapshotEvent
-from rpki_supervisor.model.packing import checking, expect
-from rpki_supervisor.model.plain import from_plain
+from rpki_supervisor.model.packing import checking, expect, from_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status

@@ -20,7 +20,7 @@ from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import format_path, parse_path
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
-from rpki_supervisor.model.plain import from_plain, to_plain
+from rpki_supervisor.model.packing import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_result, unpack_request

@@ -6,29 +6,22 @@ frame is `[true, result]` or `[false, error]`.
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from rpki_supervisor.config.files.plain_config import revealed
-from rpki_supervisor.model import errors
-from rpki_supervisor.model.errors import ConfigurationError, Problem, ResourceLimitError, RpkiError
-from rpki_supervisor.model.events import Reason, SnapshotEvent
-from rpki_supervisor.model.packing import checking, expect, pack, unpack
-from rpki_supervisor.model.plain import from_plain, to_plain
-from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.errors import ConfigurationError, ResourceLimitError, RpkiError
+from rpki_supervisor.model.events import SnapshotEvent
+from rpki_supervisor.model.packing import checking, expect, from_plain, pack, to_plain, unpack
 from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.remote.error_codec import ALL_KINDS, error_from_dict, error_to_dict
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_REQUEST_TABLES = 250_000
 """Tables and lists in a request. An empty one is a byte on the wire, and some seventy in memory."""
 
 _REQUEST, _REPLY = "admin request", "admin reply"
-_ERRORS = {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, RpkiError)
-}
 
 
 def pack_request(operation: str, arguments: Mapping[str, Any]) -> bytes:
@@ -52,18 +45,8 @@ def pack_result(result: object) -> bytes:
     return pack(_REPLY, [True, result])
 
 
-@dataclass
-class _Failure:
-    kind: str
-    code: str
-    message: str
-    problems: list[Problem]
-
-
 def pack_error(error: RpkiError) -> bytes:
-    kind = next(base.__name__ for base in type(error).__mro__ if _ERRORS.get(base.__name__) is base)
-    problems = list(error.problems) if isinstance(error, ConfigurationError) else []
-    return pack(_REPLY, [False, to_plain(_Failure(kind, error.code, str(error), problems))])
+    return pack(_REPLY, [False, error_to_dict(error)])
 
 
 def unpack_reply(data: bytes) -> Any:
@@ -72,12 +55,7 @@ def unpack_reply(data: bytes) -> Any:
         succeeded, body = expect(unpack(_REPLY, data), list)
     if succeeded:
         return body
-    failure = from_plain(body, _Failure)
-    error = _ERRORS.get(failure.kind, RpkiError)(failure.message)
-    error.code = failure.code
-    if isinstance(error, ConfigurationError):
-        error.problems = tuple(failure.problems)
-    raise error
+    raise error_from_dict(body, ALL_KINDS) or RpkiError(f"the request failed: {printable(repr(body), 2000)}")
 
 
 def plain_setting(value: Any) -> Any:
@@ -91,25 +69,13 @@ def plain_setting(value: Any) -> Any:
     return revealed(value)
 
 
-@dataclass
-class _EventHead:
-    reason: Reason
-    time: float
-    snapshot_id: SnapshotId
-    previous_snapshot_id: SnapshotId
-    active_group: str | None
-    previous_group: str | None
-    capabilities: frozenset[RecordClass]
-    revalidate: frozenset[RecordClass]
-    expires_at: float | None
-
-
 def event_to_plain(event: SnapshotEvent) -> list[Any]:
-    head = _EventHead(*(getattr(event, field.name) for field in fields(_EventHead)))
-    return [to_plain(head), event.delta.to_plain()]
+    head = {field.name: getattr(event, field.name) for field in fields(event)}
+    delta = head.pop("delta")
+    return [to_plain(head), delta.to_plain()]
 
 
 def event_from_plain(plain: object) -> SnapshotEvent:
     with checking("event"):
         head, delta = expect(plain, list)
-    return SnapshotEvent(**vars(from_plain(head, _EventHead)), delta=Delta.from_plain(delta))
+    return from_plain(expect(head, dict) | {"delta": Delta.from_plain(delta)}, SnapshotEvent)

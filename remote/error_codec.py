@@ -1,18 +1,26 @@
-"""Our errors as HTTP replies, and back."""
+"""Our errors as plain values and back, for the HTTP API and the admin channel.
 
+A client raises the error that the server met, with the same type, code and details. The code names the type.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
+from rpki_supervisor.model import errors
 from rpki_supervisor.model.errors import (
     ClosedError,
+    ConfigurationConflictError,
     ConfigurationError,
     DataUnavailableError,
     InvalidInputError,
+    Problem,
     ResourceLimitError,
     ResyncRequired,
     RpkiError,
     SnapshotGone,
     TransportError,
 )
+from rpki_supervisor.model.packing import from_plain
 from rpki_supervisor.model.text.printable import printable
 
 
@@ -49,7 +57,8 @@ _STATUSES: dict[type[RpkiError], int] = {
     DataUnavailableError: 503,
     ClosedError: 503,
 }
-_BY_CODE = {kind.code: kind for kind in _STATUSES}
+_HTTP_KINDS = {kind.code: kind for kind in _STATUSES}
+ALL_KINDS = {k.code: k for k in vars(errors).values() if isinstance(k, type) and issubclass(k, RpkiError)}
 
 
 def http_status_of(error: RpkiError) -> int:
@@ -57,15 +66,26 @@ def http_status_of(error: RpkiError) -> int:
 
 
 def error_to_dict(error: RpkiError) -> dict[str, Any]:
-    row = getattr(error, "row", None)
-    return {"error": error.code, "message": str(error)} | ({} if row is None else {"row": row})
+    plain: dict[str, Any] = {"error": error.code, "message": str(error)}
+    if isinstance(error, InvalidInputError) and error.row is not None:
+        plain["row"] = error.row
+    if isinstance(error, ConfigurationError) and error.code not in _HTTP_KINDS:
+        plain["problems"] = error.problems
+    return plain
 
 
-def error_from_dict(plain: object) -> RpkiError | None:
-    """The inverse of `error_to_dict`; `None` for anything else, such as a proxy's own error."""
+def error_from_dict(plain: object, kinds: Mapping[str, type[RpkiError]] = _HTTP_KINDS) -> RpkiError | None:
+    """The inverse of `error_to_dict`. It is `None` for anything else, such as a proxy's own error."""
     match plain:
         case {"error": InvalidInputError.code, "message": str(message), "row": int(row)}:
             return InvalidInputError(printable(message, 2000), row=row)
-        case {"error": str(code), "message": str(message)} if code in _BY_CODE:
-            return _BY_CODE[code](printable(message, 2000))
+        case {"error": str(code), "message": str(message), "problems": problems}:
+            # Its text has a line for each problem, and its code may be one that has no class of its own.
+            kind = (
+                ConfigurationConflictError if code == ConfigurationConflictError.code else ConfigurationError
+            )
+            text = "\n".join(printable(line, 2000) for line in message.split("\n"))
+            return kind(text, code=printable(code), problems=from_plain(problems, list[Problem]))
+        case {"error": str(code), "message": str(message)} if code in kinds:
+            return kinds[code](printable(message, 2000))
     return None

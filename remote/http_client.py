@@ -28,8 +28,8 @@ from rpki_supervisor.model.validate.paths import AsPathLike, Paths, path_text
 from rpki_supervisor.model.validate.routes import OnError, Routes, refuse_marked
 from rpki_supervisor.model.validate.verdicts import ERROR_CODE, PathValidity, Validity, Verdicts
 from rpki_supervisor.remote import http_wire as wire
+from rpki_supervisor.remote.error_codec import BodyTooLarge, ServerUnavailable
 from rpki_supervisor.remote.http_connection import Connection
-from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable
 from rpki_supervisor.remote.http_watch import RemoteRouteWatch
 
 _ROWS_A_REQUEST = 131_072

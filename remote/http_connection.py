@@ -16,7 +16,7 @@ from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.remote.http_errors import BodyTooLarge, ServerUnavailable, error_from_dict
+from rpki_supervisor.remote.error_codec import BodyTooLarge, ServerUnavailable, error_from_dict
 from rpki_supervisor.remote.http_reply import Reply, read_reply, with_deadlines
 from rpki_supervisor.remote.http_wire import BINARY
 from rpki_supervisor.transports.http import cause_of

@@ -14,7 +14,7 @@ from rpki_supervisor.actors.outputs.following import QueuedEvents
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import RouteEvent
-from rpki_supervisor.remote.http_errors import error_from_dict
+from rpki_supervisor.remote.error_codec import error_from_dict
 from rpki_supervisor.remote.http_wire import event_from_plain
 
 

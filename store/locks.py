@@ -1,13 +1,13 @@
 """One writer per store, and no lock or connection carried over a fork."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
 from weakref import WeakSet
 
+from rpki_supervisor.config.files.disk import try_lock, unlock
 from rpki_supervisor.model.errors import PersistenceError
 
 _FORK_PATIENCE = 10.0
@@ -32,36 +32,21 @@ def claim(path: str) -> FileIO:
     with alone_in_process():
         file = FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
         try:
-            _lock(file.fileno())
-        except OSError as error:
-            file.close()
-            if isinstance(error, BlockingIOError | PermissionError):
+            if not try_lock(file.fileno()):
                 raise PersistenceError(
                     "another supervisor is writing to it; to share its data, use SharedSnapshotClient"
-                ) from None
+                )
+        except BaseException:
+            file.close()
             raise
         _claims.add(file)
     return file
 
 
 def release(file: FileIO) -> None:
-    if sys.platform != "win32" and not file.closed:
-        import fcntl
-
-        # A child that is between fork and exec still has a copy of the descriptor.
-        fcntl.flock(file, fcntl.LOCK_UN)
+    if not file.closed:
+        unlock(file.fileno())
     file.close()
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _before_fork() -> None:

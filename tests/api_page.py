@@ -66,8 +66,8 @@ INTERNAL = {
     "ConfigurationError": "of",
     "ConfigurationConflictError": "of",
     "VrpTable": "from_rows from_prefixes from_plain to_plain block rows apply expiry_times",
-    "AspaTable": "from_rows to_rows apply expiry_times",
-    "RouterKeyTable": "from_rows to_rows apply expiry_times",
+    "AspaTable": "from_plain to_plain apply expiry_times",
+    "RouterKeyTable": "from_plain to_plain apply expiry_times",
 }
 
 # The classes that users construct, of those that have an `__init__`. The others come from a call.

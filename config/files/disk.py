@@ -82,25 +82,43 @@ def is_open_for_writing(path: Path) -> bool:
     return False
 
 
+def try_lock(descriptor: int) -> bool:
+    """Take the exclusive lock on an open file, unless someone else holds it. Raises `OSError`."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def unlock(descriptor: int) -> None:
+    """Call this before closing. A child that was forked meanwhile would otherwise keep the lock held."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 @contextmanager
 def locked(paths: Iterable[Path]) -> Iterator[None]:
     """Keep other editors of `paths` out, in any process. Raises `ResourceLimitError` or `OSError`.
 
     The lock is on the folder: a file is replaced by each save, and a lock file would be left lying about.
     """
-    import fcntl
-
     deadline = monotonic() + LOCK_TIMEOUT
     with ExitStack() as stack:
         for folder in sorted({path.resolve().parent for path in paths}):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            # Closing alone would leave it locked by a child that was forked meanwhile.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            stack.callback(unlock, descriptor)
+            while not try_lock(descriptor):
                 if monotonic() > deadline:
                     raise ResourceLimitError(f"another edit has held {folder} for {LOCK_TIMEOUT:g} s")
                 time.sleep(0.01)

@@ -127,11 +127,7 @@ class Dataset:
 
     def to_plain(self) -> list[Any]:
         """Lists, numbers and bytes, for a larger msgpack message."""
-        return [
-            None if self.vrps is None else self.vrps.to_plain(),
-            None if self.router_keys is None else self.router_keys.to_rows(),
-            None if self.aspas is None else self.aspas.to_rows(),
-        ]
+        return [None if (table := getattr(self, name)) is None else table.to_plain() for name in TABLE_TYPES]
 
     @classmethod
     def from_plain(cls, plain: object) -> "Dataset":
@@ -140,8 +136,8 @@ class Dataset:
             vrps, keys, aspas = expect(plain, list)
             return cls(
                 None if vrps is None else VrpTable.from_plain(expect(vrps, dict)),
-                None if keys is None else RouterKeyTable.from_rows(keys),
-                None if aspas is None else AspaTable.from_rows(aspas),
+                None if keys is None else RouterKeyTable.from_plain(keys),
+                None if aspas is None else AspaTable.from_plain(aspas),
             )
 
     def to_bytes(self) -> bytes:

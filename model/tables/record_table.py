@@ -149,12 +149,12 @@ class RecordTable(ABC, Generic[R]):
         """An estimate of the memory held."""
         return sum(map(self._size, self._by_key.values()))
 
-    def to_rows(self) -> list[list[Any]]:
+    def to_plain(self) -> list[list[Any]]:
         return [self._to_row(record) for record in self]
 
     @classmethod
-    def from_rows(cls, rows: object) -> Self:
-        """The inverse of `to_rows`, for untrusted input. Raises `InvalidInputError`."""
+    def from_plain(cls, rows: object) -> Self:
+        """The inverse of `to_plain`, for untrusted input. Raises `InvalidInputError`."""
         with checking("table"):
             return cls.of(cls._from_row(expect(row, list)) for row in expect(rows, list))
 

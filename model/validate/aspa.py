@@ -5,12 +5,12 @@ and, only where it came from a provider, a down-ramp to the neighbor with at mos
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.packing import checking
+from rpki_supervisor.model.packing import from_plain, to_dict
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
@@ -78,33 +78,12 @@ class PathExplanation:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
-        return {
-            "path": list(self.path),
-            "role": self.role.value,
-            "neighbor": self.neighbor,
-            "verdict": self.verdict.value,
-            "reason": self.reason,
-            "hops": [asdict(hop) | {"providers": hop.providers and list(hop.providers)} for hop in self.hops],
-            "snapshot_id": str(self.snapshot_id),
-        }
+        return to_dict(self)
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "PathExplanation":
         """The inverse of `to_dict`. Raises `InvalidInputError`."""
-        with checking("path explanation"):
-            hops = tuple(
-                Hop(h["customer"], h["provider"], h["direction"], h["providers"] and tuple(h["providers"]))
-                for h in plain["hops"]
-            )
-            return cls(
-                tuple(plain["path"]),
-                Role(plain["role"]),
-                plain["neighbor"],
-                PathValidity(plain["verdict"]),
-                plain["reason"],
-                hops,
-                SnapshotId.parse(plain["snapshot_id"]),
-            )
+        return from_plain(plain, cls)
 
 
 def parse_neighbor(value: object) -> int | None:

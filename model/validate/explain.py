@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rpki_supervisor.model.packing import checking
-from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
+from rpki_supervisor.model.packing import checking, from_plain, to_dict
+from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -16,10 +16,6 @@ from rpki_supervisor.model.text.asns import OriginLike, parse_origin
 from rpki_supervisor.model.text.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
-
-
-def vrp_from_dict(plain: Mapping[str, Any]) -> Vrp:
-    return Vrp(plain["prefix"], plain["max_length"], plain["asn"], plain.get("ta"), plain.get("expires"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +35,6 @@ class CoveringVrp:
     def matches(self) -> bool:
         return self.asn_matches and self.length_fits
 
-    def to_dict(self) -> dict[str, Any]:
-        return record_to_dict(self.vrp) | {
-            "matches": self.matches,
-            "asn_matches": self.asn_matches,
-            "length_fits": self.length_fits,
-            "sources": list(self.sources),
-            "local": self.local,
-        }
-
-    @classmethod
-    def from_dict(cls, plain: Mapping[str, Any]) -> "CoveringVrp":
-        vrp, sources = vrp_from_dict(plain), tuple(plain["sources"])
-        return cls(vrp, plain["asn_matches"], plain["length_fits"], sources, plain["local"])
-
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
@@ -71,28 +53,21 @@ class Explanation:
         return tuple(item.vrp for item in self.covering)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values."""
-        return {
-            "prefix": self.prefix,
-            "origin": self.origin,
-            "verdict": self.verdict.value,
-            "reason": self.reason,
-            "covering": [item.to_dict() for item in self.covering],
-            "snapshot_id": str(self.snapshot_id),
-        }
+        """Plain JSON values. The fields of each covering VRP stand beside those that say how it compares."""
+        plain = to_dict(self)
+        pairs = zip(self.covering, plain["covering"], strict=True)
+        return plain | {"covering": [item.pop("vrp") | {"matches": c.matches} | item for c, item in pairs]}
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Explanation":
         """The inverse of `to_dict`. Raises `InvalidInputError`."""
         with checking("explanation"):
-            return cls(
-                plain["prefix"],
-                plain["origin"],
-                Validity(plain["verdict"]),
-                plain["reason"],
-                tuple(map(CoveringVrp.from_dict, plain["covering"])),
-                SnapshotId.parse(plain["snapshot_id"]),
-            )
+            covering = [{**item, "vrp": _vrp_in(item)} for item in plain["covering"]]
+            return from_plain({**plain, "covering": covering}, cls)
+
+
+def _vrp_in(plain: Mapping[str, Any]) -> Vrp:
+    return Vrp(plain["prefix"], plain["max_length"], plain["asn"], plain.get("ta"), plain.get("expires"))
 
 
 def explain(

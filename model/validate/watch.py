@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
+from rpki_supervisor.model.packing import to_dict
+from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Delta
@@ -46,15 +47,7 @@ class RouteChange:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
-        return {
-            "row": self.row,
-            "prefix": self.prefix,
-            "origin": self.origin,
-            "before": None if self.before is None else self.before.value,
-            "after": None if self.after is None else self.after.value,
-            "added": list(map(record_to_dict, self.added)),
-            "removed": list(map(record_to_dict, self.removed)),
-        }
+        return to_dict(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

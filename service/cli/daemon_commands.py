@@ -126,7 +126,7 @@ def reload(
 
 def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
     from rpki_supervisor.config.files.tree import format_path
-    from rpki_supervisor.model.plain import to_plain
+    from rpki_supervisor.model.packing import to_plain
 
     if as_json:
         output.write_json(to_plain(receipt))

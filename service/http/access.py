@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.remote.http_errors import Forbidden, Unauthorized
+from rpki_supervisor.remote.error_codec import Forbidden, Unauthorized
 from rpki_supervisor.service.http.replies import error_reply
 
 RequestHeaders = Mapping[bytes, bytes]

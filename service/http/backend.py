@@ -14,7 +14,7 @@ from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.remote.http_errors import BodyTooLarge
+from rpki_supervisor.remote.error_codec import BodyTooLarge
 from rpki_supervisor.service.http.access import AccessPolicy
 from rpki_supervisor.service.http.lanes import Lane, Quota, Threads
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.model.validate.watch import RouteChanges
-from rpki_supervisor.remote.http_errors import error_to_dict, http_status_of
+from rpki_supervisor.remote.error_codec import error_to_dict, http_status_of
 
 JSON = "application/json"
 

@@ -10,7 +10,7 @@ from rpki_supervisor.model.records import Aspa, RecordClass, Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
-from rpki_supervisor.remote.http_errors import BodyTooLarge
+from rpki_supervisor.remote.error_codec import BodyTooLarge
 
 T = TypeVar("T")
 

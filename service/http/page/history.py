@@ -12,7 +12,7 @@ from rpki_supervisor._subscription import Subscription
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.events import SnapshotEvent
-from rpki_supervisor.model.plain import to_plain
+from rpki_supervisor.model.packing import to_plain
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.tables.dataset import Dataset
 

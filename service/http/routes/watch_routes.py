@@ -13,7 +13,7 @@ from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import RouteEvent
 from rpki_supervisor.remote import http_wire as wire
-from rpki_supervisor.remote.http_errors import error_to_dict
+from rpki_supervisor.remote.error_codec import error_to_dict
 from rpki_supervisor.service.http import shapes
 from rpki_supervisor.service.http.backend import Backend, backend_of
 from rpki_supervisor.service.http.openapi import documented
