@@ -73,7 +73,7 @@ def unpacked(file: io.BufferedIOBase) -> Iterator[bytes]:
     There is no limit on the total. Raises `InvalidInputError` for a damaged or truncated stream.
     """
     head = file.read(_MAGIC_BYTES)
-    blocks = chain([head], iter(lambda: file.read(_INPUT_STEP), b""))
+    blocks = chain([head], iter(lambda: file.read1(_INPUT_STEP), b""))
     magic = _MAGIC.match(head)
     return _unpack(blocks, str(magic.lastgroup)) if magic else blocks
 

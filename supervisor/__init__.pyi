@@ -82,6 +82,9 @@ from .model.validate.watch import RouteChange as RouteChange
 from .model.validate.watch import RouteChanges as RouteChanges
 from .model.validate.watch import RouteEvent as RouteEvent
 from .readers.exports.document import JsonReader as JsonReader
+from .readers.routes.route_file import iter_routes as iter_routes
+from .readers.routes.route_file import read_routes as read_routes
+from .readers.routes.route_rows import RouteRows as RouteRows
 from .remote.admin_client import AdminClient as AdminClient
 from .remote.admin_client import AdminEvents as AdminEvents
 from .remote.admin_keys import pair as pair

@@ -25,8 +25,8 @@ It is generated from the docstrings: `python -m tests.api_page`."""
 TOPICS = {
     "Running": "Supervisor Client Subscription SnapshotEvent Reason RouteWatch RouteEvent RouteChanges"
     " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
-    "Asking": "Snapshot load_snapshot Routes Paths Role Validity PathValidity Verdicts Explanation"
-    " PathExplanation SnapshotId",
+    "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
+    " PathValidity Verdicts Explanation PathExplanation SnapshotId",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm",
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
@@ -50,6 +50,7 @@ INTERNAL = {
     "Slurm": "apply filtered_vrps",
     "Payload": "dataset",
     "Routes": "of prefixes origins few",
+    "RouteRows": "path_source written_prefixes prefix_bytes",
     "Paths": "asns offsets origin_codes",
     "RtrService": "files",
     "Dataset": "of_tables apply from_plain to_plain expiry_times",

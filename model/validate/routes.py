@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.tables.vrp_block import Rows, pack_keys
+from rpki_supervisor.model.tables.vrp_keys import sort_order
 from rpki_supervisor.model.text.asns import BAD_ASN, parse_asns, parse_origin
 from rpki_supervisor.model.text.columns import Column, as_cells, as_list, shown
 from rpki_supervisor.model.text.prefixes import BITS, Prefixes, parse_prefix, parse_prefixes
@@ -106,6 +108,26 @@ class Routes:
             now = np.flatnonzero(np.isin(was, list(self.errors)))
             marked = {row: self.errors[was.item(row)] for row in now.tolist()}
         return Routes(self.prefixes.take(rows), self.origins[rows], marked)
+
+    def distinct(self) -> "Routes":
+        """Each pair of prefix and origin once, in the order in which VRPs sort. Marked rows are left out."""
+        good = np.ones(len(self), bool)
+        good[list(self.errors)] = False
+        kept = []
+        for family in BITS:
+            rows = np.flatnonzero((self.prefixes.family == family) & good)
+            address, origins = self.prefixes.addresses(family, rows), self.origins[rows]
+            keys = pack_keys(family, Rows(address, self.prefixes.length[rows], origins < 0, origins))
+            # A router's table has the routes of a prefix side by side, and most share their origin.
+            new = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
+            order, repeats = sort_order(keys[new])
+            kept.append(rows[new[np.delete(order, repeats)]])
+        return self.take(np.concatenate(kept))
+
+    def pairs(self) -> list[tuple[str, int | None]]:
+        """The prefix and origin of each route. The origin of a route that ends in an AS_SET is `None`."""
+        origins = [None if origin < 0 else origin for origin in self.origins.tolist()]
+        return list(zip(self.prefixes.texts(), origins, strict=True))
 
 
 def check_on_error(errors: str) -> None:

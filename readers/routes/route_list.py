@@ -1,100 +1,56 @@
-"""Lists of routes, read as a stream of batches: `prefix asn`, `prefix|peer|path` and `bgpdump -m` text."""
+"""Route lists: text with a route on each line, such as CSV, CAIDA's pfx2as and the output of `bgpdump -m`.
 
-import codecs
+The lines up to the first route decide the layout, which then holds for the whole list. A later line that
+does not fit the layout is a bad row. It is never read in another way, and never dropped in silence.
+"""
+
 import io
-import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.text.asns import NO_ORIGIN, parse_asn, parse_asns, parse_origin
-from rpki_supervisor.model.text.prefixes import parse_prefix, parse_prefixes
+from rpki_supervisor.model.tables.vrp_keys import Indices
+from rpki_supervisor.model.text.columns import Column
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.model.validate.routes import Routes
-from rpki_supervisor.readers.compression import unpacked
-from rpki_supervisor.readers.routes.route_list_cells import Cells, Offsets, Spans
+from rpki_supervisor.readers.routes.route_list_cells import CellGrid, Spans
 from rpki_supervisor.readers.routes.route_list_layout import (
+    BGPDUMP,
     BGPDUMP_TYPES,
     COMMENT_MARKS,
     Layout,
     find_layout,
     has_content,
     holds_route,
-    names_columns,
+    is_router_text,
     resembles_row,
 )
+from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows, RowParser, last_words, path_text
 
 MAX_LINE = 1 << 20
 MAX_TITLE_LINES = 20
 MAX_LEADING_LINES = 100_000
 
-_FINAL_SET = re.compile(r"\{[^{}]*\}$")
-_NO_ROUTES = "no route found: expected 'prefix asn' rows, 'prefix|peer|path' rows or the text of 'bgpdump -m'"
+_STARTS_ADDRESS = np.isin(np.arange(256), list(b"0123456789:"))
+_STARTS_COMMENT = np.isin(np.arange(256), list(COMMENT_MARKS.encode() + b"/"))
+_ROUTER_TEXT = (
+    "this looks like a router's own output, whose columns cannot be read for certain. Give an MRT dump"
+    " instead (BIRD: 'mrt dump table \"master4\" to \"rib.mrt\"'; FRR: 'dump bgp routes-mrt rib.mrt';"
+    " OpenBGPD: 'dump table-v2 \"rib.mrt\"'; GoBGP: [[mrt-dump]]), or FRR's 'show bgp json'. For another"
+    " router, peer it with one of these"
+)
 
 
-@dataclass(frozen=True)
-class RouteBatch:
-    """Some consecutive routes of a list. Every member has one entry a route."""
-
-    routes: Routes
-    lines: Offsets
-    """Line numbers, from 1."""
-    prefix_texts: NDArray[np.bytes_]
-    """As written."""
-    sets: dict[int, str]
-    """The origins that are an AS_SET, by row."""
-    paths: list[str] | None
-    neighbors: NDArray[np.int64] | None
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-
-def read_routes(
-    stream: io.BufferedIOBase,
-    *,
-    with_paths: bool = False,
-    columns: Sequence[str] | None = None,
-    on_bad_row: Callable[[str], None] | None = None,
-    on_title: Callable[[str], None] | None = None,
-    block_size: int = 1 << 20,
-) -> Iterator[RouteBatch]:
-    """The routes in `stream` (plain, gzip, bzip2 or xz), parsed `block_size` bytes at a time.
-
-    Blocks on `stream`. Raises InvalidInputError, naming the line, for a list that cannot be read for
-    certain, and for a bad row unless `on_bad_row` takes the message. A line past MAX_LINE is a
-    ResourceLimitError. `columns` stands in for a header. `on_title` hears of each line above the first
-    route that is passed over. Paths and neighbors are kept only `with_paths`.
-    """
-    blocks = _blocks(stream, block_size)
-    found = _find_start(blocks, columns, on_title)
-    if found is None:
-        return
-    layout, start = found
-    if with_paths and layout.path is None:
-        raise InvalidInputError(f"line {start[0]}: there is an origin but no AS path to verify")
-    for first_line, text in chain([start], blocks):
-        batch = _Block(text, first_line, layout).batch(with_paths, on_bad_row)
-        if len(batch):
-            yield batch
-
-
-def _blocks(stream: io.BufferedIOBase, size: int) -> Iterator[tuple[int, bytes]]:
-    """Whole lines in UTF-8, with the number of the first."""
-    pieces = _evened(unpacked(stream), size)
-    head = next(pieces, b"")
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(head))("replace")
-    lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+def whole_lines(blocks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    """`blocks` cut between lines, each with the number of its first line. Every line ends in a line feed."""
     number, rest = 1, b""
-    for data in chain([head], pieces, [b""]):
-        # Text from a web page has no-break spaces, and files that were joined have a BOM in the middle.
-        text = rest + lines.decode(data, final=not data).replace("\xa0", " ").replace("\ufeff", "").encode()
+    for block in blocks:
+        text = rest + block
         cut = text.rfind(b"\n") + 1
         text, rest = text[:cut], text[cut:]
         if text:
@@ -106,21 +62,25 @@ def _blocks(stream: io.BufferedIOBase, size: int) -> Iterator[tuple[int, bytes]]
         yield number, rest + b"\n"
 
 
-def _evened(pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
-    held = b""
-    for piece in pieces:
-        held += piece
-        whole = len(held) - len(held) % size
-        yield from (held[start : start + size] for start in range(0, whole, size))
-        held = held[whole:]
-    if held:
-        yield held
+def read_route_list(text: Iterator[bytes], options: ReadOptions) -> Iterator[RouteRows]:
+    """A batch for each block of `text`, which is UTF-8."""
+    blocks = whole_lines(text)
+    found = _find_start(blocks, options)
+    if found is None:
+        return
+    layout, start = found
+    parser = RowParser("line", options)
+    for first_line, lines in chain([start], blocks):
+        table = _ListTable(lines, layout)
+        rows, faults = table.bgpdump_rows() if layout is BGPDUMP else table.plain_rows()
+        positions = first_line + table.line_of_row
+        yield parser.parse(table, layout.columns, rows, positions, faults)
 
 
 def _find_start(
-    blocks: Iterator[tuple[int, bytes]], columns: Sequence[str] | None, on_title: Callable[[str], None] | None
+    blocks: Iterator[tuple[int, bytes]], options: ReadOptions
 ) -> tuple[Layout, tuple[int, bytes]] | None:
-    """The layout, and the rest of the block from the first route on. None for a list with nothing in it."""
+    """The layout, and the rest of the block from the first route on. `None` for a list with nothing in it."""
     titles: list[tuple[int, str]] = []
     comments: deque[tuple[int, str]] = deque(maxlen=3)
     for first_line, text in blocks:
@@ -130,30 +90,31 @@ def _find_start(
                 raise ResourceLimitError(f"the list begins with {MAX_LEADING_LINES:,} lines without a route")
             line = raw.decode().rstrip("\n")
             if "\0" in line and not holds_route(line):
-                raise InvalidInputError("this is not text; 'bgpdump -m' turns an MRT file into a list")
+                raise InvalidInputError("this is not text, an MRT dump or a Parquet file")
             if not has_content(line):
                 comments.extend([(number, line)] if re.search(r"\w", line) else [])
             elif holds_route(line):
                 above = [above for _, above in chain(comments, titles)]
                 try:
-                    layout = find_layout(line, above, columns)
+                    layout = find_layout(line, above, options.columns)
                 except InvalidInputError as error:
-                    raise InvalidInputError(f"line {number}: {error}") from None
-                start, rows = _rows_among(titles, layout, number, on_title)
+                    why = _ROUTER_TEXT if is_router_text([*above, line]) else error
+                    raise InvalidInputError(f"line {number}: {why}") from None
+                start, rows = _rows_among(titles, layout, number, options)
                 return layout, (start, rows + raw + reader.read())
             elif len(titles) < MAX_TITLE_LINES:
                 titles.append((number, line))
             else:
                 raise _no_routes(titles)
-    if titles and not names_columns(titles[-1][1]):
+    if titles:
         raise _no_routes(titles)
     return None
 
 
 def _rows_among(
-    titles: list[tuple[int, str]], layout: Layout, end: int, on_title: Callable[[str], None] | None
+    titles: list[tuple[int, str]], layout: Layout, end: int, options: ReadOptions
 ) -> tuple[int, bytes]:
-    """Of the lines above the first route, those that are broken rows: as a block that ends at line `end`."""
+    """Of the lines above the first route, those that are broken rows, as a block that ends at line `end`."""
     rows: dict[int, str] = {}
     under_header = False
     for number, line in titles:
@@ -161,126 +122,113 @@ def _rows_among(
             under_header = True
         elif under_header or resembles_row(line, layout):
             rows[number] = line
-        elif on_title is not None:
-            on_title(f"line {number}: passed over as a title: {printable(line, 80)}")
+        else:
+            options.on_note(f"line {number}: passed over as a title: {printable(line, 80)}")
     start = min(rows, default=end)
     return start, "".join(rows.get(number, "") + "\n" for number in range(start, end)).encode()
 
 
 def _no_routes(titles: list[tuple[int, str]]) -> InvalidInputError:
     number, line = titles[0]
-    return InvalidInputError(f"line {number} ({printable(line, 60)}): {_NO_ROUTES}")
+    why = _ROUTER_TEXT if is_router_text([line for _, line in titles]) else "no route found here or below"
+    return InvalidInputError(f"line {number} ({printable(line, 60)}): {why}")
 
 
-class _Block:
-    """Lines parsed as columns. Only the few that this leaves unexplained are looked at one by one."""
+class _ListTable:
+    """Some lines as a `CellTable`. A row is a line, except that pfx2as has a row for each origin."""
 
-    def __init__(self, text: bytes, first_line: int, layout: Layout) -> None:
-        self.first_line, self.layout = first_line, layout
-        self.cells = cells = Cells(text, layout.separator)
-        self.prefixes = cells.column(layout.prefix)
-        self.paths: Spans | None = None
-        self.doubtful = np.isin(cells.first_bytes(), list(COMMENT_MARKS.encode() + b"/"))
-        self.wanted = cells.lines.starts < cells.lines.ends
-        if layout.bgpdump:
-            self._sort_bgpdump()
-        elif layout.path is not None:
-            self.paths = cells.column(layout.path, to_line_end=layout.path_to_line_end)
-        if layout.origin is not None:
-            self.origins = cells.column(layout.origin)
-        else:
-            assert self.paths is not None
-            self.origins = cells.last_words(self.paths)
-        self.flaws = self._flaws()
+    def __init__(self, text: bytes, layout: Layout) -> None:
+        self._layout = layout
+        self._grid = grid = CellGrid(text, layout.separator)
+        self._spans: dict[int, Spans] = {}
+        self._origins: list[str] | None = None
+        self._path_column: int | Indices | None = layout.columns.path
+        self._has_lists = layout is not BGPDUMP and (b"[" in text or b"(" in text)
+        self.width = int(grid.counts.max())
+        self.line_of_row: Indices = np.arange(len(grid))
 
-    def batch(self, with_paths: bool, on_bad_row: Callable[[str], None] | None) -> RouteBatch:
-        cells = self.cells
-        texts = cells.array(self.prefixes)
-        prefixes, origins = parse_prefixes(texts), parse_asns(cells.array(self.origins))
-        odd = self.doubtful | (prefixes.family == 0) | (origins < 0)
-        for rows, _ in self.flaws:
-            odd |= rows
-        sets = {}
-        for row in np.flatnonzero(odd & self.wanted).tolist():
-            try:
-                origin = self._settle(row, parsed=prefixes.family[row] != 0)
-            except InvalidInputError as error:
-                message = f"line {self.first_line + row}: {error}"
-                if on_bad_row is None:
-                    raise InvalidInputError(message) from None
-                on_bad_row(message)
-                origin = None
-            if origin is None:
-                self.wanted[row] = False
-            elif isinstance(origin, str):
-                sets[row], origins[row] = origin, NO_ORIGIN
-            else:
-                origins[row] = origin
-        kept = np.flatnonzero(self.wanted)
-        if len(kept) < len(cells):
-            texts, prefixes, origins = texts[kept], prefixes.take(kept), origins[kept]
-            sets = dict(zip(np.searchsorted(kept, list(sets)).tolist(), sets.values(), strict=True))
-        paths = neighbors = None
-        if with_paths and self.paths is not None:
-            paths = cells.texts(self.paths.take(kept))
-            if self.layout.neighbor is not None:
-                neighbors = parse_asns(cells.array(cells.column(self.layout.neighbor).take(kept)))
-        return RouteBatch(Routes(prefixes, origins), kept + self.first_line, texts, sets, paths, neighbors)
+    def plain_rows(self) -> tuple[Indices, dict[int, str]]:
+        """The rows that should be routes, and the reasons for those among them that cannot be."""
+        grid, layout = self._grid, self._layout
+        wanted = grid.lines.starts < grid.lines.ends
+        doubtful = _STARTS_COMMENT.take(grid.first_bytes())
+        doubtful |= ~_STARTS_ADDRESS.take(grid.first_bytes(self._column(layout.columns.prefix)))
+        doubtful_lines = np.flatnonzero(doubtful & wanted)
+        lines = grid.texts(grid.lines.take(doubtful_lines))
+        wanted[doubtful_lines] = [line != layout.header and has_content(line) for line in lines]
+        shifted = np.zeros(len(grid), bool)
+        if layout.must_hold_no_number is not None and self.width > layout.must_hold_no_number:
+            cells = grid.array(grid.column(layout.must_hold_no_number))
+            digits = np.strings.lstrip(cells, b"ASas")
+            is_number = np.strings.isdigit(np.strings.replace(digits, b".", b"0", 1))
+            shifted = is_number | np.strings.startswith(cells, b"{")
+        if layout.pfx2as:
+            self._split_origins()
+        why = "another number follows the origin, unlike in the first row; which is the origin?"
+        faults = dict.fromkeys(np.flatnonzero(shifted[self.line_of_row]).tolist(), why)
+        for at, line in zip(doubtful_lines.tolist(), lines, strict=True):
+            if line.count('"') % 2 and not re.search("[.:]", line) and not layout.pfx2as:
+                faults[at] = (
+                    "a quoted cell ends here that began on an earlier line; keep each row on one line"
+                )
+        return np.flatnonzero(wanted[self.line_of_row]), faults
 
-    def _sort_bgpdump(self) -> None:
-        cells = self.cells
-        types, kinds = cells.array(cells.column(0)), cells.array(cells.column(2))
-        self.foreign = ~np.any(
+    def bgpdump_rows(self) -> tuple[Indices, dict[int, str]]:
+        """As `plain_rows`. Withdrawals and changes of state are no routes."""
+        grid = self._grid
+        types, kinds = grid.array(grid.column(0)), grid.array(grid.column(2))
+        # With ADD-PATH (RFC 8050) a path identifier stands before the path.
+        self._path_column = 6 + np.strings.endswith(types, b"_AP").astype(np.intp)
+        ours: NDArray[np.bool_] = np.any(
             [np.strings.startswith(types, name.encode()) for name in BGPDUMP_TYPES], axis=0
         )
-        self.wanted &= (kinds == b"A") | (kinds == b"B") | self.foreign
-        # With ADD-PATH (RFC 8050) a path identifier stands before the path.
-        self.path_column = 6 + np.strings.endswith(types, b"_AP").astype(np.intp)
-        self.paths = cells.column(self.path_column)
+        wanted = ours & ((kinds == b"A") | (kinds == b"B"))
+        cut_short = wanted & (grid.counts <= self._path_column + 1)
+        faults = dict.fromkeys(np.flatnonzero(cut_short).tolist(), "the line is cut short")
+        for row in np.flatnonzero(~wanted & ~(ours & ((kinds == b"W") | (kinds == b"STATE")))).tolist():
+            if has_content(grid.text_at(grid.lines, row)):
+                wanted[row], faults[row] = True, "this is not a line of 'bgpdump -m'"
+        return np.flatnonzero(wanted), faults
 
-    def _flaws(self) -> list[tuple[NDArray[np.bool_], str]]:
-        """Rows whose cells may well parse, and still not mean what the layout says."""
-        cells, guard = self.cells, self.layout.guard
-        if self.layout.bgpdump:
-            cut_short = cells.counts <= self.path_column + 1
-            return [
-                (self.foreign, "this is not a line of 'bgpdump -m'"),
-                (cut_short, "the line is cut short"),
-            ]
-        if guard is None or not (cells.counts > guard).any():
-            return []
-        beyond = cells.array(cells.column(guard))
-        rows = np.strings.isdigit(np.strings.lstrip(beyond, b"ASas")) | np.strings.startswith(beyond, b"{")
-        return [(rows, "another number follows the origin, unlike in the first row; which is the origin?")]
+    def whole(self, column: int, rows: Indices) -> Column:
+        if self._origins is not None and column == self._layout.columns.origin:
+            return self.values(column, rows)
+        return self._grid.array(self._cells(column, rows))
 
-    def _settle(self, row: int, *, parsed: bool) -> int | str | None:
-        """The origin (as text for an AS_SET), or None for a line that is no route. Raises if it is bad."""
-        cells, layout = self.cells, self.layout
-        line = cells.text_at(cells.lines, row)
-        if line == layout.header or not has_content(line):
-            return None
-        for rows, why in self.flaws:
-            if rows[row]:
-                raise InvalidInputError(why)
-        prefix, origin = cells.text_at(self.prefixes, row), cells.text_at(self.origins, row)
-        if not prefix:
-            raise InvalidInputError("the prefix is missing")
-        parse_prefix(prefix)
-        if not parsed:
-            raise InvalidInputError(f"there are stray characters around the prefix: {prefix[:80]!a}")
-        if layout.origin is None and self.paths is not None:
-            origin = self._origin_of_path(row, cells.text_at(self.paths, row)) or origin
-        if not origin:
-            raise InvalidInputError("the origin is missing")
-        number = parse_origin(origin)
-        return "{" + ",".join(re.findall(r"\d+", origin)) + "}" if number is None else number
+    def values(self, column: int, rows: Indices) -> list[Any]:
+        if self._origins is not None and column == self._layout.columns.origin:
+            return [self._origins[row] for row in rows.tolist()]
+        return self._grid.texts(self._cells(column, rows))
 
-    def _origin_of_path(self, row: int, path: str) -> str | None:
-        if found := _FINAL_SET.search(path):
-            return found[0]
-        if self.layout.neighbor is None or not (path == "" or path.endswith((")", "]"))):
-            return None
-        if self.layout.path is not None and self.cells.counts[row] <= self.layout.path:
-            raise InvalidInputError("the path is missing")
-        # The route has not left the AS or confederation where it began, which is the peer's (RFC 6811).
-        return str(parse_asn(self.cells.text_at(self.cells.column(self.layout.neighbor), row)))
+    def paths(self, column: int, rows: Indices) -> list[str | None]:
+        paths = self.values(column, rows)
+        for at in np.flatnonzero(self._grid.counts[self.line_of_row[rows]] <= column).tolist():
+            paths[at] = None
+        return list(map(path_text, paths)) if self._has_lists else paths
+
+    def path_ends(self, column: int, rows: Indices) -> Column:
+        if self._has_lists:
+            return last_words(self.paths(column, rows))
+        return self._grid.array(self._grid.last_words(self._cells(column, rows)))
+
+    def _cells(self, column: int, rows: Indices) -> Spans:
+        spans = self._column(column)
+        every_line = self._origins is None and len(rows) == len(self._grid)
+        return spans if every_line else spans.take(self.line_of_row[rows])
+
+    def _column(self, column: int) -> Spans:
+        if column not in self._spans:
+            if column == self._layout.columns.path and self._path_column is not None:
+                spans = self._grid.column(self._path_column, to_line_end=self._layout.path_to_line_end)
+            else:
+                spans = self._grid.column(column)
+            self._spans[column] = spans
+        return self._spans[column]
+
+    def _split_origins(self) -> None:
+        cells = self._grid.texts(self._column(2))
+        self.line_of_row = self.line_of_row.repeat([cell.count("_") + 1 for cell in cells])
+        self._origins = [
+            "{" + origin + "}" if "," in origin and "{" not in origin else origin
+            for origin in "_".join(cells).split("_")
+        ]

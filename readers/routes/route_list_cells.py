@@ -1,4 +1,8 @@
-"""Many lines of text cut into cells at once. A cell is a pair of offsets until someone needs its text."""
+"""Many lines of text, cut into cells at once.
+
+A Python step for each line would make a full table take seconds. So the separators are found with numpy,
+and a cell is only a pair of offsets into the text until somebody needs what it says.
+"""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -6,15 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Offsets = NDArray[np.intp]
+from rpki_supervisor.model.tables.vrp_keys import Indices
+from rpki_supervisor.readers.routes.route_rows import MAX_COLUMNS
 
 BLANKS = b" "
 """As a separator: any run of spaces, tabs and `=>`."""
 ANY = b" ,;|"
 """As a separator: any run of blanks, commas, semicolons and bars."""
-
-MAX_COLUMNS = 200
-"""Columns past these are never the prefix or the origin."""
 
 _WIDEST = 64
 _KEEP = (np.arange(_WIDEST) < np.arange(_WIDEST + 1)[:, None]).astype(np.uint8)
@@ -25,14 +27,14 @@ _NEWLINE, _SPACE = ord("\n"), ord(" ")
 class Spans(NamedTuple):
     """One piece of each line. A piece that is absent is empty."""
 
-    starts: Offsets
-    ends: Offsets
+    starts: Indices
+    ends: Indices
 
-    def take(self, rows: Offsets | NDArray[np.bool_]) -> "Spans":
+    def take(self, rows: Indices | NDArray[np.bool_]) -> "Spans":
         return Spans(self.starts[rows], self.ends[rows])
 
 
-class Cells:
+class CellGrid:
     """The cells of `text`, which is whole lines, each ended by a line feed.
 
     `separator` is one character, BLANKS or ANY. It does not count between quotes or in an AS_SET's braces.
@@ -49,18 +51,18 @@ class Cells:
             cuts = cuts.compress(~self._enclosed(cuts))
             last = np.flatnonzero(self._bytes[cuts] == _NEWLINE)
         cells = Spans(_starts_after(cuts), cuts)
-        stops: Offsets = last + 1
+        stops: Indices = last + 1
         if separator.startswith(BLANKS) and not (filled := cells.starts < cells.ends).all():
             cells, stops = cells.take(filled), np.cumsum(filled, dtype=np.intp)[last]
         # One spare cell, so that a block with none can be indexed too.
         self._cells = Spans(np.append(cells.starts, 0), np.append(cells.ends, 0))
         self._first = _starts_after(stops - 1)
-        self.counts: Offsets = stops - self._first
+        self.counts: Indices = stops - self._first
 
     def __len__(self) -> int:
         return len(self.counts)
 
-    def column(self, index: int | Offsets, *, to_line_end: bool = False) -> Spans:
+    def column(self, index: int | Indices, *, to_line_end: bool = False) -> Spans:
         """Cell `index` of each line, without the blanks and quotes around it or a comment after it."""
         present = index < self.counts
         at = np.where(present, self._first + index, -1)
@@ -70,9 +72,10 @@ class Cells:
             ends = np.minimum(ends, self._hashes[np.searchsorted(self._hashes, starts)])
         return self._trimmed(Spans(starts, ends))
 
-    def first_bytes(self) -> NDArray[np.uint8]:
-        """Each line's first byte that is no blank or quote."""
-        return self._bytes[self._trimmed(self.lines).starts]
+    def first_bytes(self, spans: Spans | None = None) -> NDArray[np.uint8]:
+        """The first byte of each span, or 0 if it is empty. By default, of each line without its padding."""
+        starts, ends = self._trimmed(self.lines) if spans is None else spans
+        return np.asarray(self._bytes.take(starts) * (starts < ends))
 
     def last_words(self, spans: Spans) -> Spans:
         spaces = np.append(-1, np.flatnonzero(self._bytes == _SPACE))
@@ -110,7 +113,7 @@ class Cells:
             found[arrows] = found[arrows + 1] = True
         return found
 
-    def _enclosed(self, cuts: Offsets) -> NDArray[np.bool_]:
+    def _enclosed(self, cuts: Indices) -> NDArray[np.bool_]:
         """Which cuts lie inside quotes or braces. An opening that its line never closes does not count."""
         edges = np.zeros(len(cuts) + 1, np.intp)
         for pair in (b'""', b"{}"):
@@ -139,11 +142,11 @@ class Cells:
         return Spans(starts, np.maximum(self._solid[np.searchsorted(self._solid, ends) - 1] + 1, starts))
 
     @cached_property
-    def _solid(self) -> Offsets:
+    def _solid(self) -> Indices:
         return np.append(-1, np.flatnonzero(~_PADDING[self._bytes]))
 
     @cached_property
-    def _hashes(self) -> Offsets:
+    def _hashes(self) -> Indices:
         return np.append(np.flatnonzero(self._bytes == ord("#")), len(self.text))
 
 
@@ -151,12 +154,12 @@ def split_line(line: str, separator: bytes) -> list[str]:
     """The cells of one line, without the empty ones at its end."""
     if separator == BLANKS:
         line = line.partition("#")[0]
-    cells = Cells(line.encode() + b"\n", separator)
+    cells = CellGrid(line.encode() + b"\n", separator)
     texts = [cells.text_at(cells.column(index), 0) for index in range(min(int(cells.counts[0]), MAX_COLUMNS))]
     while texts and not texts[-1]:
         texts.pop()
     return texts
 
 
-def _starts_after(ends: Offsets) -> Offsets:
+def _starts_after(ends: Indices) -> Indices:
     return np.append(0, ends[:-1] + 1)

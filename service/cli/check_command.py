@@ -9,6 +9,20 @@ from rpki_supervisor.service.cli.options import ROLE_HELP, AsJson, DataOptions, 
 
 _ROA = "'PREFIX[-MAXLEN] ASN'"
 
+RouteFileName = Annotated[
+    str, typer.Argument(metavar="FILE", help="The routes: plain, gz, bz2 or xz. '-' is standard input.")
+]
+ColumnNames = Annotated[
+    str | None, typer.Option("--columns", metavar="NAMES", help="Name the columns, such as 'prefix,-,asn'.")
+]
+LocalAs = Annotated[
+    str | None,
+    typer.Option("--local-as", metavar="ASN", help="The origin of the routes that the router made itself."),
+]
+SkipBadRows = Annotated[
+    bool, typer.Option("--skip-bad-rows", help="Count malformed rows and go on, instead of stopping.")
+]
+
 
 class Format(StrEnum):
     SUMMARY = "summary"
@@ -27,9 +41,7 @@ class Verdict(StrEnum):
 @takes_data
 def check(
     options: DataOptions,
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="The routes: plain, gz, bz2 or xz. '-' is standard input.")
-    ],
+    file: RouteFileName,
     format: Annotated[
         Format,
         typer.Option(case_sensitive=False, help="A summary as text or JSON, or a row for each route."),
@@ -60,17 +72,14 @@ def check(
             help="One line, and status 0 (all valid), 1 (not found or not healthy), 2 (invalid), 3 (error).",
         ),
     ] = False,
-    columns: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="Name the columns, such as 'prefix,-,asn'.")
-    ] = None,
-    skip_bad_rows: Annotated[
-        bool, typer.Option("--skip-bad-rows", help="Count malformed rows and go on, instead of stopping.")
-    ] = False,
+    columns: ColumnNames = None,
+    local_as: LocalAs = None,
+    skip_bad_rows: SkipBadRows = False,
 ) -> None:
-    """Validate a list of routes.
+    """Validate a file of routes.
 
-    It reads 'prefix asn' rows (with spaces, tabs, commas, semicolons or '=>'), 'prefix|peer|path' rows
-    and the text of 'bgpdump -m'.
+    It reads 'prefix asn' rows, CSV with a header, 'prefix|peer|path' rows, CAIDA's pfx2as, RIS's whois
+    dump and the text of 'bgpdump -m'.
     """
     if as_json and format not in (Format.SUMMARY, Format.JSON):
         raise UsageError("--json is the summary; --format jsonl gives each route as JSON")
@@ -84,11 +93,10 @@ def check(
         raise UsageError("--only chooses rows, so it needs --format csv or --format jsonl")
 
     from rpki_supervisor.service.cli.checking import Check, run_check
+    from rpki_supervisor.service.cli.route_input import RouteInput
 
     job = Check(
-        file=file,
-        columns=None if columns is None else columns.split(","),
-        skip_bad_rows=skip_bad_rows,
+        routes=RouteInput(file, columns, local_as, skip_bad_rows),
         role=role,
         add=add_roa or [],
         remove=remove_roa or [],

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rpki_supervisor.model.validate.aspa import Role
 from rpki_supervisor.model.validate.verdicts import INVALID_CODE, PathValidity, Validity, Verdicts
-from rpki_supervisor.readers.routes.route_list import RouteBatch
+from rpki_supervisor.readers.routes.route_rows import RouteRows
 from rpki_supervisor.service.cli import nagios, output
 from rpki_supervisor.service.cli.data import Data
 
@@ -34,7 +34,7 @@ class Setting:
 class Judged:
     """The `rows` of a batch that count, with the verdicts of the whole batch."""
 
-    batch: RouteBatch
+    batch: RouteRows
     rows: NDArray[np.intp]
     validity: Verdicts[Validity]
     second: Verdicts[Any] | None
@@ -59,10 +59,13 @@ class Judged:
         origins = batch.routes.origins[rows].tolist()
         templates = [template.replace(_ORIGIN, number)] * len(rows)
         for at in np.flatnonzero(batch.routes.origins[rows] < 0).tolist():
-            templates[at], origins[at] = template.replace(_ORIGIN, as_set), batch.sets[int(rows[at])].encode()
-        columns = [batch.prefix_texts[rows].tolist(), origins, self._labels(self.validity)]
-        if batch.paths is not None:
-            columns.append([" ".join(batch.paths[row].split()).encode() for row in rows.tolist()])
+            templates[at], origins[at] = (
+                template.replace(_ORIGIN, as_set),
+                batch.as_sets[int(rows[at])].encode(),
+            )
+        columns = [batch.prefix_bytes(rows), origins, self._labels(self.validity)]
+        if self.second is not None and self.second.kind is PathValidity:
+            columns.append([" ".join(path.split()).encode() for path in batch.path_texts(rows) or ()])
         if self.second is not None:
             columns.append(self._labels(self.second))
         cells = [b""] * (len(rows) * len(columns))
@@ -77,9 +80,6 @@ class Judged:
 
 
 class Report(ABC):
-    streams = False
-    """It writes as it goes."""
-
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
 
@@ -111,8 +111,6 @@ def _json_template(setting: Setting) -> bytes:
 
 
 class _Rows(Report):
-    streams = True
-
     def __init__(self, setting: Setting, *, as_json: bool) -> None:
         super().__init__(setting)
         if as_json:
@@ -168,16 +166,18 @@ class _Summary(_Counting):
 
     def add(self, judged: Judged) -> None:
         super().add(judged)
+        self.unit = judged.batch.unit
         batch, snapshot, role = judged.batch, self.setting.data.snapshot, self.setting.role
         for row in _first_invalid(judged, judged.validity, self.invalid_routes):
             example = _example(batch, row)
             reason = snapshot.explain(example["prefix"], example["origin"]).reason
             self.invalid_routes.append(example | {"reason": reason})
-        if role is not None and judged.second is not None and batch.paths is not None:
+        if role is not None and judged.second is not None:
             for row in _first_invalid(judged, judged.second, self.invalid_paths):
-                neighbor = None if batch.neighbors is None else batch.neighbors[row]
-                reason = snapshot.explain_path(batch.paths[row], role, neighbor).reason
-                self.invalid_paths.append(_example(batch, row) | {"path": batch.paths[row], "reason": reason})
+                path = "".join(batch.path_texts(np.array([row])) or ())
+                neighbor = None if batch.peer_asns is None else batch.peer_asns[row]
+                reason = snapshot.explain_path(path, role, neighbor).reason
+                self.invalid_paths.append(_example(batch, row) | {"path": path, "reason": reason})
 
     def finish(self, skipped: int) -> int:
         role = self.setting.role
@@ -198,7 +198,7 @@ class _Summary(_Counting):
         shares = [(output.state(v), f"{n:,}", f"{n / (self.total or 1):.1%}") for v, n in counts.items()]
         output.show(*[""] * gap, output.text(title), output.table(shares, right=(1, 2)))
         if examples:
-            rows = [(f"line {e['line']}", _route(e), e["reason"]) for e in examples]
+            rows = [(f"{self.unit} {e[self.unit]}", _route(e), e["reason"]) for e in examples]
             more = counts["invalid"] > len(examples)
             hint = (
                 f"The first {len(rows)} invalid (all with --format csv --only invalid)" if more else "Invalid"
@@ -208,9 +208,6 @@ class _Summary(_Counting):
 
 class _Nagios(_Summary):
     def finish(self, skipped: int) -> int:
-        if not self.total:
-            output.write(nagios.line(nagios.UNKNOWN, "the list has no routes"))
-            return nagios.UNKNOWN
         validity, bad_paths = self.validity, self.second["invalid"] if self.setting.role else 0
         findings = [
             (nagios.CRITICAL, validity["invalid"], f"invalid ({_listed(self.invalid_routes)})"),
@@ -231,7 +228,6 @@ class _Nagios(_Summary):
 
 
 class _Changes(_Counting):
-    streams = True
     changed = 0
 
     def add(self, judged: Judged) -> None:
@@ -269,9 +265,10 @@ def _first_invalid(judged: Judged, verdicts: Verdicts[Any], found: Sequence[obje
     return rows
 
 
-def _example(batch: RouteBatch, row: int) -> dict[str, Any]:
-    origin = batch.sets.get(row, int(batch.routes.origins[row]))
-    return {"line": int(batch.lines[row]), "prefix": batch.prefix_texts[row].decode(), "origin": origin}
+def _example(batch: RouteRows, row: int) -> dict[str, Any]:
+    origin = batch.as_sets.get(row, int(batch.routes.origins[row]))
+    (prefix,) = batch.prefix_bytes(np.array([row]))
+    return {batch.unit: int(batch.positions[row]), "prefix": prefix.decode(), "origin": origin}
 
 
 def _route(example: dict[str, Any]) -> str:

@@ -145,7 +145,7 @@ def test_a_question_that_cannot_be_answered_is_an_error(check, words, message):
         (VALID + "x y\n", ["--skip-bad-rows"], 1, "RPKI WARNING - 1 malformed"),
         (ROUTES, [], 2, "RPKI CRITICAL - 2 invalid (192.0.2.0/25 AS64496, "),
         (PATHS, ["--role", "peer"], 2, "RPKI CRITICAL - 2 with an invalid path"),
-        ("", [], 3, "RPKI UNKNOWN - the list has no routes"),
+        ("", [], 3, "RPKI UNKNOWN - standard input: no route found"),
         (VALID + "x y\n", [], 3, "RPKI UNKNOWN - standard input: line 2"),
         (VALID, ["--no-such-option"], 3, "RPKI UNKNOWN - No such option"),
         (VALID, ["--timeout", "soon"], 3, "RPKI UNKNOWN - Invalid value"),

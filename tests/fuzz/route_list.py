@@ -6,8 +6,8 @@ import re
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.text.asns import NO_ORIGIN
-from rpki_supervisor.readers.routes.route_list import read_routes
 from tests.fuzz import naive
+from tests.support.routes import batches
 
 WORDS = [
     *(b"prefix", b"asn", b"path", b"peer", b"origin", b"=>", b"{1,2}", b"(1 2)", b'"', b"\r\n", b"AS"),
@@ -21,6 +21,8 @@ def seeds():
     yield b'Title\nname,prefix,asn\n"a, b",192.0.2.0/24,1\r\nc,::/0,2'
     yield b"192.0.2.0/24|1|1 2 3\n10.0.0.0/8|4|4 {5,6}\n::/0|7|\n"
     yield b"prefix path\n192.0.2.0/24 1 2 3\n10.0.0.0/8 4 5\n"
+    yield b"192.0.2.0\t24\t64496_64497\n10.0.0.0\t8\t1,2\n"
+    yield b'prefix,path\n192.0.2.0/24,"[1, 2]"\n10.0.0.0/8,[3]\n'
     yield b"BGP4MP|1|A|192.0.2.1|1|10.0.0.0/8|1 2|IGP|\nBGP4MP|1|W|192.0.2.1|1|::/0\n"
 
 
@@ -29,12 +31,12 @@ def read(data, block_size):
     routes, complaints = {}, []
     hear = complaints.append
     try:
-        for batch in read_routes(io.BytesIO(data), on_bad_row=hear, on_title=hear, block_size=block_size):
+        for batch in batches(data, on_bad_row=hear, on_note=hear, block_size=block_size):
             pairs = zip(batch.routes.prefixes.texts(), batch.routes.origins.tolist(), strict=True)
-            routes.update(zip(batch.lines.tolist(), pairs, strict=True))
+            routes.update(zip(batch.positions.tolist(), pairs, strict=True))
     except (InvalidInputError, ResourceLimitError):
         return None
-    return routes, {int(re.match(r"line (\d+)", complaint)[1]) for complaint in complaints}
+    return routes, set(map(int, re.findall(r"^line (\d+)", "\n".join(complaints), re.M)))
 
 
 def check(data):
@@ -46,8 +48,9 @@ def check(data):
     for number, line in enumerate(io.StringIO(data.decode(), newline=None).read().split("\n"), 1):
         if number in routes:
             prefix, origin = routes[number]
-            words = re.findall(r"[\w.:/+-]+", line)
-            assert ipaddress.ip_network(prefix) in map(naive.network, words)
-            assert "{" in line if origin == NO_ORIGIN else origin in map(naive.asn, words)
+            words = re.findall(r"[A-Za-z\d.:/+-]+", line)
+            joined = [f"{address}/{length.lstrip('/')}" for address in words for length in words]
+            assert ipaddress.ip_network(prefix) in map(naive.network, words + joined)
+            assert re.search(r"[{\[,]", line) if origin == NO_ORIGIN else origin in map(naive.asn, words)
         elif (row := PLAIN_ROW.fullmatch(line)) and naive.network(row[1]):
             assert number in complaints

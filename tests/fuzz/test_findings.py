@@ -5,10 +5,9 @@ import io
 import numpy as np
 import pytest
 
-from rpki_supervisor import InvalidInputError, Routes
+from rpki_supervisor import InvalidInputError, Routes, read_routes
 from rpki_supervisor.model.text.column_text import VECTORISED_FROM
 from rpki_supervisor.model.validate.aspa_index import PathBatch
-from rpki_supervisor.readers.routes.route_list import read_routes
 from rpki_supervisor.remote.http_wire import paths_from_bytes, paths_to_bytes
 
 
@@ -21,7 +20,7 @@ def test_a_long_row_of_a_column_is_never_taken_for_an_ipv4_address(start):
 @pytest.mark.parametrize("path", ["7 -1", "8 1.05", "7 x"])
 def test_the_peer_is_not_taken_for_the_origin_when_the_first_path_is_malformed(path):
     with pytest.raises(InvalidInputError, match="line 1"):
-        list(read_routes(io.BytesIO(f"10.0.0.0/8|7|{path}\n10.0.0.0/8|7|7 8\n".encode())))
+        read_routes(io.BytesIO(f"10.0.0.0/8|7|{path}\n10.0.0.0/8|7|7 8\n".encode()))
 
 
 @pytest.mark.parametrize("asns", [[1, 0, 3], [1, 2, 0], [1, 1, 3]])

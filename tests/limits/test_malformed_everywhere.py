@@ -26,7 +26,7 @@ from rpki_supervisor import (
     load_snapshot,
 )
 from rpki_supervisor.config.schema.service import HttpService
-from rpki_supervisor.readers.routes.route_list import read_routes
+from rpki_supervisor.readers.routes.route_file import read_routes
 from rpki_supervisor.service.http.server import HttpServer
 from tests.support.cli import run
 from tests.support.running import all_healthy, json_source, single
@@ -149,7 +149,7 @@ class Ways:
 
 
 def route_list(text):
-    return list(read_routes(io.BytesIO(text.encode())))
+    return read_routes(io.BytesIO(text.encode()))
 
 
 def column(make, good, last, rows):

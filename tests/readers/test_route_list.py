@@ -3,30 +3,22 @@ import gzip
 import io
 import ipaddress
 import lzma
+import os
 import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.readers.routes.route_list import MAX_LINE, read_routes
+from rpki_supervisor import InvalidInputError, ResourceLimitError, iter_routes, read_routes
+from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix
+from rpki_supervisor.readers.routes import route_file
+from rpki_supervisor.readers.routes.route_list import MAX_LINE
+from tests.support.routes import batches, read, read_paths
 
 CLEAN = [("192.0.2.0/24", 64496), ("2001:db8::/32", 4200000000), ("198.51.100.0/24", "{64497,64498}")]
 A, B, C = (prefix for prefix, _ in CLEAN)
 PLAIN = f"{A} 64496\n{B} 4200000000\n{C} {{64497,64498}}\n"
-
-
-def batches(text, **options):
-    return list(read_routes(io.BytesIO(text.encode() if isinstance(text, str) else text), **options))
-
-
-def read(text, **options):
-    return [
-        (prefix, batch.sets.get(row, int(batch.routes.origins[row])))
-        for batch in batches(text, **options)
-        for row, prefix in enumerate(batch.routes.prefixes.texts())
-    ]
 
 
 def rows(template, header=None, as_set="{64497,64498}"):
@@ -64,7 +56,19 @@ FORMS = {
     "index column": rows("7,{p},{a}", ",prefix,origin"),
     "commented header": rows("7 {p} {a}", "# seen prefix asn"),
     "names of several words": rows("{p} {a}", "IP Prefix   Origin AS"),
-    "unknown names": rows("{p};{a}", "Netz;Ursprung"),
+    "one known name": rows("{p};{a}", "Netz;ASN"),
+    "header with another separator": rows("{p} {a}", "prefix,asn"),
+    "title without a header": rows("{p},{a}", "Prefix list of AS64496"),
+    "comment that names a prefix": rows("{p} {a}", "# prefix list"),
+    "asdot": PLAIN.replace("4200000000", "64086.59904"),
+    "length column": "prefix,plen,asn\n" + rows("{p},{a}").replace("/", ","),
+    "pfx2as": rows("{p}\t{a}", as_set="64497,64498").replace("/", "\t"),
+    "RIS whois": rows("{a}\t{p}\t212", "% Format:  <origin> <tab> <prefix> <tab> <seen by #rispeers>\n% "),
+    "lists from pandas": rows('{p},64500,"[64500, {a}]"', "prefix,peer_asn,as_path", "[64497, 64498]"),
+    "lists of text": rows("{p},\"['64500', '{a}']\"", "prefix,as_path"),
+    "lists from numpy": rows("{p},[64500 {a}]"),
+    "tuples": rows("{p}|64500|(64500, {a})"),
+    "withdrawals": rows("A,{p},64500,64500 {a}\nW,{p},64500,", "type,prefix,peer_asn,as_path"),
     "extra columns": rows("{p},{a},RIPE,2026-01-01"),
     "extra words": rows("{p} {a} some site"),
     "quoted separators": rows('"a, ""b"", 3",{p},{a}', "name,prefix,asn"),
@@ -119,10 +123,31 @@ def test_each_way_of_saving_a_list_gives_the_same_routes(form, block_size):
         (f"{A} 1\n{A} 64497 {{1,2}}\n", "line 2: another number"),
         (f"prefix,asn\n{A},64,496\n", "line 2: another number"),
         (f"{A},,64496\n{A},24,64496\n", "line 2: another number"),
-        (f"prefix,max_length\n{A},24\n", "line 2: there is no AS number"),
-        ("network,length,asn\n192.0.2.0,24,1\n", "line 2: the length has a column of its own"),
+        (f"prefix,max_length\n{A},24\n", "line 2: none of the names"),
+        ("network,length,asn\n192.0.2.0,,1\n", "line 2: .*length must be"),
+        ("prefix,bits,asn\n192.0.2.0,24,64496\n", "line 2: the address has no length, and '24' could be it"),
+        ("prefix,x,asn\n192.0.2.0,255.255.255.0,64496\n", "line 2: the address has no length"),
+        (f"{A} 64496\n198.51.100.0 24\n", "line 2: the address has no length"),
+        ("192.0.2.0|24|24 64496\n", "line 1: the address has no length"),
+        (f"prefix,peer_count\n{A},212\n", "line 2: none of the names .*origin AS"),
+        (f"prefix,upstream\n{A},AS3356\n", "line 2: none of the names .*origin AS"),
+        (f"# prefix,peers\n{A},212\n", "line 2: none of the names .*origin AS"),
+        (f"Netz;Anzahl\n{A};212\n", "line 2: 'Netz;Anzahl' above it could be a header"),
+        (f"Netz Anzahl\n{A} 212\n", "line 2: .*could be a header"),
+        (f"Prefix Seen by peers\n{A} 212\n", "line 2: .*could be a header"),
+        (f"prefix,asn,asn\n{A},1,2\n", "line 2: two columns are called asn"),
+        (f"{A}|64496|212\n", "line 1: the origin could be 64496 or 212"),
+        (f"{A},AS3356,64496\n", "line 1: the origin could be AS3356 or 64496"),
+        (f"192.0.2.1,64500,{A}\n", "line 1: the prefix could be"),
+        (f"prefix,asn,path\n{A},2,1 2\n{A},0,1 2\n", "line 3: the origin could be 0 or 2"),
+        (f"{A};174\n{A};64.496\n", "line 2: the origin 64.496 could be 64496, or 4194800 in asdot"),
+        (f"{A},64496.0\n", "line 1: .*write 64496"),
+        (f"prefix,path\n{A},\n", "line 2: the origin is missing.*--local-as"),
+        (dump(A, "1 2") + "BGP4MP|14", "line 2: this is not a line of 'bgpdump -m'"),
+        (f'prefix,asn,note\n{A},1,"two\nlines"\n', "line 3: a quoted cell .* one line"),
+        ("error: no such prefix list\n", "line 1 .*no route found"),
         (f"{A},{C},1\n", "line 1: the prefix could be"),
-        (f"{A}|1|1 2\n{A}|1\n", "line 2: the path is missing"),
+        (f"{A}|1|1 2\n{A}|1\n", "line 2: the origin is missing"),
         (dump(A, "1 2") + f"{A} 1\n", "line 2: this is not a line of 'bgpdump -m'"),
         (dump(A, "1 2") + dump(A, "1 64496").partition("96|")[0], "line 2: the line is cut short"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "truncated"),
@@ -136,9 +161,65 @@ def test_what_cannot_be_read_for_certain_is_refused_with_line_and_cause(text, me
         read(text)
 
 
-@pytest.mark.parametrize("text", ["", "\n\n", "# nothing\n", "prefix,asn\n"])
-def test_an_empty_list_has_no_routes(text):
-    assert read(text) == []
+@pytest.mark.parametrize(
+    "text", ["", "\n\n", "# nothing\n", "prefix,asn\n", f"BGP4MP|1|W|::1|1|{A}\n", f"{A} -1"]
+)
+def test_a_list_without_a_route_is_an_error(text):
+    with pytest.raises(InvalidInputError, match="no route found"):
+        read(text, on_bad_row=[].append)
+
+
+JUNOS = f"""inet.0: 5 destinations, 5 routes (5 active, 0 holddown, 0 hidden)
+  Prefix                  Nexthop              MED     Lclpref    AS path
+* {A}            Self                 10                 I
+"""
+CISCO = f"""BGP table version is 5, local router ID is 192.0.2.1
+   Network          Next Hop            Metric LocPrf Weight Path
+*> {A}     0.0.0.0                  0         32768 i
+"""
+BIRD = f"BIRD 2.0.12 ready.\nTable master4:\n{A}  unicast [bgp1 12:00:00] * (100) [AS64496i]\n"
+
+
+@pytest.mark.parametrize("text", [JUNOS, JUNOS.splitlines()[-1], CISCO, CISCO.splitlines()[-1], BIRD])
+def test_a_routers_own_output_is_refused_with_the_way_to_a_dump(text):
+    with pytest.raises(InvalidInputError, match=r"router's own output.*MRT dump"):
+        read(text)
+
+
+def test_an_address_is_a_host_route_if_nothing_could_be_its_length():
+    assert read("192.0.2.1 64496\n192.0.2.2 AS24\n") == [("192.0.2.1/32", 64496), ("192.0.2.2/32", 24)]
+    assert read(",prefix,asn\n0,192.0.2.1,24\n") == [("192.0.2.1/32", 24)]
+    with pytest.raises(InvalidInputError, match="--columns prefix,length,asn"):
+        read("192.0.2.0\t24\t64496\n", columns=["prefix", "-", "asn"])
+
+
+@pytest.mark.parametrize("columns", [None, ["prefix", "length", "asn"]])
+def test_pfx2as_has_a_route_for_each_origin(columns):
+    text = "192.0.2.0\t24\t1_2\n# x\n198.51.100.0\t24\t3_4,5\n"
+    assert read(text, columns=columns) == [(A, 1), (A, 2), (C, 3), (C, "{4,5}")]
+    assert batches(text)[0].positions.tolist() == [1, 1, 3, 3]
+
+
+def test_three_digits_after_a_dot_are_asdot_once_the_list_has_shown_that_it_has_no_separators():
+    assert read(f"{A} 3356\n{A} 3.123\n", block_size=20) == [(A, 3356), (A, 3 * 65536 + 123)]
+
+
+def test_read_routes_gives_each_route_once_and_names_the_file(tmp_path):
+    path = tmp_path / "routes.txt"
+    path.write_text(f"{B} 2\n{A} 4294967295\n{A} {{1}}\n{A} 1\n{B} 2\n{A} {{2}}\n{A} 1\n")
+    assert read_routes(path).pairs() == [(A, 1), (A, 4294967295), (A, None), (B, 2)]
+    path.write_text("")
+    with pytest.raises(InvalidInputError, match=r"routes\.txt: no route found"):
+        read_routes(str(path))
+
+
+def test_lines_from_a_slow_pipe_are_answered_as_they_come():
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, open(writing, "wb", 0) as sender:
+        found = iter_routes(pipe)
+        for origin in 1, 2:
+            sender.write(f"{A} {origin}\n".encode())
+            assert next(found).routes.pairs() == [(A, origin)]
 
 
 def test_named_columns_settle_a_doubt():
@@ -150,23 +231,36 @@ def test_named_columns_settle_a_doubt():
 
 def test_titles_and_skipped_rows_are_reported():
     titles, bad = [], []
-    text = f"Our routes\n{A} 1\n{A} x\n{C} {{2}}\n"
-    assert read(text, on_title=titles.append, on_bad_row=bad.append) == [(A, 1), (C, "{2}")]
-    assert titles == ["line 1: passed over as a title: Our routes"]
+    text = f"All our routes\n{A} 1\n{A} x\n{C} {{2}}\n"
+    assert read(text, on_note=titles.append, on_bad_row=bad.append) == [(A, 1), (C, "{2}")]
+    assert titles == ["line 1: passed over as a title: All our routes"]
     assert [message[:7] for message in bad] == ["line 3:"]
 
 
 def test_paths_come_with_their_neighbors_and_lines():
-    (batch,) = batches(f"# x\n{A}|64500|64500 64496\n\n{B}|64501|64501 {{1,2}}\n", with_paths=True)
-    assert batch.paths == ["64500 64496", "64501 {1,2}"]
-    assert batch.neighbors.tolist() == [64500, 64501]
-    assert batch.lines.tolist() == [2, 4]
-    with pytest.raises(InvalidInputError, match="no AS path"):
-        batches(PLAIN, with_paths=True)
+    (batch,) = batches(f"# x\n{A}|64500|64500 64496\n\n{B}|64501|64501 {{1,2}}\n")
+    assert batch.paths.origins[0] == 64496
+    assert batch.path_texts() == ["64500 64496", "64501 {1,2}"]
+    assert batch.peer_asns.tolist() == [64500, 64501]
+    assert batch.positions.tolist() == [2, 4]
+    assert batches(PLAIN)[0].paths is None
+    assert read_paths(FORMS["lists from pandas"])[::2] == [
+        (A, 64500, "64500 64496"),
+        (C, 64500, "64500 {64497,64498}"),
+    ]
 
 
 def test_a_route_that_never_left_the_peer_originates_there():
     assert read(dump(A, "") + dump(B, "(65001 65002)")) == [(A, 64500), (B, 64500)]
+    assert read(dump(A, "[65001,65002]")) == [(A, 64500)]
+
+
+def test_the_routers_own_routes_originate_in_the_local_as():
+    own, notes = dump(A, "").replace("64500", "0"), []
+    assert read(own, local_asn="AS64496", on_note=notes.append) == [(A, 64496)]
+    assert not notes
+    assert read(own, on_note=notes.append) == [(A, 0)]
+    assert "--local-as" in notes[0]
 
 
 def test_an_endless_line_is_refused():
@@ -174,12 +268,14 @@ def test_an_endless_line_is_refused():
         read(PLAIN + "1" * (MAX_LINE + 1))
 
 
-def test_memory_does_not_grow_with_the_list():
+def test_memory_does_not_grow_with_the_list(monkeypatch):
+    monkeypatch.setattr(route_file, "BLOCK_BYTES", 1 << 16)
+
     def peak(count):
         stream = io.BytesIO(f"{A} 64496\n".encode() * count)
         tracemalloc.start()
         try:
-            assert sum(map(len, read_routes(stream, block_size=1 << 16))) == count
+            assert sum(map(len, iter_routes(stream))) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -196,7 +292,7 @@ networks = st.builds(
 
 
 @given(
-    st.lists(st.tuples(networks, st.integers(0, 2**32 - 1))),
+    st.lists(st.tuples(networks, st.integers(0, 2**32 - 1)), min_size=1),
     st.sampled_from(["{} {}", "{},AS{},x", '"{}";"{}";', "{}|1|1 {}", " {} =>\t{}\r"]),
     st.integers(20, 300),
 )
@@ -213,7 +309,7 @@ def test_any_text_gives_routes_or_our_error(tail, head):
     try:
         assert len(read(head + tail)) >= (3 if head else 0)
     except InvalidInputError as error:
-        assert str(error).startswith("line ")
+        assert str(error).startswith(("line ", "no route found"))
 
 
 @pytest.mark.parametrize(
@@ -230,6 +326,21 @@ def test_real_lists_agree_with_a_reading_line_by_line(real_data, name, count, pi
     found = batches(text)
     assert sum(map(len, found)) == count
     for batch in found:
-        pairs = zip(batch.prefix_texts.tolist(), batch.routes.origins.tolist(), expected, strict=False)
+        pairs = zip(batch.written_prefixes.tolist(), batch.routes.origins.tolist(), expected, strict=False)
         for row, (prefix, origin, (written, path)) in enumerate(pairs):
-            assert (prefix.decode(), batch.sets.get(row, str(origin))) == (written, path.split()[-1])
+            assert (prefix.decode(), batch.as_sets.get(row, str(origin))) == (written, path.split()[-1])
+
+
+def test_real_pfx2as_and_ris_whois(real_data):
+    text = gzip.decompress((real_data / "routes/pfx2as_20170329_sample.txt.gz").read_bytes()).decode()
+    assert read(text) == [
+        (f"{address}/{length}", f"{{{origin}}}" if "," in origin else int(origin))
+        for address, length, origins in map(str.split, text.splitlines())
+        for origin in origins.split("_")
+    ]
+    text = gzip.decompress((real_data / "routes/riswhoisdump_20190304_head.gz").read_bytes()).decode()
+    lines = [line.split() for line in text.splitlines() if line and line[0] != "%"]
+    assert read(text) == [
+        (format_prefix(*parse_prefix(prefix)), origin if "{" in origin else int(origin))
+        for origin, prefix, _ in lines
+    ]

@@ -1,0 +1,170 @@
+"""The one way in for route files. It unpacks a file, recognises it by its content, and picks the reader.
+
+Memory does not grow with the file, except for a JSON document. A file without a single route is an error,
+since "0 routes" would pass for "nothing is invalid".
+"""
+
+import codecs
+import io
+import json
+import logging
+import os
+import select
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import IO, TypeAlias, cast
+
+from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.text.asns import AsnLike, parse_asn
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.readers.compression import unpacked
+from rpki_supervisor.readers.routes.column_names import meanings
+from rpki_supervisor.readers.routes.route_list import read_route_list
+from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows
+
+RouteFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+BLOCK_BYTES = 1 << 20
+_PIPE_PATIENCE = 0.05
+"""The longest that lines from a pipe wait for others to fill their block, in seconds."""
+_HEAD_BYTES = 8
+
+_log = logging.getLogger(__name__)
+
+
+def read_routes(
+    path: RouteFile,
+    *,
+    columns: Sequence[str] | None = None,
+    local_asn: AsnLike | None = None,
+    on_bad_row: Callable[[str], None] | None = None,
+    on_note: Callable[[str], None] | None = None,
+) -> Routes:
+    """Read the distinct pairs of prefix and origin in a route file, sorted, ready for `validate_many`.
+
+    It blocks until the file is read, and holds only the distinct routes in memory. The formats, the
+    options and the errors are those of `iter_routes`.
+    """
+    parts: list[Routes] = []
+    waiting = 0
+    for rows in iter_routes(
+        path, columns=columns, local_asn=local_asn, on_bad_row=on_bad_row, on_note=on_note
+    ):
+        parts.append(rows.routes)
+        waiting += len(rows)
+        if waiting > max(len(parts[0]), 2_000_000):
+            parts, waiting = [Routes.concat(parts).distinct()], 0
+    return Routes.concat(parts).distinct()
+
+
+def iter_routes(
+    path: RouteFile,
+    *,
+    columns: Sequence[str] | None = None,
+    local_asn: AsnLike | None = None,
+    on_bad_row: Callable[[str], None] | None = None,
+    on_note: Callable[[str], None] | None = None,
+) -> Iterator[RouteRows]:
+    """Stream every route of a file in batches, in the file's order, with its AS path and peer if it has any.
+
+    `path` may also be a file that is open for reading bytes, such as a pipe. The format is recognised by
+    the content: an MRT dump, a route list, JSON, JSON lines or Parquet, plain or packed with gzip, bzip2
+    or xz. `columns` names the columns in order, in place of the file's own names. `local_asn` is the
+    origin of the routes that a router made itself, for which its dump names no AS.
+
+    Iterating blocks on the file. It raises `OSError` if the file cannot be read, `ResourceLimitError` past
+    a limit, and `InvalidInputError` for a file that is truncated, ambiguous or without a route, and for a
+    bad row. The batches before an error are then not the whole file. With `on_bad_row`, a bad row is
+    skipped, and the function gets the message. `on_note` hears of what else is passed over, such as a
+    title or an unknown type of MRT record; by default that is logged as a warning.
+    """
+    is_path = isinstance(path, str | os.PathLike)
+    name = f"{printable(str(path))}: " if is_path else ""
+    if isinstance(path, io.TextIOBase):
+        raise InvalidInputError("open the file for reading bytes, with mode 'rb'")
+    if columns is not None:
+        named = meanings(columns)
+        if "prefix" not in named or not named.keys() & {"origin", "path"}:
+            raise InvalidInputError("--columns has to name 'prefix', and 'asn' or 'path'")
+    options = ReadOptions(
+        columns=columns,
+        local_asn=None if local_asn is None else parse_asn(local_asn),
+        on_bad_row=on_bad_row,
+        on_note=on_note or (lambda note: _log.warning("%s%s", name, note)),
+    )
+    with ExitStack() as stack:
+        file = stack.enter_context(open(path, "rb")) if isinstance(path, str | os.PathLike) else path
+        if isinstance(file, io.RawIOBase):
+            file = io.BufferedReader(file)
+            stack.callback(file.detach)
+        try:
+            yield from _checked(_read(cast(io.BufferedIOBase, file), options), options)
+        except (InvalidInputError, ResourceLimitError) as error:
+            raise type(error)(f"{name}{error}") from None
+
+
+def _checked(batches: Iterator[RouteRows], options: ReadOptions) -> Iterator[RouteRows]:
+    routes = own = 0
+    for rows in filter(len, batches):
+        routes += len(rows)
+        if rows.peer_asns is not None:
+            own += int(((rows.peer_asns == 0) & (rows.routes.origins == 0)).sum())
+        yield rows
+    if not routes:
+        raise InvalidInputError("no route found")
+    if own:
+        options.on_note(
+            f"the router made {own:,} of the routes itself, and gives AS0 as their origin;"
+            " name its real AS with --local-as"
+        )
+
+
+def _read(file: io.BufferedIOBase, options: ReadOptions) -> Iterator[RouteRows]:
+    head, blocks = _peek(_blocks(file), lambda head: len(head) >= _HEAD_BYTES)
+    text = _as_utf8(blocks, json.detect_encoding(head))
+    return read_route_list(text, options)
+
+
+def _as_utf8(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+    for block in chain(blocks, [b""]):
+        text = decoder.decode(block, final=not block)
+        # Text from a web page has no-break spaces, and files that were joined have a BOM in the middle.
+        yield text.replace("\xa0", " ").replace("\ufeff", "").encode()
+
+
+def _peek(blocks: Iterator[bytes], enough: Callable[[bytes], object]) -> tuple[bytes, Iterator[bytes]]:
+    """The start of `blocks`, until it is `enough` or they end, and all the blocks again."""
+    head = b""
+    for block in blocks:
+        head += block
+        if enough(head):
+            break
+    return head, chain([head], blocks)
+
+
+def _blocks(file: io.BufferedIOBase) -> Iterator[bytes]:
+    """The unpacked content in blocks of `BLOCK_BYTES`. Those of a slow pipe are smaller, and come sooner."""
+    is_pipe = not file.seekable()
+    held, deadline = bytearray(), 0.0
+    for piece in unpacked(file):
+        if not held:
+            deadline = monotonic() + _PIPE_PATIENCE
+        held += piece
+        while len(held) >= BLOCK_BYTES or (held and is_pipe and not _has_more(file, deadline)):
+            yield bytes(memoryview(held)[:BLOCK_BYTES])
+            del held[:BLOCK_BYTES]
+            deadline = monotonic() + _PIPE_PATIENCE
+    if held:
+        yield bytes(held)
+
+
+def _has_more(pipe: io.BufferedIOBase, deadline: float) -> bool:
+    patience = deadline - monotonic()
+    try:
+        return patience > 0 and bool(select.select([pipe], [], [], patience)[0])
+    except (OSError, ValueError):  # Windows cannot wait for a pipe, and not every stream has a descriptor.
+        return False

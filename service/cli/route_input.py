@@ -1,0 +1,100 @@
+"""The route file of `check` and `audit`: its options, its messages, and a progress bar while it is read."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import IO
+
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.readers.routes.route_file import iter_routes
+from rpki_supervisor.readers.routes.route_rows import RouteRows
+from rpki_supervisor.service.cli import output
+
+_BAD_ROWS_NAMED = 10
+
+
+@dataclass
+class RouteInput:
+    """A route file as the command line names it. `skipped` counts the bad rows that were passed over."""
+
+    file: str
+    columns: str | None
+    local_as: str | None
+    skip_bad_rows: bool
+    skipped: int = 0
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.file == "-" else printable(self.file)
+
+    def refuse(self, message: str) -> None:
+        """Stop at a bad row, or with `--skip-bad-rows` count it."""
+        if not self.skip_bad_rows:
+            raise InvalidInputError(f"{self.name}: {message}")
+        self.skipped += 1
+        if self.skipped <= _BAD_ROWS_NAMED:
+            output.warn(f"{self.name}: {message}")
+
+    @contextmanager
+    def batches(self, *, show_progress: bool) -> Iterator[Iterator[RouteRows]]:
+        """The batches of the file. The first is read on entry, so a wrong file does not wait for a sync."""
+        if self.file == "-" and sys.stdin is None:
+            raise InvalidInputError("standard input is closed")
+        with ExitStack() as stack:
+            stream = sys.stdin.buffer if self.file == "-" else stack.enter_context(open(self.file, "rb"))
+            batches = self._read(stream)
+            first = next(batches)
+
+            def with_progress() -> Iterator[RouteRows]:
+                advance = stack.enter_context(_progress(stream, wanted=show_progress))
+                for batch in chain([first], batches):
+                    yield batch
+                    advance(len(batch))
+
+            yield with_progress()
+        if self.skipped:
+            output.warn(f"{self.name}: skipped {output.counted(self.skipped, 'malformed row')}")
+
+    def _read(self, stream: IO[bytes]) -> Iterator[RouteRows]:
+        try:
+            yield from iter_routes(
+                stream,
+                columns=None if self.columns is None else self.columns.split(","),
+                local_asn=self.local_as,
+                on_bad_row=self.refuse if self.skip_bad_rows else None,
+                on_note=lambda note: output.warn(f"{self.name}: {note}", label="note"),
+            )
+        except (InvalidInputError, ResourceLimitError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+
+@contextmanager
+def _progress(stream: IO[bytes], *, wanted: bool) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and the function that takes the number of routes just done."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda count: None
+        return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    size = os.fstat(stream.fileno()).st_size if stream.seekable() else 0
+    columns = (
+        TextColumn("{task.fields[routes]:,} routes"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=output.console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task, done = bar.add_task("", total=size or None, routes=0), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            bar.update(task, completed=stream.tell() if size else 0, routes=done)
+
+        yield advance

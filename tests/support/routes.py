@@ -1,0 +1,32 @@
+"""Reading route files that are held in memory."""
+
+import io
+from unittest.mock import patch
+
+from rpki_supervisor import iter_routes
+from rpki_supervisor.readers.routes import route_file
+
+
+def batches(content, block_size=route_file.BLOCK_BYTES, **options):
+    with patch.object(route_file, "BLOCK_BYTES", block_size):
+        return list(
+            iter_routes(io.BytesIO(content.encode() if isinstance(content, str) else content), **options)
+        )
+
+
+def read(content, **options):
+    """The prefix and origin of every row. An AS_SET is given as its text."""
+    return [
+        (prefix, batch.as_sets.get(row, origin))
+        for batch in batches(content, **options)
+        for row, (prefix, origin) in enumerate(batch.routes.pairs())
+    ]
+
+
+def read_paths(content, **options):
+    """The prefix, peer and path of every row."""
+    rows = []
+    for batch in batches(content, **options):
+        peers = [None] * len(batch) if batch.peer_asns is None else batch.peer_asns.tolist()
+        rows += zip(batch.routes.prefixes.texts(), peers, batch.path_texts(), strict=True)
+    return rows
