@@ -6,7 +6,7 @@ Trust anchors and expiries play no part in equality, and are kept in columns bes
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Final, NamedTuple
@@ -56,6 +56,12 @@ def pack_key(family: int, address: int, length: int, asn: int = 0, max_length: i
     return (address << 48 | length << 40 | asn << 8 | max_length).to_bytes(LAYOUTS[family].itemsize)
 
 
+def unpack_key(key: bytes) -> tuple[int, int, int, int]:
+    """The address, length, ASN and max length in a key."""
+    number = int.from_bytes(key)
+    return number >> 48, number >> 40 & 255, number >> 8 & 0xFFFFFFFF, number & 255
+
+
 def code_type(names: tuple[str | None, ...]) -> np.dtype[Any]:
     return np.dtype("u1" if len(names) <= 256 else "<u4")
 
@@ -92,6 +98,12 @@ class Block:
         data = vrp_keys.take_bytes(keys, order)
         return cls(family, data, _take(ta, order), ta_names, _take(expires, order))
 
+    @classmethod
+    def of_keys(cls, family: int, keys: Iterable[bytes]) -> "Block":
+        """Make a block from those of `keys` that are of its family. They are distinct, in any order."""
+        width = LAYOUTS[family].itemsize
+        return cls(family, b"".join(sorted(key for key in keys if len(key) == width)))
+
     def __len__(self) -> int:
         return len(self.data) // self.width
 
@@ -109,6 +121,11 @@ class Block:
         return np.frombuffer(self.data, _KEY_TYPES[self.family])
 
     @property
+    def annotated(self) -> bool:
+        """Whether any VRP may state a trust anchor or an expiry."""
+        return self.ta is not None or self.expires is not None
+
+    @property
     def nbytes(self) -> int:
         return len(self.data) + sum(column.nbytes for column in (self.ta, self.expires) if column is not None)
 
@@ -122,9 +139,14 @@ class Block:
 
     def fields(self, row: int) -> tuple[int, int, int, int]:
         """The address, length, ASN and max length of one row."""
+        return unpack_key(self.key(row))
+
+    def key(self, row: int) -> bytes:
         width = self.width
-        key = int.from_bytes(self.data[row * width : (row + 1) * width])
-        return key >> 48, key >> 40 & 255, key >> 8 & 0xFFFFFFFF, key & 255
+        return self.data[row * width : (row + 1) * width]
+
+    def holds(self, key: bytes) -> bool:
+        return self.key(self.place(key)) == key
 
     def record(self, row: int) -> Vrp:
         address, length, asn, max_length = self.fields(row)

@@ -4,25 +4,48 @@ The global set has about a million VRPs, which as Python objects would take seco
 megabytes to hold. So a table is two sorted blocks of bytes, one for each address family, and a `Vrp` exists
 only while a caller asks for one. A table never changes, so any thread may read it and tables may share
 blocks.
+
+A cache changes a few VRPs at a time, and copying the blocks for each change would take most of the time until
+the next answer. So a small change gives a table with the old blocks and an overlay, a dictionary of the keys
+that have come or gone since. Counting, comparing, small look-ups and further small changes work on that form.
+Anything that needs whole columns reads `blocks`, which merges the overlay in, once. Merging replaces one form
+of a set by another in a single assignment, so no thread can tell.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp, is_record
-from rpki_supervisor.model.tables.vrp_block import NEVER, Block, Rows, code_type, pack_key
+from rpki_supervisor.model.tables.vrp_block import (
+    LAYOUTS,
+    NEVER,
+    Block,
+    Rows,
+    code_type,
+    pack_key,
+    unpack_key,
+)
 from rpki_supervisor.model.tables.vrp_plain import block_from_plain, block_to_plain
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.columns import shown
-from rpki_supervisor.model.text.prefixes import Prefixes, PrefixLike, parse_prefix, parse_prefixes
+from rpki_supervisor.model.text.prefixes import BITS, Prefixes, PrefixLike, parse_prefix, parse_prefixes
 
 __all__ = ["Rows", "VrpTable"]
+
+MAX_OVERLAY: Final = 256
+"""Up to this many VRPs, a Python step for each is cheaper than a pass over a large table."""
+
+Blocks: TypeAlias = tuple[Block, Block]
+Overlay: TypeAlias = Mapping[bytes, bool]
+"""For each key on which a table differs from its blocks, whether the table holds it."""
+
+_IPV4_WIDTH: Final = LAYOUTS[4].itemsize
 
 
 class VrpTable:
@@ -32,12 +55,34 @@ class VrpTable:
     An operation that changes nothing returns the table itself.
     """
 
-    __slots__ = ("__weakref__", "blocks")
+    __slots__ = ("__weakref__", "_form", "_size")
 
     EMPTY: ClassVar["VrpTable"]
 
     def __init__(self, v4: Block, v6: Block) -> None:
-        self.blocks = v4, v6
+        self._form: tuple[Blocks, Overlay] = (v4, v6), {}
+        self._size = len(v4) + len(v6)
+
+    @property
+    def blocks(self) -> Blocks:
+        """The IPv4 and the IPv6 VRPs. The first use after a small change takes a few milliseconds."""
+        (v4, v6), overlay = self._form
+        if overlay:
+            added, removed = (_of_keys(keys).blocks for keys in _sides(overlay))
+            v4, v6 = map(Block.apply, (v4, v6), added, removed)
+            self._form = (v4, v6), {}
+        return v4, v6
+
+    @property
+    def annotated(self) -> bool:
+        """Whether any VRP may state a trust anchor or an expiry. Those from RTR never do."""
+        v4, v6 = self._form[0]
+        return v4.annotated or v6.annotated
+
+    @property
+    def has_overlay(self) -> bool:
+        """Whether `blocks` has yet to merge a small change."""
+        return bool(self._form[1])
 
     @classmethod
     def of(cls, vrps: Iterable[Vrp]) -> "VrpTable":
@@ -114,7 +159,7 @@ class VrpTable:
         return _frame_columns(self.blocks)
 
     def __len__(self) -> int:
-        return len(self.blocks[0]) + len(self.blocks[1])
+        return self._size
 
     def __iter__(self) -> Iterator[Vrp]:
         return chain(*self.blocks)
@@ -123,13 +168,17 @@ class VrpTable:
         """Raises `InvalidInputError` for anything but a record."""
         if not is_record(vrp, Vrp, "`covering`, `within` or `for_asn`"):
             return False
-        family, *fields = vrp.sort_key()
-        block, key = self.block(family), pack_key(family, *fields)
-        return block.data.startswith(key, block.place(key) * block.width)
+        return self._holds(pack_key(*vrp.sort_key()))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, VrpTable):
             return NotImplemented
+        if self is other or len(self) != len(other):
+            return self is other
+        if (changes := self._changes_to(other)) is not None:
+            return not changes
+        if any(self._holds(key) != other._holds(key) for key in chain(self._form[1], other._form[1])):
+            return False
         return all(ours.data == theirs.data for ours, theirs in self._block_pairs(other))
 
     def __hash__(self) -> int:
@@ -143,7 +192,7 @@ class VrpTable:
 
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks)
+        return sum(block.nbytes for block in self._form[0])
 
     def block(self, family: int) -> Block:
         return self.blocks[(4, 6).index(family)]
@@ -178,10 +227,24 @@ class VrpTable:
         These are the VRPs that decide the verdict of a route with that prefix.
         """
         family, address, length = parse_prefix(prefix)
+        if not self.annotated:
+            return self._subset(self.covering_keys(family, address, length))
         return self._with(
             block.take(np.array(block.covering(address, length) if block.family == family else [], np.intp))
             for block in self.blocks
         )
+
+    def covering_keys(self, family: int, address: int, length: int) -> list[bytes]:
+        """The keys of the VRPs that `covering` gives, in no order."""
+        blocks, overlay = self._form
+        block = blocks[family == 6]
+        keys = [key for key in map(block.key, block.covering(address, length)) if key not in overlay]
+        for key, held in overlay.items():
+            if held and len(key) == block.width:
+                network, its_length, _, _ = unpack_key(key)
+                if its_length <= length and (network ^ address) >> BITS[family] - its_length == 0:
+                    keys.append(key)
+        return keys
 
     @staticmethod
     def union(tables: Iterable["VrpTable"]) -> "VrpTable":
@@ -192,17 +255,45 @@ class VrpTable:
         return merged
 
     def difference(self, other: "VrpTable") -> "VrpTable":
+        """The VRPs that `other` does not have."""
+        if len(self) <= MAX_OVERLAY and not self.annotated:
+            return self._subset([key for key in self._keys() if not other._holds(key)])
         return self.apply(VrpTable.EMPTY, other)
 
     def intersection(self, other: "VrpTable") -> "VrpTable":
+        """The VRPs that `other` has too."""
+        few, many = sorted((self, other), key=len)
+        if len(few) <= MAX_OVERLAY and not self.annotated:
+            return self._subset(list(filter(many._holds, few._keys())))
         return self._with(ours.take(ours.rows_in(theirs)) for ours, theirs in self._block_pairs(other))
 
     def apply(self, added: "VrpTable", removed: "VrpTable") -> "VrpTable":
         """This table without `removed`, then with `added`. Either may name VRPs that change nothing."""
-        return self._with(map(Block.apply, self.blocks, added.blocks, removed.blocks))
+        if not added and not removed:
+            return self
+        if len(added) + len(removed) > MAX_OVERLAY or self.annotated or added.annotated:
+            return self._with(map(Block.apply, self.blocks, added.blocks, removed.blocks))
+        wanted = dict.fromkeys(removed._keys(), False) | dict.fromkeys(added._keys(), True)
+        changes = {key: held for key, held in wanted.items() if self._holds(key) != held}
+        if not changes:
+            return self
+        if len(self) <= MAX_OVERLAY:
+            return _of_keys(changes.keys() ^ self._keys())
+        blocks, overlay = self._form
+        table = VrpTable(*blocks)
+        # A key that changes for the second time is back to what the blocks say.
+        table._form = (
+            blocks,
+            {key: changes.get(key, overlay.get(key, False)) for key in changes.keys() ^ overlay},
+        )
+        table._size = len(self) + sum(1 if held else -1 for held in changes.values())
+        return VrpTable(*table.blocks) if len(table._form[1]) > MAX_OVERLAY else table
 
     def diff(self, newer: "VrpTable") -> tuple["VrpTable", "VrpTable"]:
         """What `newer` has added, and what it has removed."""
+        if (changes := self._changes_to(newer)) is not None:
+            come_keys, gone_keys = _sides(changes)
+            return newer._subset(come_keys), self._subset(gone_keys)
         added, removed = [], []
         for ours, theirs in self._block_pairs(newer):
             gone, come = ours.differences(theirs)
@@ -212,17 +303,37 @@ class VrpTable:
 
     def expiry_times(self) -> NDArray[np.int64]:
         """The stated expiries in order, one for each VRP that has one."""
-        columns = [block.expires for block in self.blocks if block.expires is not None]
+        columns = [block.expires for block in self._form[0] if block.expires is not None]
         times = np.sort(np.concatenate(columns or [np.empty(0, np.uint32)]))
         return times[: times.searchsorted(np.uint32(NEVER))].astype(np.int64)
 
     def without_expired(self, utc: float) -> "VrpTable":
         """The table without the VRPs whose `expires` is `utc` or earlier."""
+        if not self.annotated:
+            return self
         now = math.floor(min(max(utc, 0), NEVER - 1))
         return self._with(
             block if block.expires is None else block.take(np.flatnonzero(block.expires > now))
             for block in self.blocks
         )
+
+    def _holds(self, key: bytes) -> bool:
+        blocks, overlay = self._form
+        return overlay[key] if key in overlay else blocks[len(key) != _IPV4_WIDTH].holds(key)
+
+    def _keys(self) -> list[bytes]:
+        return [block.key(row) for block in self.blocks for row in range(len(block))]
+
+    def _subset(self, keys: list[bytes]) -> "VrpTable":
+        """The VRPs with these keys, all of which the table holds. It must not be annotated."""
+        return self if len(keys) == len(self) else _of_keys(keys)
+
+    def _changes_to(self, newer: "VrpTable") -> Overlay | None:
+        """How `newer` differs, if the overlays alone can tell because both lie on the same blocks."""
+        (blocks, ours), (newer_blocks, theirs) = self._form, newer._form
+        if blocks != newer_blocks or self.annotated:
+            return None
+        return {key: theirs[key] if key in theirs else not ours[key] for key in ours.keys() ^ theirs.keys()}
 
     def _block_pairs(self, other: "VrpTable") -> Iterator[tuple[Block, Block]]:
         return zip(self.blocks, other.blocks, strict=True)
@@ -233,6 +344,15 @@ class VrpTable:
 
 
 VrpTable.EMPTY = VrpTable(Block(4), Block(6))
+
+
+def _of_keys(keys: Collection[bytes]) -> VrpTable:
+    return VrpTable(Block.of_keys(4, keys), Block.of_keys(6, keys)) if keys else VrpTable.EMPTY
+
+
+def _sides(changes: Overlay) -> tuple[list[bytes], list[bytes]]:
+    """The keys that have come, and those that have gone."""
+    return [key for key, held in changes.items() if held], [key for key, held in changes.items() if not held]
 
 
 def _trust_anchors(

@@ -12,7 +12,7 @@ import pytest
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
-from rpki_supervisor.model.tables import vrp_block, vrp_keys
+from rpki_supervisor.model.tables import vrp_block, vrp_keys, vrp_table
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from tests.support.nested_vrps import NestedVrps
 
@@ -31,8 +31,10 @@ def notes(table):
     return [(vrp.ta, vrp.expires) for vrp in table]
 
 
-@pytest.fixture(params=["few changes", "many changes"])
+@pytest.fixture(params=["key by key", "in an overlay", "few changes", "many changes"])
 def both_ways(request, monkeypatch):
+    if request.param != "key by key":
+        monkeypatch.setattr(vrp_table, "MAX_OVERLAY", 10 if request.param == "in an overlay" else -1)
     if request.param == "many changes":
         monkeypatch.setattr(vrp_block, "FEW", 0)
         monkeypatch.setattr(vrp_keys, "few_differences", lambda *_: None)
@@ -53,6 +55,43 @@ def test_tables_behave_as_sorted_sets():
         assert list(ta.intersection(tb)) == sorted(a & b)
         assert list(ta.apply(tb, tc)) == sorted(a - c | b)
         assert [list(side) for side in ta.diff(tb)] == [sorted(b - a), sorted(a - b)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_chain_of_small_changes_behaves_as_sets_whenever_it_is_merged(seed, monkeypatch):
+    monkeypatch.setattr(vrp_table, "MAX_OVERLAY", 12)
+    rng = random.Random(seed)
+    pool = sorted(NestedVrps(rng).vrps(120))
+    held = set(pool[::2])
+    history = [(VrpTable.of(held), held)]
+    for _ in range(40):
+        added, removed = (set(rng.sample(pool[:20], rng.randrange(4))) for _ in range(2))
+        table, held = history[-1]
+        table, held = table.apply(VrpTable.of(added), VrpTable.of(removed)), held - removed | added
+        history.append((table, held))
+        other, theirs = rng.choice(history[-4:])
+        assert len(table) == len(held) and [vrp in table for vrp in pool] == [vrp in held for vrp in pool]
+        assert (table == other) == (held == theirs)
+        assert [set(side) for side in other.diff(table)] == [held - theirs, theirs - held]
+        few = set(rng.sample(pool[:20], 5))
+        assert set(VrpTable.of(few).difference(table)) == few - held
+        assert set(table.intersection(VrpTable.of(few))) == few & held
+        inner = rng.choice(pool[:20]).network
+        around = [v for v in held if v.network.version == inner.version and v.network.supernet_of(inner)]
+        assert list(table.covering(inner)) == sorted(around)
+        if rng.random() < 0.2:
+            assert list(other) == sorted(theirs)
+    assert all(list(table) == sorted(held) for table, held in history)
+
+
+def test_work_on_a_small_change_leaves_a_large_table_uncopied():
+    old = VrpTable.of(Vrp("10.0.0.0/8", 8, asn) for asn in range(1000))
+    added, removed = VrpTable.of([Vrp("::/0", 0, 1)]), old.page(3, 4)
+    new = VrpTable.union([old, added]).difference(removed)
+    assert old.diff(new) == (added, removed) and new != old and len(new) == 1000
+    assert removed.difference(new) is removed and new.intersection(added) == new.covering("::1") == added
+    assert new.without_expired(5) is new and not len(new.expiry_times()) and new.nbytes == old.nbytes
+    assert new.has_overlay and len(list(new)) == 1000 and not new.has_overlay
 
 
 def test_selections_agree_with_a_scan():
