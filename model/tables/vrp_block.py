@@ -14,6 +14,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.gil import pieces
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.tables import vrp_keys
 from rpki_supervisor.model.tables.vrp_keys import FEW, Indices, Keys
@@ -46,9 +47,17 @@ class Rows(NamedTuple):
 
 def pack_keys(family: int, rows: Rows) -> Keys:
     fields = np.empty(len(rows.length), LAYOUTS[family])
+    columns = [
+        (fields["length"], rows.length),
+        (fields["asn"], rows.asn),
+        (fields["max_length"], rows.max_length),
+    ]
     if len(fields):
-        for name, column in zip(rows._fields, rows, strict=True):
-            fields[name] = column
+        halves = zip(np.atleast_2d(fields["address"].T), np.atleast_2d(rows.address.T), strict=True)
+        columns += halves
+    for part in pieces(len(fields)):
+        for field, column in columns:
+            field[part] = column[part]
     return fields.view(_KEY_TYPES[family])
 
 
@@ -286,7 +295,7 @@ def _joiner(size: int, dropped: Indices, places: Indices) -> Callable[[NDArray[A
     if len(dropped) + len(places) <= FEW:
         edits = [(row, row + 1, 0) for row in dropped.tolist()] + [(row, row, 1) for row in places.tolist()]
         runs = vrp_keys.splice_runs(size, sorted(edits))
-        return lambda old, new: b"".join(vrp_keys.pieces(old, new, runs))
+        return lambda old, new: b"".join(vrp_keys.run_memory(old, new, runs))
     kept = np.delete(np.arange(size), dropped)
     rows = np.insert(kept, places - dropped.searchsorted(places), np.arange(size, size + len(places)))
     return lambda old, new: np.concatenate((old, new)).take(rows).tobytes()

@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.gil import pieces
 from rpki_supervisor.model.memory import written_bytes
 
 Keys: TypeAlias = NDArray[np.bytes_]
@@ -27,33 +28,58 @@ class Run(NamedTuple):
     stop: int
 
 
-def rough_order(values: NDArray[np.uint64]) -> tuple[Indices, NDArray[np.uint64]]:
-    """The stable order of `values` by their upper bits alone, and the sorted values with row numbers below.
+class RoughOrder:
+    """Finds the stable order of 64-bit numbers by their upper bits alone.
 
-    Sorting numbers that carry their row is several times faster than `argsort`.
+    The lower bits are replaced by the row number: sorting such numbers is several times faster than
+    `argsort`.
     """
-    row_mask = np.uint64((1 << len(values).bit_length()) - 1)
-    packed = values & ~row_mask
-    rows = np.arange(len(values), dtype=np.uint64)
-    packed |= rows
-    packed.sort()
-    return np.bitwise_and(packed, row_mask, out=rows).view(np.int64), packed
+
+    def __init__(self, count: int) -> None:
+        self._row_mask = np.uint64((1 << count.bit_length()) - 1)
+        self._upper_mask = ~self._row_mask
+        self._packed = np.arange(count, dtype=np.uint64)
+
+    def add(self, part: slice, numbers: NDArray[np.uint64]) -> None:
+        """Give it the numbers of some rows."""
+        packed = self._packed[part]
+        packed |= numbers & self._upper_mask
+
+    def sort(self) -> Indices:
+        """The rows in order. Call either this or `sort_with_ties`, once."""
+        self._packed.sort()
+        self._packed &= self._row_mask
+        return self._packed.view(np.intp)
+
+    def sort_with_ties(self) -> tuple[Indices, Indices]:
+        """The rows in order, and the places in that order whose upper bits equal those of a neighbor."""
+        packed = self._packed
+        packed.sort()
+        order, tied, places = np.empty(len(packed), np.intp), np.zeros(len(packed) + 1, bool), []
+        for part in pieces(len(packed)):
+            following = packed[part.start + 1 : part.stop + 1]
+            tied[1:][part][: len(following)] = packed[part][: len(following)] ^ following <= self._row_mask
+            places.append((tied[part] | tied[1:][part]).nonzero()[0] + part.start)
+            order[part] = packed[part] & self._row_mask
+        return order, np.concatenate(places)
 
 
 def sort_order(keys: Keys) -> tuple[Indices, Indices]:
-    """The stable order of `keys`, and the places in it whose key repeats the one before."""
-    order, packed = rough_order(keys.getfield(np.dtype(">u8")))
-    tied = np.zeros(len(keys) + 1, bool)
-    packed >>= len(keys).bit_length()
-    np.equal(packed[1:], packed[:-1], out=tied[1:-1])
-    del packed
-    places = np.flatnonzero(tied[1:] | tied[:-1])
-    rows = order.take(places)
-    close = keys.take(rows)
-    fine = close.argsort(kind="stable")
-    order[places] = rows.take(fine)
-    close = close.take(fine)
-    return order, places[1:][close[1:] == close[:-1]]
+    """The stable order of `keys`, which must not be empty, and the places in it whose key is a repeat."""
+    rough, leading = RoughOrder(len(keys)), keys.getfield(np.dtype(">u8"))
+    for part in pieces(len(keys)):
+        rough.add(part, leading[part].astype(np.uint64))
+    order, places = rough.sort_with_ties()
+    rows, close = np.empty_like(places), np.empty(len(places), keys.dtype)
+    for part in pieces(len(places)):
+        rows[part] = order[places[part]]
+        close[part] = keys[rows[part]]
+    fine, repeats = close.argsort(kind="stable"), [places[:0]]
+    for part in pieces(len(places)):
+        order[places[part]] = rows[fine[part]]
+        following = close[fine[1:][part]]
+        repeats.append(places[1:][part][following == close[fine[part]][: len(following)]])
+    return order, np.concatenate(repeats)
 
 
 def take_bytes(keys: Keys, rows: Indices) -> bytes:
@@ -133,7 +159,7 @@ def splice_runs(size: int, edits: Iterable[tuple[int, int, int]]) -> list[Run]:
     return [run for run in (*runs, Run(False, old, size)) if run.start < run.stop]
 
 
-def pieces(old: NDArray[Any], new: NDArray[Any], runs: Iterable[Run]) -> list[memoryview]:
+def run_memory(old: NDArray[Any], new: NDArray[Any], runs: Iterable[Run]) -> list[memoryview]:
     """The memory of each run, to be joined."""
     sources = old.data, new.data
     return [sources[is_new][start:stop] for is_new, start, stop in runs]

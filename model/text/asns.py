@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.gil import pieces
 from rpki_supervisor.model.text.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts, symbols_of
-from rpki_supervisor.model.text.columns import Column, as_cells, is_null, shown, slices
+from rpki_supervisor.model.text.columns import Cells, Column, as_cells, is_null, shown, slices
 
 AsnLike: TypeAlias = int | str | float | np.integer[Any] | np.floating[Any]
 OriginLike: TypeAlias = AsnLike | None
@@ -90,19 +91,26 @@ def parse_asns(column: Column) -> NDArray[np.int64]:
         return _from_numbers(cells)
     if len(cells) < VECTORISED_FROM:
         return np.fromiter(map(_origin_code, cells), np.int64, len(cells))
-    if len(cells) > ROWS_AT_ONCE:
-        return np.concatenate([parse_asns(cells[part]) for part in slices(len(cells), ROWS_AT_ONCE)])
-    if isinstance(cells, list) and str not in map(type, cells[:: len(cells) // 16]):
-        asns = _scan_integers(cells)
-    else:
-        asns = _scan_texts(Texts.of(cells))
-    # 0 and 1 are looked at again, as they may have been False and True.
-    rest = np.flatnonzero((asns - 2).view(np.uint64) > MAX_ASN - 2)
-    asns[rest] = [_origin_code(cells[row]) for row in rest.tolist()]
+    asns = np.empty(len(cells), np.int64)
+    for part in pieces(len(cells), ROWS_AT_ONCE):
+        _scan(cells[part], asns[part])
     return asns
 
 
-def _scan_integers(values: list[Any]) -> NDArray[np.int64]:
+def _scan(cells: Cells, asns: NDArray[np.int64]) -> None:
+    if isinstance(cells, list) and str not in map(type, cells[:: len(cells) // 16 + 1]):
+        texts = None
+    else:
+        texts = Texts.of(cells)
+    for part in pieces(len(cells)):
+        found = _scan_integers(cells[part]) if texts is None else _scan_texts(texts, part)
+        # 0 and 1 are looked at again, as they may have been False and True.
+        rest = ((found - 2).view(np.uint64) > MAX_ASN - 2).nonzero()[0]
+        found[rest] = [_origin_code(cells[part.start + row]) for row in rest.tolist()]
+        asns[part] = found
+
+
+def _scan_integers(values: Cells) -> NDArray[np.int64]:
     packed = bytearray()
     for part in slices(len(values), _PACKED_AT_ONCE):
         some = values[part]
@@ -113,15 +121,15 @@ def _scan_integers(values: list[Any]) -> NDArray[np.int64]:
     return np.frombuffer(packed, np.int64)
 
 
-def _scan_texts(texts: Texts) -> NDArray[np.int64]:
+def _scan_texts(texts: Texts, part: slice) -> NDArray[np.int64]:
     """The number in each row of digits, with or without "AS"; for any other row, one out of range."""
-    word = texts.symbols(texts.starts, 16).astype(np.uint64)
+    word = texts.symbols(texts.starts[part], 16).astype(np.uint64)
     skipped = (word >> 56 == symbols_of("AS")) * 2
-    digits = texts.ends - texts.starts - skipped
+    digits = texts.ends[part] - texts.starts[part] - skipped
     word <<= (skipped * 4).view(np.uint64)
     word >>= (64 - digits * 4).view(np.uint64)
-    groups = _decimal_table().take(word.astype(">u8").view(">u2").reshape(-1, 4)[:, 1:])
-    asns: NDArray[np.int64] = groups @ np.array([10**8, 10**4, 1])
+    high, middle, low = (_decimal_table()[(word >> shift & 0xFFFF).astype(np.intp)] for shift in (32, 16, 0))
+    asns: NDArray[np.int64] = high * 10**8 + middle * 10**4 + low
     asns[digits > 10] = BAD_ASN
     return asns
 

@@ -88,11 +88,8 @@ class Texts(NamedTuple):
 
     def symbols(self, places: NDArray[np.intp], width: int) -> NDArray[Any]:
         """`width` characters from each of `places` on as one number, the first in its top four bits."""
-        text = self.windows(places, width).view(np.uint8)
-        packed = [
-            unhexlify(text[part].tobytes().translate(_TO_SYMBOLS)) for part in slices(len(text), 1 << 16)
-        ]
-        return np.frombuffer(b"".join(packed), f">u{width // 2}")
+        text = self.windows(places, width).tobytes()
+        return np.frombuffer(unhexlify(text.translate(_TO_SYMBOLS)), f">u{width // 2}")
 
 
 def as_lines(texts: Sequence[str]) -> bytes:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.gil import LARGE_PIECE, pieces
 from rpki_supervisor.model.text.column_format import joined, prefix_parts
 from rpki_supervisor.model.text.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts
 from rpki_supervisor.model.text.columns import Cells, Column, as_cells, shown, slices
@@ -136,9 +137,14 @@ class Prefixes:
         length: NDArray[np.uint8],
     ) -> "Prefixes":
         """Make prefixes from addresses that may have bits set past their length."""
-        at = length.astype(np.intp)
-        kept_high, kept_low = high & HIGH_MASKS.take(at), low & LOW_MASKS.take(at)
-        return cls(family, kept_high, kept_low, length, (kept_high != high) | (kept_low != low))
+        kept_high, kept_low = np.empty(len(length), np.uint64), np.empty(len(length), np.uint64)
+        host_bits = np.empty(len(length), np.bool_)
+        for part in pieces(len(length)):
+            at = length[part].astype(np.intp)
+            new_high = np.bitwise_and(high[part], HIGH_MASKS[at], out=kept_high[part])
+            new_low = np.bitwise_and(low[part], LOW_MASKS[at], out=kept_low[part])
+            host_bits[part] = (new_high != high[part]) | (new_low != low[part])
+        return cls(family, kept_high, kept_low, length, host_bits)
 
     @classmethod
     def from_addresses(cls, family: int, address: NDArray[Any], length: NDArray[Any]) -> "Prefixes":
@@ -200,9 +206,16 @@ class Prefixes:
 def parse_prefixes(column: Column) -> Prefixes:
     """`parse_prefix` of every row. A malformed row gets family 0 and raises nothing."""
     cells = as_cells(column, "prefixes")
-    if len(cells) <= ROWS_AT_ONCE:
+    if len(cells) <= LARGE_PIECE:
         return Prefixes.masked(*_scan(cells))
-    return Prefixes.concat([parse_prefixes(cells[part]) for part in slices(len(cells), ROWS_AT_ONCE)])
+    parsed = Prefixes(*(np.empty(len(cells), column.dtype) for column in parse_prefixes([])._columns()))
+    for part in pieces(len(cells), ROWS_AT_ONCE):
+        some = Prefixes.masked(*_scan(cells[part]))
+        if len(some) == len(cells):
+            return some
+        for column, values in zip(parsed._columns(), some._columns(), strict=True):
+            column[part] = values
+    return parsed
 
 
 def parse_prefix_texts(texts: Texts) -> Prefixes:

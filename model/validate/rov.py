@@ -1,4 +1,14 @@
-"""Route origin validation (RFC 6811) against one table. `rov_forest` explains the method."""
+"""Route origin validation (RFC 6811) against one table. `rov_forest` explains the method.
+
+Building the index of a large table takes longer than receiving a change to it does. So an index may be made
+`deferred`: it answers at once, from the table itself and some thirty times slower, until `build` has run.
+Whoever defers an index should call `build` soon. If nobody does, the first large batch builds it, or the
+single query at which the slow answers have cost more than building would. The answers are the same
+throughout.
+
+There is no lock, so that a query never waits for another thread and survives a fork. Two threads may build
+the same index at once, and either result will do.
+"""
 
 from bisect import bisect_right
 from typing import Any, Final, TypeVar
@@ -9,7 +19,7 @@ from numpy.typing import NDArray
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.tables.vrp_block import pack_key
+from rpki_supervisor.model.tables.vrp_block import pack_key, unpack_key
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import OriginLike, parse_origin
 from rpki_supervisor.model.text.columns import Column, as_cells, as_list
@@ -23,7 +33,14 @@ from rpki_supervisor.model.text.prefixes import (
 )
 from rpki_supervisor.model.validate.routes import FEW_ROUTES, OnError, Routes, check_on_error
 from rpki_supervisor.model.validate.rov_batch import route_codes
-from rpki_supervisor.model.validate.rov_forest import IPV6_BIT, SHORT, build_forest, update_forest
+from rpki_supervisor.model.validate.rov_forest import (
+    BYTES_PER_ROW,
+    IPV6_BIT,
+    SHORT,
+    Forest,
+    build_forest,
+    update_forest,
+)
 from rpki_supervisor.model.validate.verdicts import (
     ERROR_CODE,
     NOT_FOUND_CODE,
@@ -47,39 +64,73 @@ _V6_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), IPV6_BIT | n) for n
 _from_bytes: Final = int.from_bytes
 
 
-class VrpIndex:
-    """Answers for one table. Immutable, and safe to use from any thread.
+_DEFERRED_FROM: Final = 20_000
+"""A smaller table is indexed in under a millisecond."""
+_MOST_SLOW_ANSWERS: Final = 1000
 
-    `previous`, the index of a table with nearly the same VRPs, makes building faster and is not kept.
+
+class VrpIndex:
+    """Answers for one table. Its answers never change, and any thread may use it.
+
+    `previous`, the index of a table with nearly the same VRPs, makes building faster. Nothing of it is kept
+    once this one is built.
     """
 
-    __slots__ = ("__weakref__", "_buckets", "_forest", "_shift", "_views", "table")
+    __slots__ = ("__weakref__", "_forest", "_slow_answers", "_start", "_views", "table")
 
-    def __init__(self, table: VrpTable, previous: "VrpIndex | None" = None) -> None:
+    def __init__(
+        self, table: VrpTable, previous: "VrpIndex | None" = None, *, deferred: bool = False
+    ) -> None:
         self.table = table
-        if previous is None:
-            self._forest = build_forest(table)
-        else:
-            self._forest = update_forest(previous._forest, previous.table, table)
-        # A memoryview gives a Python int several times faster than an array does.
-        self._views = tuple(column.data for column in self._forest)
-        bits = min(max(len(table).bit_length() - 4, 1), 16)
-        self._shift = 64 - bits
-        starts = self._forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << self._shift)
-        self._buckets = (np.append(starts, len(table)) + 1).astype(np.int32).data
+        self._start: tuple[Forest, VrpTable] | None = None if previous is None else previous._nearest_built()
+        self._forest: Forest | None = None
+        self._views: tuple[Any, ...] | None = None
+        self._slow_answers = 0
+        if not deferred or len(table) < _DEFERRED_FROM:
+            self.build()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VrpIndex, (self.table,)
 
     @property
-    def nbytes(self) -> int:
-        """Without the table."""
-        return sum(column.nbytes for column in self._forest) + int(self._buckets.nbytes)
+    def built(self) -> bool:
+        return self._views is not None
 
-    def validate(self, prefix: PrefixLike, origin: OriginLike, answers: tuple[T, ...] = _VERDICTS) -> T:  # type: ignore[assignment]
-        """Raises `InvalidInputError`."""
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds once it is built, without the table."""
+        return BYTES_PER_ROW * (len(self.table) + 1) + (4 << _bucket_bits(self.table))
+
+    def build(self) -> Forest:
+        """Build the index unless that has been done. It takes tens of milliseconds for a global table."""
+        start = self._start
+        if self._forest is not None:
+            return self._forest
+        forest = build_forest(self.table) if start is None else update_forest(*start, self.table)
+        bits = _bucket_bits(self.table)
+        starts = forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << 64 - bits)
+        buckets = (np.append(starts, len(self.table)) + 1).astype(np.int32).data
+        # A memoryview gives a Python int several times faster than an array does.
+        self._views = (*(column.data for column in forest), buckets, buckets[1:], 64 - bits)
+        self._forest = forest
+        self._start = None
+        return forest
+
+    def _nearest_built(self) -> tuple[Forest, VrpTable] | None:
+        start = self._start
+        return start if self._forest is None else (self._forest, self.table)
+
+    def validate(
+        self,
+        prefix: PrefixLike,
+        origin: OriginLike,
+        answers: tuple[T, ...] = _VERDICTS,  # type: ignore[assignment]
+    ) -> T:
+        """The verdict of one route, as one of `answers`. Raises `InvalidInputError`."""
         # This is one function, with the usual spellings inline, because a call costs a tenth of it.
-        keys, grants, too_long, longest, parent, root_length = self._views
+        if (views := self._views) is None:
+            return answers[self._ask_the_table(prefix, origin)]
+        keys, grants, too_long, longest, parent, root_length, starts, stops, shift = views
         try:
             text, _, digits = prefix.partition("/")  # type: ignore[union-attr]
             if ":" in text:
@@ -92,41 +143,50 @@ class VrpIndex:
             length = -1
         if length < 0:
             row, shared, length = self._locate(prefix)
-            found, covered = keys[row], root_length[row] <= shared
-        else:
-            buckets, bucket = self._buckets, key >> self._shift
-            row = bisect_right(keys, key, buckets[bucket], buckets[bucket + 1]) - 1
             found = keys[row]
-            if found == key and row:
-                shared, covered = length, True
-            else:
-                shared = 63 - (found ^ key).bit_length()
-                covered = root_length[row] <= shared
+        else:
+            bucket = key >> shift
+            row = bisect_right(keys, key, starts[bucket], stops[bucket]) - 1
+            found = keys[row]
+            shared = 63 - (found ^ key).bit_length()
         asn = origin if type(origin) is int and not origin >> 32 else parse_origin(origin) or 0
-        if not covered:
+        if root_length[row] > shared:
             return answers[1]
         failure = 3
         while True:
-            if found & 255 <= shared and length <= longest[row]:
-                failure = 2
+            if found & 255 <= shared:
                 grant = grants[row]
-                if grant & 0xFFFFFFFF == asn:
-                    if length < too_long[row]:
-                        return answers[0]
-                elif (first := grant >> 32) != row:
-                    wanted = first << 32 | asn
-                    at = bisect_right(grants, wanted, first, row) - 1
-                    if grants[at] == wanted and length < too_long[at]:
-                        return answers[0]
+                if grant & 0xFFFFFFFF == asn and length < too_long[row]:
+                    return answers[0]
+                if length <= longest[row]:
+                    failure, first = 2, grant >> 32
+                    if first != row:
+                        wanted = first << 32 | asn
+                        at = bisect_right(grants, wanted, first, row + 1) - 1
+                        if grants[at] == wanted and length < too_long[at]:
+                            return answers[0]
             row = parent[row]
             if row < 0:
                 return answers[failure]
             found = keys[row]
 
+    def _ask_the_table(self, prefix: PrefixLike, origin: OriginLike) -> int:
+        """Which of the four answers a route gets, by the definition and without the index."""
+        family, address, length = parse_prefix(prefix)
+        number = parse_origin(origin)
+        self._slow_answers += 1
+        if self._slow_answers == _MOST_SLOW_ANSWERS:
+            self.build()
+        covering = list(map(unpack_key, self.table.covering_keys(family, address, length)))
+        allowed = [asn for _, _, asn, max_length in covering if length <= max_length]
+        return 0 if number and number in allowed else 1 if not covering else 2 if allowed else 3
+
     def covering(self, prefix: PrefixLike) -> tuple[Vrp, ...]:
         """The VRPs whose prefix is `prefix` or around it, widest first. Raises `InvalidInputError`."""
+        if self._views is None:
+            return tuple(self.table.covering(prefix))
         row, shared, _ = self._locate(prefix)
-        keys, grants, _, _, parent, _ = self._views
+        keys, grants, _, _, parent, *_ = self._views
         v4, v6 = self.table.blocks
         block, offset = (v4, 1) if row <= len(v4) else (v6, 1 + len(v4))
         rows: list[int] = []
@@ -141,7 +201,7 @@ class VrpIndex:
         return without_reasons(self._detailed_codes(routes))
 
     def _detailed_codes(self, routes: Routes) -> NDArray[np.uint8]:
-        codes = route_codes(self._forest, self.table.block(6), routes.prefixes, routes.origins)
+        codes = route_codes(self.build(), self.table.block(6), routes.prefixes, routes.origins)
         if routes.errors:
             codes[list(routes.errors)] = ERROR_CODE
         return codes
@@ -194,3 +254,8 @@ class VrpIndex:
             return 0, 0, length
         shared = BITS[family] - (block.fields(before - 1)[0] ^ address).bit_length()
         return before + (len(self.table.blocks[0]) if family == 6 else 0), shared, length
+
+
+def _bucket_bits(table: VrpTable) -> int:
+    """A single query starts its search in the bucket that this many leading bits of its key select."""
+    return min(max(len(table).bit_length() - 4, 1), 16)

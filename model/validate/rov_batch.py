@@ -1,127 +1,179 @@
 """Origin validation of many routes at once. `rov_forest` explains the method.
 
-Beside a busy thread each numpy call waits for the GIL, so the calls are few and large.
+The routes are first sorted roughly, so that searching the index reads it from front to back. The row that
+the search finds settles nine routes in ten. The others climb from there through the prefixes around it.
+
+Only sorting and searching work on whole columns. All else goes piece by piece, in steps that can keep the GIL
+(see `model/gil.py`) and whose temporary arrays stay in the processor's cache.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.tables.vrp_block import Block
-from rpki_supervisor.model.tables.vrp_keys import Indices, rough_order
+from rpki_supervisor.model.gil import pieces
+from rpki_supervisor.model.tables.vrp_block import LAYOUTS, Block
+from rpki_supervisor.model.tables.vrp_keys import Indices, RoughOrder
 from rpki_supervisor.model.text.columns import slices
 from rpki_supervisor.model.text.prefixes import Prefixes
-from rpki_supervisor.model.validate.rov_forest import SHORT, Forest, place_long
-from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE, TOO_LONG_CODE, VALID_CODE, WRONG_AS_CODE
+from rpki_supervisor.model.validate.rov_forest import SHORT, Forest, last_keys
+from rpki_supervisor.model.validate.verdicts import TOO_LONG_CODE, VALID_CODE, WRONG_AS_CODE
 
 _ROUTES_AT_ONCE: Final = 1 << 21
 _CLIMBERS_AT_ONCE: Final = 1 << 18
-_LEVELS_AT_ONCE: Final = 5
-_ASN: Final = 0xFFFFFFFF
+_LEVELS_AT_ONCE: Final = 8
+# An operator takes an array of no dimensions faster than a number.
+_ASN: Final = np.array(0xFFFFFFFF)
+_ONE: Final = np.array(1, np.uint64)
+_FAMILY_SHIFT: Final = np.array(62, np.uint64)
+_LONG: Final = 255
+"""The length in the key of a long route. No VRP allows it, so that key can make no route valid."""
 
 
 class _Located(NamedTuple):
+    """Routes, each with the row of the index from which to look for its VRPs."""
+
+    at: Indices
+    """Each route's place in the batch."""
     rows: Indices
-    """The last row at or before each route."""
-    shared: NDArray[Any]
-    """How many leading bits the route has in common with that row."""
+    shared: NDArray[np.int16]
+    """How many leading bits the route has in common with the last row at or before it."""
     length: NDArray[np.uint8]
     origins: NDArray[np.int64]
+
+    def pick(self, which: Indices | slice) -> "_Located":
+        at, rows, shared, length, origins = self
+        return _Located(at[which], rows[which], shared[which], length[which], origins[which])
 
 
 def route_codes(
     forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
 ) -> NDArray[np.uint8]:
-    """The detailed code of each route; that of a malformed one means nothing."""
+    """The detailed code of each route. That of a malformed one means nothing."""
     codes = np.empty(len(origins), np.uint8)
     for part in slices(len(codes), _ROUTES_AT_ONCE):
-        order, located = _locate(forest, v6, prefixes.take(part), origins[part])
-        codes[part][order] = _match(forest, located)
+        _validate(forest, v6, prefixes.take(part), origins[part], codes[part])
     return codes
+
+
+def _validate(
+    forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64], codes: NDArray[np.uint8]
+) -> None:
+    keys, order, long = _keys_and_order(prefixes)
+    doubtful = [_match(forest, routes, codes) for routes in _locate(forest, keys, order, origins)]
+    if len(long):
+        located = _locate_long(forest, v6, prefixes, origins, long)
+        doubtful += [_match(forest, routes, codes) for routes in located]
+    climbers = _Located._make(map(np.concatenate, zip(*doubtful, strict=True)))
+    for part in slices(len(climbers.at), _CLIMBERS_AT_ONCE):
+        _climb(forest, climbers.pick(part), codes)
+
+
+def _keys_and_order(prefixes: Prefixes) -> tuple[NDArray[np.uint64], Indices, Indices]:
+    """The key of each route, an order of the routes that is near the table's, and the long routes."""
+    keys, rough, long = np.empty(len(prefixes), np.uint64), RoughOrder(len(prefixes)), []
+    for part in pieces(len(prefixes)):
+        key, length = keys[part], prefixes.length[part]
+        # Shifted like this, nothing is left of family 4, and of 6 the top bit.
+        np.left_shift(prefixes.family[part].astype(np.uint64), _FAMILY_SHIFT, out=key)
+        key |= prefixes.high[part] >> _ONE
+        key |= length
+        rough.add(part, key)
+        if len(rows := (length > SHORT).nonzero()[0]):
+            long.append(rows + part.start)
+            key[rows] |= _LONG
+    return keys, rough.sort(), np.concatenate(long or [np.empty(0, np.intp)])
 
 
 def _locate(
-    forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64]
-) -> tuple[Indices, _Located]:
-    """The routes in an order near the table's, in which searching them misses no cache.
-
-    Arrays are used again where they can be: on a first batch, new memory costs more than the work.
-    """
-    unsorted = np.left_shift(prefixes.family, 62, dtype=np.uint64)  # of 4 nothing is left, of 6 the top bit
-    unsorted |= prefixes.high >> np.uint64(1)
-    unsorted |= prefixes.length
-    order, keys = rough_order(unsorted)
-    unsorted.take(order, mode="clip", out=keys)
-    length = prefixes.length.take(order, mode="clip")
-    rows = forest.keys[1:].searchsorted(keys, "right")
-    keys ^= forest.keys.take(rows, mode="clip", out=unsorted)
-    shared = _bit_length(keys, unsorted.view(np.float64))
-    np.subtract(63, shared, out=shared)
-    long = np.flatnonzero(length > SHORT)
-    if len(long):
-        rows[long], shared[long] = _locate_long(forest, v6, prefixes.take(order[long])) if v6 else (0, 0)
-    return order, _Located(rows, shared, length, origins.take(order, mode="clip", out=keys.view(np.int64)))
+    forest: Forest, keys: NDArray[np.uint64], order: Indices, origins: NDArray[np.int64]
+) -> Iterator[_Located]:
+    """Find each route's row. What this gives for a long route is to be replaced by `_locate_long`."""
+    unsorted_bits = (1 << len(order).bit_length()) - 1 | 255
+    for stretch in pieces(len(order), _ROUTES_AT_ONCE):
+        at = order[stretch]
+        sought, their_origins = keys.take(at, mode="clip"), origins.take(at, mode="clip")
+        bounds = sought.item(0) & ~unsorted_bits, (sought.item(-1) | unsorted_bits) + 1
+        first, stop = (bisect_left(forest.keys.data, bound, 1) for bound in bounds)
+        places = forest.keys[first:stop].searchsorted(sought, "right")
+        for part in pieces(len(at)):
+            key, rows = sought[part], places[part] + (first - 1)
+            shared = 63 - _bit_length(key ^ forest.keys[rows])
+            yield _Located(at[part], rows, shared, key.astype(np.uint8), their_origins[part])
 
 
-def _locate_long(forest: Forest, v6: Block, prefixes: Prefixes) -> tuple[Indices, NDArray[Any]]:
-    """`rows` and `shared` of routes that have more bits than a key holds."""
-    before = place_long(v6, prefixes.high, prefixes.low, prefixes.length)
-    high, low = v6.rows().address[before - 1].T
-    high, low = high ^ prefixes.high, low ^ prefixes.low
-    differing: NDArray[np.uint64] = high | low * (high == 0)
-    shared = np.where(high != 0, 64, 128) - _bit_length(differing & ~(differing >> 1))
-    return np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0), shared
+def _locate_long(
+    forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64], long: Indices
+) -> Iterator[_Located]:
+    """Find the routes that have more bits than a key holds among the table's own keys."""
+    columns: tuple[NDArray[Any], ...] = prefixes.high, prefixes.low, prefixes.length
+    wanted = [last_keys(*(column[long[part]] for column in columns)) for part in pieces(len(long))]
+    places = v6.keys.searchsorted(np.concatenate(wanted), "right")
+    for part in pieces(len(long)):
+        at, before = long[part], places[part]
+        high, low, length = (column[at] for column in columns)
+        if v6:
+            address = v6.keys[before - 1].view(LAYOUTS[6])["address"]
+            high, low = high ^ address[:, 0], low ^ address[:, 1]
+        differing = high | low * (high == 0)
+        shared = np.where(high != 0, np.int16(64), np.int16(128)) - _bit_length(differing & ~(differing >> 1))
+        rows = np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0)
+        yield _Located(at, rows, shared, length, origins[at])
 
 
-def _bit_length(numbers: NDArray[Any], scratch: NDArray[np.float64] | None = None) -> NDArray[Any]:
+def _bit_length(numbers: NDArray[Any]) -> NDArray[np.int16]:
     """Exact unless a number starts with over 53 ones, which its float would round up."""
-    lengths: NDArray[Any] = np.frexp(numbers, scratch)[1]
+    lengths: NDArray[np.int16] = np.frexp(numbers.astype(np.float64))[1].astype(np.int16)
     return lengths
 
 
-def _match(forest: Forest, routes: _Located) -> NDArray[np.uint8]:
-    """The row that was found settles most routes; only those that it leaves invalid climb."""
-    rows, shared, length, origins = routes
-    covered = forest.root_length.take(rows) <= shared
-    granted = forest.grants.take(rows)
-    granted &= _ASN
-    missed = granted != origins
-    del granted
-    missed |= _rules_out(forest, rows, shared, length)
-    codes: NDArray[np.uint8] = covered * np.uint8(TOO_LONG_CODE - NOT_FOUND_CODE) + np.uint8(NOT_FOUND_CODE)
-    codes *= missed
-    doubtful = np.flatnonzero(codes == TOO_LONG_CODE)
-    for part in slices(len(doubtful), _CLIMBERS_AT_ONCE):
-        _climb(forest, routes, doubtful[part], codes)
-    return codes
+def _match(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> _Located:
+    """Write the codes that each route's own row gives, and return the routes that it leaves invalid."""
+    at, rows, shared, length, origins = routes
+    missed = forest.grants[rows] & _ASN != origins
+    missed |= forest.keys[rows].astype(np.uint8) > shared
+    missed |= forest.too_long[rows] <= length
+    doubtful = (missed & (forest.root_length[rows] <= shared)).nonzero()[0]
+    verdicts = missed.view(np.uint8)  # VALID_CODE is 0, and NOT_FOUND_CODE is 1
+    verdicts[doubtful] = TOO_LONG_CODE
+    codes[at] = verdicts
+    return routes.pick(doubtful)
 
 
-def _rules_out(
-    forest: Forest, rows: Indices, shared: NDArray[Any], length: NDArray[np.uint8]
-) -> NDArray[np.bool_]:
-    """Whether each row fails to cover its route, or to allow its length."""
-    return (forest.keys.take(rows).astype(np.uint8) > shared) | (forest.too_long.take(rows) <= length)
+def _climb(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> None:
+    """Look for each route's origin among the VRPs of its row's prefix, and of all prefixes around that."""
+    while len(routes.at):
+        fitting, onward = [], []
+        for part in pieces(len(routes.at)):
+            found, rest = _fitting_prefixes(forest, routes.pick(part))
+            fitting += found
+            onward.append(rest)
+        at, length, wanted = map(np.concatenate, zip(*fitting, strict=True))
+        for part in pieces(len(at)):
+            codes[at[part]] = WRONG_AS_CODE
+        rows = forest.grants[1:].searchsorted(wanted, "right")
+        for part in pieces(len(at)):
+            valid = (forest.grants[rows[part]] == wanted[part]) & (forest.too_long[rows[part]] > length[part])
+            codes[at[part][valid]] = VALID_CODE
+        routes = _Located._make(map(np.concatenate, zip(*onward, strict=True)))
+        routes = routes.pick((codes[routes.at] != VALID_CODE).nonzero()[0])
 
 
-def _climb(forest: Forest, routes: _Located, climbers: Indices, codes: NDArray[np.uint8]) -> None:
-    """Look for each route's origin among the VRPs of its row's prefix and of all around it."""
-    rows = routes.rows.take(climbers)
-    while len(climbers):
-        chain = np.empty((_LEVELS_AT_ONCE + 1, len(rows)), np.int32)
-        chain[0] = rows
-        for level in range(_LEVELS_AT_ONCE):
-            forest.parent.take(chain[level], mode="clip", out=chain[level + 1])
-        pairs = np.flatnonzero(chain[:-1] > 0)
-        at = climbers.take(pairs % len(rows))
-        last = chain.take(pairs)
-        covers = forest.keys.take(last).astype(np.uint8) <= routes.shared.take(at)
-        fitting = np.flatnonzero(covers & (forest.longest.take(last) >= routes.length.take(at)))
-        at, last = at[fitting], last[fitting]
-        codes[at] = WRONG_AS_CODE
-        wanted = forest.grants.take(last) & ~_ASN | routes.origins.take(at)
-        found = forest.grants[1:].searchsorted(wanted, "right")
-        named = forest.grants.take(found) == wanted
-        codes[at[named & (forest.too_long.take(found) > routes.length.take(at))]] = VALID_CODE
-        onward = np.flatnonzero((chain[-1] > 0) & (codes[climbers] != VALID_CODE))
-        climbers, rows = climbers[onward], chain[-1][onward]
+def _fitting_prefixes(forest: Forest, routes: _Located) -> tuple[list[tuple[NDArray[Any], ...]], _Located]:
+    """Climb a few levels, and note each prefix that covers a route and allows its length to some AS.
+
+    A note is the route's place, its length, and the grant that would name its origin. Also returns the
+    routes that have further to climb, each with the row that it has reached.
+    """
+    notes: list[tuple[NDArray[Any], ...]] = []
+    while len(routes.at) and len(notes) < _LEVELS_AT_ONCE:
+        at, rows, shared, length, origins = routes
+        covers = forest.keys[rows].astype(np.uint8) <= shared
+        fits = (covers & (forest.longest[rows] >= length)).nonzero()[0]
+        notes.append((at[fits], length[fits], forest.grants[rows[fits]] & ~_ASN | origins[fits]))
+        parents = forest.parent[rows].astype(np.intp)
+        routes = _Located(at, parents, shared, length, origins).pick((parents > 0).nonzero()[0])
+    return notes, routes

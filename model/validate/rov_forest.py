@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rpki_supervisor.model.tables import vrp_keys
 from rpki_supervisor.model.tables.vrp_block import Block, Rows, pack_key, pack_keys
-from rpki_supervisor.model.tables.vrp_keys import Indices
+from rpki_supervisor.model.tables.vrp_keys import Indices, Keys
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.prefixes import BITS, HIGH_MASKS, LOW_MASKS
 
@@ -46,6 +46,9 @@ class Forest(NamedTuple):
     """The length of the outermost prefix around this one, or its own."""
 
 
+BYTES_PER_ROW: Final = 8 + 8 + 1 + 1 + 4 + 1
+
+
 def build_forest(table: VrpTable) -> Forest:
     v4, v6 = table.rows(4), table.rows(6)
     length = np.concatenate(([255], v4.length, v6.length), dtype=np.uint8, casting="unsafe")
@@ -74,13 +77,11 @@ def build_forest(table: VrpTable) -> Forest:
     return Forest(keys, grants, too_long, longest, *_link(inner, ends, length, grants))
 
 
-def place_long(
-    block: Block, high: NDArray[np.uint64], low: NDArray[np.uint64], length: NDArray[np.uint8]
-) -> Indices:
-    """How many rows of an IPv6 block have these prefixes or earlier ones."""
-    last = np.full(len(length), 2**32 - 1, np.uint32)
-    wanted = pack_keys(6, Rows(np.stack((high, low), axis=1), length, last, last))
-    return block.keys.searchsorted(wanted, "right")
+def last_keys(high: NDArray[np.uint64], low: NDArray[np.uint64], length: NDArray[np.uint8]) -> Keys:
+    """For each IPv6 prefix, a table key that sorts after all VRPs of that prefix."""
+    address, last = np.empty((len(length), 2), np.uint64), np.full(len(length), 2**32 - 1, np.uint32)
+    address[:, 0], address[:, 1] = high, low
+    return pack_keys(6, Rows(address, length, last, last))
 
 
 def _inner_prefixes(
@@ -96,9 +97,8 @@ def _inner_prefixes(
     long = np.flatnonzero(length.take(inner) > SHORT)
     high, low = v6.rows().address[inner[long] - first_v6].T
     bits = length[inner[long]]
-    ends[long] = first_v6 + place_long(
-        v6, high | ~HIGH_MASKS[bits], low | ~LOW_MASKS[bits], np.full_like(bits, 255)
-    )
+    last = last_keys(high | ~HIGH_MASKS[bits], low | ~LOW_MASKS[bits], np.full_like(bits, 255))
+    ends[long] = first_v6 + v6.keys.searchsorted(last, "right")
     real = ends > inner + 1
     return inner[real], ends[real]
 
@@ -184,7 +184,7 @@ def _join(runs: list[vrp_keys.Run], old: Any, new: Any) -> NDArray[Any]:
     # numpy asks for huge pages, which spare most page faults; copying by memoryview keeps the GIL.
     joined = np.empty(sum(run.stop - run.start for run in runs), old.dtype)
     out, at = joined.data, 0
-    for piece in vrp_keys.pieces(old, new, runs):
+    for piece in vrp_keys.run_memory(old, new, runs):
         out[at : at + len(piece)] = piece
         at += len(piece)
     return joined

@@ -16,6 +16,7 @@ from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN, parse_asn, parse
 from rpki_supervisor.model.text.columns import as_list
 from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix, parse_prefixes, split_prefix
 from rpki_supervisor.model.validate.routes import Routes
+from tests.support.pieces import cut_into_pieces
 
 MANY = 400
 
@@ -169,9 +170,11 @@ def as_bytes(texts):
     return np.array([text.encode() for text in texts])
 
 
-@pytest.mark.parametrize("share_mutated", [0.003, 1])
+@pytest.mark.parametrize(("share_mutated", "contended"), [(0.003, True), (0.003, False), (1, False)])
 @pytest.mark.parametrize("make", [list, as_bytes, pa.array, pl.Series])
-def test_columns_of_prefixes_agree_with_single_ones(make, share_mutated, monkeypatch):
+def test_columns_of_prefixes_agree_with_single_ones(make, share_mutated, contended, monkeypatch):
+    cut_into_pieces(monkeypatch, 500, contended=contended)
+    monkeypatch.setattr(prefixes, "LARGE_PIECE", 1500)
     monkeypatch.setattr(prefixes, "ROWS_AT_ONCE", 7000)
     rng = random.Random(1)
     texts = [random_prefix(rng) for _ in range(15_000)]
@@ -198,6 +201,7 @@ def test_what_we_accept_means_the_same_to_the_standard_library(pack, monkeypatch
 
 @pytest.mark.parametrize("make", [list, as_bytes, pa.array, pl.Series])
 def test_columns_of_origins_agree_with_single_ones(make, monkeypatch):
+    cut_into_pieces(monkeypatch, 499, contended=make is list)
     monkeypatch.setattr(asns, "ROWS_AT_ONCE", 7000)
     rng = random.Random(3)
     texts = [f"{rng.choice(('', 'AS', 'as'))}{rng.getrandbits(rng.randrange(36))}" for _ in range(15_000)]

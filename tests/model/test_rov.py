@@ -10,13 +10,15 @@ import pytest
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.tables import vrp_table
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.model.text.prefixes import BITS, format_prefix, parse_prefixes
-from rpki_supervisor.model.validate import rov_batch
+from rpki_supervisor.model.validate import rov, rov_batch
 from rpki_supervisor.model.validate.routes import FEW_ROUTES, Routes
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
 from tests.support.nested_vrps import ASNS, NestedVrps
+from tests.support.pieces import cut_into_pieces
 
 VALID, NOT_FOUND, INVALID = Validity
 QUARTERS = [f"10.1.{third}.0/18" for third in (0, 64, 128, 192)]
@@ -96,15 +98,18 @@ def check_against_a_scan(index, vrps, source, count):
         verdicts.append(verdict.code)
         fits = any(length <= vrp.max_length for vrp in covering)
         reasons.append(None if verdict is not INVALID else "as" if fits else "length")
-    assert index.codes(Routes.parse(texts, origins)).tolist() == verdicts
     for repeats in (1, 2):  # one by one, and as columns
         batch = many(index, texts * repeats, origins * repeats)
         assert (batch.codes.tolist(), batch.reasons()) == (verdicts * repeats, reasons * repeats)
         assert batch[3:90:2].reasons() == reasons[3:90:2]
+    assert index.codes(Routes.parse(texts, origins)).tolist() == verdicts
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_index_agrees_with_a_scan_through_a_chain_of_changes(seed, monkeypatch):
+    cut_into_pieces(monkeypatch, 13 if seed % 3 else 500, contended=seed % 3 == 1)
+    monkeypatch.setattr(rov, "_DEFERRED_FROM", 0)
+    monkeypatch.setattr(vrp_table, "MAX_OVERLAY", 20)
     monkeypatch.setattr(rov_batch, "_ROUTES_AT_ONCE", 110)
     monkeypatch.setattr(rov_batch, "_CLIMBERS_AT_ONCE", 40)
     rng = random.Random(seed)
@@ -116,7 +121,24 @@ def test_the_index_agrees_with_a_scan_through_a_chain_of_changes(seed, monkeypat
         removed = set(rng.sample(sorted(vrps), min(len(vrps), rng.choice((0, 1, 5, len(vrps) // 2)))))
         added = source.vrps(rng.choice((0, 1, 5, 5, 500)))
         vrps = vrps - removed | added
-        index = VrpIndex(index.table.apply(VrpTable.of(added), VrpTable.of(removed)), index)
+        index = VrpIndex(
+            index.table.apply(VrpTable.of(added), VrpTable.of(removed)), index, deferred=seed % 2
+        )
+
+
+def test_a_deferred_index_is_built_by_a_large_batch_or_by_many_single_queries(monkeypatch):
+    monkeypatch.setattr(rov, "_DEFERRED_FROM", 0)
+    monkeypatch.setattr(rov, "_MOST_SLOW_ANSWERS", 5)
+    first = index_of([("10.0.0.0/8", 8, 1)])
+    skipped = VrpIndex(VrpTable.of([Vrp("10.0.0.0/8", 8, 2)]), first, deferred=True)
+    by_batch, by_singles = (
+        VrpIndex(index_of([("10.0.0.0/8", 8, 3)]).table, skipped, deferred=True) for _ in "ab"
+    )
+    assert many(by_batch, ["10.0.0.0/8"] * FEW_ROUTES, [3] * FEW_ROUTES).counts()["valid"] == FEW_ROUTES
+    assert by_batch.built and not by_singles.built
+    assert [by_singles.validate("10.0.0.0/8", 3) for _ in range(6)] == [VALID] * 6
+    assert by_singles.built and not skipped.built
+    assert by_singles.nbytes == skipped.nbytes >= sum(column.nbytes for column in skipped.build())
 
 
 def test_a_large_index_follows_a_small_change():

@@ -15,6 +15,7 @@ from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.tables import vrp_block, vrp_keys, vrp_table
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from tests.support.nested_vrps import NestedVrps
+from tests.support.pieces import cut_into_pieces
 
 EMPTY = VrpTable.EMPTY
 NOTED = VrpTable.of(
@@ -111,8 +112,11 @@ def test_selections_agree_with_a_scan():
             assert list(table.page(start, stop)) == listed[start:stop]
 
 
-def test_rows_come_in_any_order_and_byte_order_and_lose_their_duplicates():
+@pytest.mark.parametrize("piece", [1, 2, 7, 500])
+def test_rows_come_in_any_order_and_byte_order_and_lose_their_duplicates(piece, monkeypatch):
     table = VrpTable.of(NestedVrps(random.Random(5)).vrps(300) | set(NOTED))
+
+    cut_into_pieces(monkeypatch, piece, contended=True)
 
     def scrambled(rows):
         order = np.random.default_rng(0).permutation(np.arange(len(rows.asn)).repeat(2))
