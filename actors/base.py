@@ -1,4 +1,9 @@
-"""The one base class of our actors, which closes the gaps that pykka leaves."""
+"""The one base class of our actors, which closes the gaps that pykka leaves.
+
+A library shares its process with a host that may use pykka too. Our actors therefore stay out of pykka's
+registry, and run on threads that the supervisor owns. Whatever an actor raises ends that actor alone, and is
+reported to whoever launched it.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable

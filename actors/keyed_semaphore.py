@@ -1,4 +1,8 @@
-"""Taking turns at something that only so many threads may use at once."""
+"""Limiting how many threads use something at once, with waits that can be cancelled.
+
+It bounds the exports that are parsed at once, and lets only one call at a time into each transport or reader
+of the user's. A source that is removed while it waits stops waiting at once.
+"""
 
 import threading
 from collections import Counter

@@ -1,4 +1,8 @@
-"""The one source of timers, and how long to wait before another try."""
+"""The one source of a supervisor's timers, and how long to wait before another try.
+
+Every timer runs on the supervisor's clock, so a test that advances a `ManualClock` fires them all. A timer
+only prompts an actor to look at the time again. One that fires late therefore changes no verdict.
+"""
 
 import math
 import random

@@ -12,7 +12,7 @@ SCOPE_UNAVAILABLE = "change_scope_unavailable"
 
 @dataclass(frozen=True, slots=True)
 class LedgerRecord:
-    """The latest word on one path, from one target: an incarnation of a source, or else the daemon."""
+    """What last became of a change to one path, for one target: a source's incarnation, or the daemon."""
 
     path: tuple[str, ...]
     """Empty if the files have changed and it is not known where."""
@@ -35,7 +35,7 @@ class Ledger:
     """Older records were dropped to stay within the limit."""
 
     def of_daemon(self) -> "Ledger":
-        """Without the records of sources."""
+        """The same ledger without the records of sources."""
         return replace(self, records=tuple(r for r in self.records if r.incarnation is None))
 
 

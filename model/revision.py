@@ -74,7 +74,7 @@ class SnapshotId(str):
 
     @property
     def config_revision(self) -> ConfigRevision:
-        """That of the config under which the snapshot was made."""
+        """The revision of the config under which the snapshot was made."""
         return ConfigRevision.parse(self.partition(".")[0])
 
     @property

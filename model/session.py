@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """Names one set of records. It means nothing in another protocol version, or on another cache."""
+    """Names one set of a cache's records. It is valid only on that cache and in that protocol version."""
 
     version: int
     session_id: int

@@ -1,4 +1,8 @@
-"""One immutable state of the data, with a name and a deadline, and the questions that it answers."""
+"""One immutable state of the data, with a name and a deadline, and the questions that it answers.
+
+A snapshot never answers from missing or expired data: each query checks the deadline and the class of
+records first. Pickles name this module and `Snapshot.from_bytes`, so neither may move.
+"""
 
 import hashlib
 import math
@@ -70,7 +74,7 @@ class Snapshot:
 
     @property
     def config_revision(self) -> ConfigRevision:
-        """That of the config under which it was made."""
+        """The revision of the config under which it was made."""
         return self._id.config_revision
 
     @property

@@ -1,4 +1,8 @@
-"""Changing and following a supervisor from another process."""
+"""Changing and following a supervisor from another process.
+
+The calls, receipts and errors are those of a `Supervisor`. A change is never sent twice, so after a lost
+reply the caller reads the revision to learn whether it was committed.
+"""
 
 import math
 import os

@@ -128,7 +128,7 @@ def _key(table: Tree, name: str, path: str | os.PathLike[str]) -> bytes:
 
 
 def _fits(text: str) -> bool:
-    """Five digits of Z85 can spell more than their four bytes hold."""
+    """Whether this is a well-formed key. Five digits of Z85 can spell a number too large for four bytes."""
     try:
         z85.decode(text)
     except Exception:

@@ -1,4 +1,8 @@
-"""What the admin channel can be asked, and the log of who changed what."""
+"""What the admin channel can be asked, and the log of who changed what.
+
+A request may be any bytes, and always gets a reply. Every change and every refusal is logged with its
+sender. The log names paths and error codes but never values, which may be secrets.
+"""
 
 import logging
 import secrets
@@ -28,14 +32,14 @@ from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_r
 log = logging.getLogger(__name__)
 
 LONGEST_WAIT = 5.0
-"""For an event. Then the client asks again, which is how each side knows that the other is there."""
+"""The seconds that one request waits for an event. The client then asks again, which shows it is alive."""
 FEED_IDLE_SECONDS = 120.0
 _PATHS_LOGGED = 20
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Those of all operations. Each takes what it needs."""
+    """The arguments of all operations together. Each operation reads the ones that it needs."""
 
     change: Literal["apply", "patch"] = "apply"
     config: dict[str, Any] | None = None
@@ -98,7 +102,7 @@ class Requests:
             return pack_error(RpkiError(f"the request failed with {place}")), False
 
     def drop_subscribers(self, which: Callable[[str, float], bool] = lambda name, idle: True) -> None:
-        """`which` gets each one's name, and the seconds since it last asked."""
+        """End the subscriptions that `which` picks, given each one's name and its idle seconds."""
         now = monotonic()
         with self._lock:
             for name in [name for name, each in self._subscribers.items() if which(name, now - each.seen_at)]:

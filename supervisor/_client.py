@@ -1,4 +1,8 @@
-"""The supervisor, for programs that use asyncio."""
+"""The supervisor, for programs that use asyncio.
+
+A `Client` wraps a `Supervisor`. What would block is awaited as a future or run on a thread. A thread cannot
+be cancelled, so when a task is cancelled, whatever its thread goes on to open is closed again.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rpki_supervisor._subscription import Follower
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.outputs.following import AwaitedEvents
-from rpki_supervisor.actors.outputs.subscriptions import Step
+from rpki_supervisor.actors.outputs.subscriptions import QueuedEvent
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.snapshot import Snapshot
@@ -67,7 +67,7 @@ class RouteWatch(Follower[RouteEvent]):
         assert snapshot is not None
         return self._move_to(snapshot, None, "initial")
 
-    def _follow(self, step: Step) -> RouteEvent | None:
+    def _follow(self, step: QueuedEvent) -> RouteEvent | None:
         assert step.snapshot is not None
         had_data = self._watched.has_data
         event = self._move_to(step.snapshot, step.event.delta, _CAUSES[step.event.reason])

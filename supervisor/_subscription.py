@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.outputs.following import AwaitedEvents, QueuedEvents
-from rpki_supervisor.actors.outputs.subscriptions import Step
+from rpki_supervisor.actors.outputs.subscriptions import QueuedEvent
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.events import SnapshotEvent
 
@@ -27,7 +27,7 @@ class Follower(QueuedEvents[T]):
     def _listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return self._feed.listening(listener)
 
-    def _poll_step(self) -> Step | None:
+    def _poll_step(self) -> QueuedEvent | None:
         if self._publisher.forked:
             self._publisher.read()
         return self._feed.poll()

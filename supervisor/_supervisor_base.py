@@ -1,4 +1,8 @@
-"""What `Supervisor` and `Client` have in common: the calls that wait for nothing."""
+"""What `Supervisor` and `Client` have in common: the calls that wait for nothing.
+
+They read the published state and send no message to an actor, so a query costs little more than one on a
+snapshot, and is safe on an event loop.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING

@@ -29,7 +29,7 @@ class Events(ABC, Generic[T]):
         return self.get(timeout)
 
     def _raise_unless_orderly(self) -> None:
-        """The last chance to end a loop with an error, after a `ClosedError`."""
+        """Called when a loop meets `ClosedError`. Raise here if the loop should fail and not just end."""
 
     def __iter__(self) -> Self:
         return self

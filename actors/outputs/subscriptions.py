@@ -1,4 +1,8 @@
-"""A bounded queue of events for each subscriber."""
+"""A bounded queue of events for each subscriber.
+
+A slow subscriber must hold up nobody, and must never miss an event unawares. So putting an event never
+waits, and a queue that is full ends with `ResyncRequired`.
+"""
 
 import threading
 from collections import deque
@@ -12,7 +16,7 @@ from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.snapshot import Snapshot
 
 
-class Step(NamedTuple):
+class QueuedEvent(NamedTuple):
     event: SnapshotEvent
     snapshot: Snapshot | None
     """Only in a feed that asked for it."""
@@ -26,7 +30,7 @@ class Feed(Listeners):
         super().__init__()
         self._lock = threading.Lock()
         self._limits, self._with_snapshots = limits, with_snapshots
-        self._steps: deque[Step] = deque()
+        self._steps: deque[QueuedEvent] = deque()
         self._end: RpkiError | None = None
         self.queued_bytes = 0
         self.after = -1
@@ -42,7 +46,7 @@ class Feed(Listeners):
 
     def put(self, event: SnapshotEvent, before: Snapshot, after: Snapshot) -> None:
         pinned = after.view.nbytes if self._with_snapshots and after.view is not before.view else 0
-        step = Step(event, after if self._with_snapshots else None, event.delta.nbytes + pinned)
+        step = QueuedEvent(event, after if self._with_snapshots else None, event.delta.nbytes + pinned)
         with self._lock:
             if self._end is not None or event.snapshot_id.sequence <= self.after:
                 return
@@ -56,7 +60,7 @@ class Feed(Listeners):
             self.end(ResyncRequired(f"the subscriber fell behind by more than limits.{full}"))
         self.notify()
 
-    def poll(self) -> Step | None:
+    def poll(self) -> QueuedEvent | None:
         """The next step, if one is there. Raises what the feed ended with."""
         with self._lock:
             while self._steps:

@@ -1,4 +1,8 @@
-"""Keeping the ledger of one epoch."""
+"""Keeping the ledger, which says what became of each changed setting since the supervisor started.
+
+There is one record for each path and target, and their number is bounded. A source's record counts as
+applied only when that same incarnation has acknowledged the revision.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +32,7 @@ class LedgerWriter:
     def write(
         self, records: Iterable[LedgerRecord] = (), *, ending: Callable[[LedgerRecord], bool] | None = None
     ) -> None:
-        """Drop those `ending`, and add `records`. What is queued already stays as it is."""
+        """Drop the records that `ending` picks, and add `records`. One that is already queued is kept."""
         with self._lock:
             if ending is not None:
                 self._records = {key: record for key, record in self._records.items() if not ending(record)}
@@ -42,7 +46,7 @@ class LedgerWriter:
                 self._records, self._truncated = dict(list(self._records.items())[excess:]), True
 
     def committed(self, changes: Iterable[Change], revision: int, sources: Mapping[str, SourceState]) -> None:
-        """Publishing is the supervisor's own acknowledgement. A source has yet to give its."""
+        """Record a commit. A change to a source is pending until it acknowledges; any other is applied."""
 
         def record(change: Change) -> LedgerRecord:
             id = change.source_id

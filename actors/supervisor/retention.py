@@ -73,7 +73,7 @@ class Retention:
         return self.track(self._twin(snapshot))
 
     def _twin(self, snapshot: Snapshot) -> Snapshot:
-        """Another object, so that being retained does not look like being in use."""
+        """A copy that shares the tables. `track` counts objects, and a retained one is not in use."""
         return Snapshot(
             snapshot.view,
             snapshot.snapshot_id,

@@ -1,4 +1,9 @@
-"""From a tree to the schema's objects, with every problem found in one pass."""
+"""Turning a tree of plain values into the schema's objects.
+
+Someone who fixes a config wants to see all its problems at once, so building goes on after the first one.
+Each problem is reported once, at its own path: a part that is refused causes no second message in the part
+that holds it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +19,7 @@ from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.text.printable import printable
 
 NEVER = "never"
-"""A tree's word for an age of `None`, which TOML cannot write."""
+"""How a file writes an age of `None`, since TOML has no null."""
 AGES = ("max_age", "stale_after")
 
 SourceCheck = Callable[[Source], Iterable[Problem]]

@@ -1,4 +1,9 @@
-"""Reading config files so that a change shows, and writing them so that a crash does not."""
+"""Reading config files so that every change is noticed, and writing them so that a crash loses nothing.
+
+Files are compared by their bytes, because an edit can keep a file's size and time. A file is written beside
+its place and then renamed, so a reader sees either the whole old text or the whole new one. The one file
+lock of the package is here too.
+"""
 
 import os
 import signal
@@ -41,7 +46,7 @@ class Content:
 
 
 def _open_at_once(name: str, flags: int) -> int:
-    """A pipe that nobody writes to then reads as empty, where a plain open would wait for ever."""
+    """Open without waiting. A pipe that nobody writes to reads as empty, instead of blocking for ever."""
     descriptor = os.open(name, flags | os.O_NONBLOCK)
     os.set_blocking(descriptor, True)
     return descriptor

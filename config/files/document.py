@@ -1,4 +1,8 @@
-"""A configuration as loaded from files, and the ways to save it."""
+"""A configuration as it was loaded from files, and the ways to save it.
+
+A `ConfigDocument` never changes. It remembers how it was loaded, so that saving writes only what the program
+has changed since. That keeps the edits of others, and keeps overrides and secrets out of the files.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

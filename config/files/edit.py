@@ -1,4 +1,9 @@
-"""Changing config files: tried out first, saved in one step, and undone if what follows fails."""
+"""Changing config files: tried out first, saved in one step, and undone if what follows fails.
+
+An edit works out the new text of each file in memory, and loads the whole config from those texts before
+anything is written. Other editors are locked out meanwhile. A secret is never written as plain text, and
+neither a mask nor a placeholder is ever written over one.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -198,7 +203,7 @@ class Edit:
 
 
 def _backup(path: Path) -> Path:
-    """Hidden, so that it never takes the place of a backup that the operator has made."""
+    """The path of our backup. It is hidden, so that it never replaces one that the operator has made."""
     return path.resolve().with_name(f".{path.resolve().name}.bak")
 
 
@@ -219,7 +224,7 @@ def _relative(value: Any, folder: Path, form: Form | None) -> Any:
 
 
 def _check_known(path: KeyPath) -> None:
-    """Checked apart from validation, which can be waived: a secret under a misspelt name is not encrypted."""
+    """Refuse an unknown path, even under `--force`: a secret under a misspelt name would not be encrypted."""
     for length in range(1, len(path) + 1):
         if form_at(path[:length]) is None:
             parent = field_at(path[: length - 1])

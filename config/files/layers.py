@@ -174,7 +174,7 @@ class Merged:
             self._add(leaves(shared), Origin("file", str(file.path)))
 
     def origin(self, path: KeyPath) -> Origin | None:
-        """That of the value at `path`, or else of the nearest table that would hold it."""
+        """The origin of the value at `path`, or else of the nearest table that would hold it."""
         prefixes = (path[:length] for length in range(len(path), 0, -1))
         return next(
             (self.origins[p] for p in prefixes if get(self.tree, p) is not None and p in self.origins), None

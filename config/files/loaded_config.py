@@ -1,4 +1,8 @@
-"""One reading of all the layers: the configuration that they give, or all that is wrong with them."""
+"""Loading all the layers once, which gives a configuration or everything that is wrong with it.
+
+Loading raises nothing, so that `config show` and `config set` can work on an invalid config. It remembers
+the bytes of every file that it used, which is how `LiveConfig` later sees that one has changed.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +25,7 @@ from rpki_supervisor.model.slurm.rules import MAX_FILE_BYTES, Slurm
 
 @dataclass(frozen=True, repr=False)
 class Inputs:
-    """All that a reading depends on, except the content of files."""
+    """All that loading depends on, except the content of files."""
 
     paths: tuple[Path, ...]
     env: Mapping[str, str]

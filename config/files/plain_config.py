@@ -99,7 +99,7 @@ def from_tree(tree: Tree, *, current: ClientConfig | None = None) -> ClientConfi
 
 
 def misdirected(kept: Mapping[KeyPath, str], old: ClientConfig, new: ClientConfig) -> Iterator[Problem]:
-    """The placeholders that would send a credential to another origin than the one it was given for."""
+    """A problem for each placeholder that would send a credential to a server that it was not given for."""
     for path, placeholder in kept.items():
         if not is_source(path[:4]) or (path[4] != "headers" and path[-1] in _NEVER_SENT):
             continue

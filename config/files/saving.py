@@ -1,4 +1,9 @@
-"""The changes to files that make them say what a config in memory says."""
+"""The changes to files that make them say what a config in memory says.
+
+The config in memory holds secrets in the clear and paths made absolute. What is saved must not: a secret
+that came from a file or a variable is written back as that reference, even if it has moved to another
+source.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +23,7 @@ from rpki_supervisor.model.errors import refusal
 def edits_since(
     loaded: LoadedConfig | None, client: ClientConfig, service: ServiceConfig
 ) -> dict[KeyPath, Any]:
-    """What differs from `loaded`. What an override gave is no difference, and so is not saved."""
+    """The values that differ from `loaded`. An override is part of `loaded`, so it is never among them."""
     before = _tree(loaded.client, loaded.service) if loaded and loaded.client and loaded.service else {}
     references = dict(_references(loaded, before)) if loaded else {}
     changes = {}
@@ -53,7 +58,7 @@ def _portable(loaded: LoadedConfig, origin: Origin, path: KeyPath, value: Any) -
 
 
 def _references(loaded: LoadedConfig, resolved: Tree) -> Iterator[tuple[str, Any]]:
-    """Secrets that no file holds, each with its reference: one that moves to another source stays outside."""
+    """The secrets that come from outside the config files, each with the reference that gives it."""
     for path, secret in leaves(resolved):
         if not holds_credential(path, secret):
             continue

@@ -1,4 +1,4 @@
-"""Each value of a reading with its origin, fit to be shown, whether or not the config is valid."""
+"""Each value of a loaded config with its origin, fit to be shown, whether or not the config is valid."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

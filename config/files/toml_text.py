@@ -244,7 +244,7 @@ def _members(tree: Tree, *path: str) -> dict[KeyPath, Tree]:
 
 
 def _pairs(old: dict[KeyPath, Any], new: dict[KeyPath, Any]) -> Iterator[tuple[KeyPath, KeyPath]]:
-    """Each path that goes, with one that comes and has the same mark."""
+    """Pair each path that goes with one that comes and has the same mark, which makes it a rename."""
     coming = {repr(mark): path for path, mark in new.items() if path not in old}
     for path, mark in old.items():
         if path not in new and repr(mark) in coming:

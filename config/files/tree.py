@@ -1,4 +1,9 @@
-"""A configuration as nested plain tables, and the dotted paths into them."""
+"""A configuration as nested plain tables, and the dotted paths into them.
+
+Files, variables, command lines and patches all become such a tree before they are merged and validated. The
+functions here look up in the schema what belongs at a path, so none of those layers needs to know the
+settings.
+"""
 
 import json
 import re
@@ -86,7 +91,7 @@ def fields_in(classes: tuple[type[Section], ...]) -> Mapping[str, Field]:
 
 
 def field_at(path: KeyPath) -> Field | None:
-    """The field that `path` names. A group, a source and a header have that of the table that holds them."""
+    """The field that `path` names. For a group, a source or a header, it is the field that holds them all."""
     classes, found, keyed = TOP, None, False
     for name in path:
         if not keyed:

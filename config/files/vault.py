@@ -1,4 +1,8 @@
-"""Secrets in files: encrypted under a key file, or a reference to a file or a variable."""
+"""Secrets in files: encrypted under a key file, or given as a reference to a file or a variable.
+
+This lets a config be copied or committed without its credentials. A key file that others can read is
+refused, and no error raised here holds a secret.
+"""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +28,10 @@ def reference_in(value: Any) -> tuple[str, str] | None:
 
 
 def within(folder: Path, name: str) -> Path:
-    """Links are not followed, so that a swapped link leaves the path, and with it the source, as it was."""
+    """The path of a file that is named relative to `folder`.
+
+    Links are not followed. Otherwise swapping a link would change the path, and so restart the source.
+    """
     return folder / os.path.expanduser(name)
 
 

@@ -1,4 +1,8 @@
-"""Telling a config file that its writer has not finished from an edit that removes something."""
+"""Telling a config file that its writer has not finished from an edit that removes something.
+
+A file that is cut off between two tables is still valid, and loading it would remove sources. So each new
+version is compared with the last good one, and a loss is believed only if the file looks finished.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

@@ -253,7 +253,7 @@ class LiveConfig:
             return Committed(document, receipt)
 
     def _half_written(self, edit: Edit) -> list[Problem]:
-        """A patch may remove the last source or repair a file, but not pass one that was cut off."""
+        """The signs that `edit` rests on a file that was cut off, unless the edit itself repairs that."""
         baseline = self._baseline
         still_lost = set(baseline.lost_sources(edit.old)) & set(baseline.lost_sources(edit.result.layers))
         return [*baseline.unfinished(edit.old, edit.disk), *still_lost]
@@ -266,7 +266,10 @@ class LiveConfig:
             self._target.fell_behind() if changed else self._target.caught_up(loaded=False)
 
     def _inputs(self) -> Inputs:
-        """Only what is off already may stay off: a broken edit never takes down a part that runs."""
+        """The inputs of the next load.
+
+        Only a part that is off already may stay off, so a broken edit never takes down a part that runs.
+        """
         off = {part.path for part in self._current.disabled}
         unchecked = self._current.client.sources
 

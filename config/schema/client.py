@@ -1,4 +1,8 @@
-"""The configuration of a supervisor. A bad value raises `ConfigurationError`, in `replace` too."""
+"""The configuration of a supervisor: its groups, limits and store.
+
+Each class checks its own fields, and `ClientConfig` checks what concerns several groups, such as unique ids
+and priorities. A bad value raises `ConfigurationError`, in `dataclasses.replace` too.
+"""
 
 import os
 from collections.abc import Iterator, Mapping

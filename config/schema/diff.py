@@ -1,4 +1,9 @@
-"""What changed between two configurations, and what each change does."""
+"""What changed between two configurations, and what each change does.
+
+A live change must leave alone every source that it does not concern. Groups and sources are matched by id,
+never by position, and the effect of each difference is read from the field's declaration. A `Change` holds
+no values, so it can be logged.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Sources from one line of text each, as `ClientConfig.of` and `--source` take them."""
+"""Sources from one line of text each, as `ClientConfig.of` and `--source` take them.
+
+A location may hold a credential, and in a malformed one there is no telling where. Errors therefore name a
+location by its number and never repeat it.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Credentials that refuse to print, and the means to keep them out of text."""
+"""Credentials that refuse to print, and the means to keep them out of text.
+
+No status, log line, error or `repr` may hold a credential. A password is wrapped in `Secret` as soon as it
+enters a config. A URL stays plain text, so it goes through `redact_url` wherever it is shown.
+"""
 
 import re
 from collections.abc import Iterator, Mapping

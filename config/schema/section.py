@@ -159,7 +159,7 @@ def _problem(cls: type, error: "ErrorDetails") -> Problem:
 
 
 def _native(value: object) -> object:
-    """A cell of a data frame is as good as the number or text in it."""
+    """The Python value of a numpy scalar, so that a cell of a data frame can be used as a setting."""
     return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
 
 
@@ -231,7 +231,7 @@ class Section(metaclass=_Checked):
     __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "hide_input_in_errors": True}
 
     def _problems(self) -> Iterator[Problem]:
-        """What is wrong with fields that are each right by themselves."""
+        """The problems between fields, once each field has been found valid by itself."""
         return iter(())
 
     def _comparable(self, declared: Setting) -> Hashable:

@@ -1,4 +1,9 @@
-"""The settings of a source: where it is, and how it is trusted."""
+"""The settings of a source: where it is, and how it is trusted.
+
+A field with `Effect.REPLACE` decides whose data the source holds. Changing it drops that data, and stored
+data is used after a restart only if all such fields are the same. No setting turns off the verification of a
+server.
+"""
 
 import base64
 from collections.abc import Callable, Hashable, Iterator
