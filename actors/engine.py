@@ -3,7 +3,6 @@
 import logging
 import operator
 import os
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -91,9 +90,7 @@ class Engine:
     ) -> None:
         """Validate and start. If it raises, nothing is running."""
         require_config(config)
-        world = before_start(
-            config, ConfigRevision(secrets.token_hex(4), secrets.token_hex(4), 1), clock.now()
-        )
+        world = before_start(config, ConfigRevision(os.urandom(4).hex(), os.urandom(4).hex(), 1), clock.now())
         self.publisher = StatePublisher(self._unloaded(world, clock))
         scheduler, workers = Scheduler(clock), Workers(self.publisher.notify)
         self.context = Context(

@@ -4,7 +4,6 @@ A snapshot never answers from missing or expired data: each query checks the dea
 records first. Pickles name this module and `Snapshot.from_bytes`, so neither may move.
 """
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -18,7 +17,6 @@ from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset, Delta, Record
 from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.model.tables.vrp_table import VrpTable
-from rpki_supervisor.model.text import export
 from rpki_supervisor.model.text.asns import AsnLike, OriginLike
 from rpki_supervisor.model.text.columns import Column
 from rpki_supervisor.model.text.prefixes import PrefixLike
@@ -205,6 +203,8 @@ class Snapshot:
 
     def export_chunks(self, format: str = "json") -> Iterator[bytes]:
         """`export` as UTF-8, a few megabytes at a time. It raises when it is called, never part-way."""
+        from rpki_supervisor.model.text import export
+
         if format in export.VRP_FORMATS:
             return export.VRP_FORMATS[format](self.vrps, self._id)
         if format != "json":
@@ -230,6 +230,8 @@ class Snapshot:
         An added ASPA replaces its customer's. SLURM is not applied to the changes. To remove a record
         that is not there raises `InvalidInputError`, since "nothing would change" would mislead.
         """
+        import hashlib
+
         delta = Delta(*(Dataset.of([side] if isinstance(side, Record) else side) for side in (add, remove)))
         for name in RecordClass:
             gone = delta.removed.table(name)

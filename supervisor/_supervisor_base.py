@@ -7,7 +7,6 @@ snapshot, and is safe on an event loop.
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from rpki_supervisor._route_watch import RouteWatch
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.actors.reconfigure.bindings import Bindings
@@ -26,6 +25,7 @@ from rpki_supervisor.model.validate.routes import OnError, Routes
 from rpki_supervisor.model.validate.verdicts import Validity, Verdicts
 
 if TYPE_CHECKING:
+    from rpki_supervisor._route_watch import RouteWatch
     from rpki_supervisor.config.live.live_config import LiveConfig, Target
 
 
@@ -99,11 +99,13 @@ class SupervisorBase(Queries):
         """Follow every change of the records. Raises `ResourceLimitError` at `max_subscriptions`."""
         return Subscription(self.engine)
 
-    def watch_routes(self, prefixes: Routes | Column, origins: Column | None = None) -> RouteWatch:
+    def watch_routes(self, prefixes: Routes | Column, origins: Column | None = None) -> "RouteWatch":
         """Follow the verdicts of some routes, given as for `validate_many`. It counts as a subscription.
 
         Only the routes that a change covers are checked again. Raises `InvalidInputError` for a bad row.
         """
+        from rpki_supervisor._route_watch import RouteWatch
+
         return RouteWatch(self.engine, Routes.of(prefixes, origins))
 
     def _readiness(

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from rpki_supervisor.config.schema.client import JsonSource, RtrSource, Ssh, Tls
-from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.transports.failures import BadSetting
+
+if TYPE_CHECKING:
+    from rpki_supervisor.config.schema.service import ServiceConfig
 
 _Check = Callable[[], object]
 
@@ -29,7 +32,7 @@ def check_source(source: RtrSource | JsonSource) -> list[Problem]:
     return problems
 
 
-def check_listeners(service: ServiceConfig) -> list[Problem]:
+def check_listeners(service: "ServiceConfig") -> list[Problem]:
     """Load the keys and certificates of the listeners, and list what fails. Opens no socket."""
     problems: list[Problem] = []
     for name in ("http", "rtr"):

@@ -7,7 +7,6 @@ No message or `repr` repeats a value that could be a credential.
 """
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum, StrEnum, auto
@@ -138,6 +137,8 @@ def settings_of(cls: type) -> Mapping[str, Setting]:
 
 def unknown_name(name: str, known: Iterable[str]) -> str:
     """The message for a name that is none of `known`."""
+    import difflib
+
     names = list(known)
     nearest = difflib.get_close_matches(name[:80].lower(), names, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"the settings here are {', '.join(names)}"

@@ -1,6 +1,5 @@
 """Local exceptions to the RPKI (SLURM): filters that take records out, then assertions that put others in."""
 
-import hashlib
 import json
 import os
 from collections import Counter
@@ -41,6 +40,8 @@ class Slurm:
     def __init__(self, rules: Iterable[Rule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
         if isinstance(rules, str | os.PathLike):
             raise ConfigurationError("to read a SLURM file, call Slurm.load(path)")
+        import hashlib  # only a program with SLURM rules waits for OpenSSL to load
+
         listed = list(rules)
         filters = {(type(r), r): r for r in listed if isinstance(r, _Filter)}
         self._filters = sorted(filters.values(), key=repr)

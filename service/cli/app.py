@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -97,6 +98,8 @@ def main(args: Sequence[str] | None = None) -> int:
     if args is None:
         # The process is ours. Its last collections would walk all that was imported, to free nothing of use.
         atexit.register(gc.freeze)
+        # We do no linear algebra. numpy's OpenBLAS would start a thread for each core, which all spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     words = list(sys.argv[1:] if args is None else args)
     try:
         status = typer.main.get_command(app).main(words, "rpki-supervisor", standalone_mode=False)
