@@ -1,7 +1,7 @@
 """Prefix PDUs in bulk: finding them in a stream, checking them, and writing them.
 
-A family's PDUs are held as one structured array of their bodies. Beside a busy thread every large numpy
-call waits for the interpreter lock, so the work is done in a few passes over everything.
+A family's PDUs are held as one structured array of their bodies. The work is done piece by piece, so
+that it does not wait for the GIL at every step beside a busy thread (see `model/gil.py`).
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model.gil import pieces
 from rpki_supervisor.model.memory import written_bytes
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.model.text.prefixes import format_prefix
@@ -25,7 +26,9 @@ BODY: dict[int, np.dtype[np.void]] = {
     6: np.dtype([*_START, ("address", ">u8", (2,)), ("asn", ">u4")]),
 }
 _ANNOUNCES = bytes(flags & ANNOUNCE for flags in range(256))
-_PAST = {bits: bytes(max(0, length - bits) for length in range(256)) for bits in (32, 64, 128)}
+_WORDS = {family: size // 4 for family, size in PDU_SIZE.items()}
+_WITHOUT_ZERO_FIELD = np.array(0xFFFFFFFF0000FFFF, np.uint64)
+"""The zero field of a header is ignored on receipt."""
 _BAD_LENGTHS = "{} has impossible lengths"
 _HOST_BITS = "{} has bits set past its prefix length"
 
@@ -67,21 +70,51 @@ def scan_run(data: memoryview, version: int) -> PrefixRun:
     marks = words[1:] == 20 << 24
     marks |= words[1:] == 32 << 24
     starts = np.flatnonzero(marks)
-    headers = _overlapping(data, "<u8")[starts]
-    headers &= np.uint64(0xFFFFFFFF0000FFFF)  # the zero field is ignored on receipt
-    is4, is6 = (headers == int.from_bytes(header_of(version, family), "little") for family in FAMILIES)
-    ends = starts + (is4.view(np.uint8) * 5 + is6.view(np.uint8) * 8)
+    del marks
+    sizes, breaks = _sizes_and_breaks(data, starts, version)
+    for first, stop in _off_the_chain(starts, sizes, breaks):
+        sizes[first:stop] = 0
+    order = sizes.tobytes()
+    v4, v6 = (_bodies(data, starts, sizes, family, order.count(_WORDS[family])) for family in FAMILIES)
+    return PrefixRun(v4, v6, grouped=not 0 <= order.find(_WORDS[6]) < order.rfind(_WORDS[4]))
+
+
+def _sizes_and_breaks(
+    data: memoryview, starts: NDArray[np.intp], version: int
+) -> tuple[NDArray[np.uint8], NDArray[np.intp]]:
+    """Measure each place where a prefix PDU may start.
+
+    Returns its size in words, or 0 if it is no whole prefix PDU, and those that do not end where the next
+    starts.
+    """
+    sizes, breaks = np.empty(len(starts), np.uint8), []
+    every_header = _overlapping(data, "V8")
+    header4, header6 = (np.frombuffer(header_of(version, family), "<u8").reshape(()) for family in FAMILIES)
+    for part in pieces(len(starts)):
+        at, following = starts[part], starts[part.start + 1 : part.stop + 1]
+        headers = every_header[at].view("<u8") & _WITHOUT_ZERO_FIELD
+        sizes[part] = (headers == header4).view(np.uint8) * _WORDS[4] + (headers == header6).view(
+            np.uint8
+        ) * _WORDS[6]
+        if len(rows := ((at + sizes[part])[: len(following)] != following).nonzero()[0]):
+            breaks.append(rows + part.start)
     for last in range(max(0, len(starts) - 8), len(starts)):
-        if ends[last] > len(words):  # cut short by the end of the data
-            is4[last] = is6[last] = False
-    for first, stop in _off_the_chain(starts, ends):
-        is4[first:stop] = is6[first:stop] = False
-    at4, at6 = starts[is4], starts[is6]
-    v4, v6 = (
-        _overlapping(data[HEADER.size :], f"V{BODY[family].itemsize}")[at].view(np.uint8).data
-        for family, at in ((4, at4), (6, at6))
-    )
-    return PrefixRun(v4, v6, grouped=not (len(at4) and len(at6) and at4[-1] > at6[0]))
+        if starts[last] + sizes[last] > len(data) // 4:  # cut short by the end of the data
+            sizes[last] = 0
+    return sizes, np.concatenate([*breaks, [len(starts) - 1]])
+
+
+def _bodies(
+    data: memoryview, starts: NDArray[np.intp], sizes: NDArray[np.uint8], family: int, count: int
+) -> memoryview:
+    """The bodies of the `count` PDUs of one family, back to back."""
+    every_body = _overlapping(data[HEADER.size :], f"V{BODY[family].itemsize}")
+    bodies, done = np.empty(count, every_body.dtype), 0
+    for part in pieces(len(starts)):
+        if len(at := starts[part][(sizes[part] == _WORDS[family]).nonzero()[0]]):
+            bodies[done : done + len(at)] = every_body[at]
+            done += len(at)
+    return bodies.view(np.uint8).data
 
 
 def _overlapping(data: memoryview, dtype: str) -> NDArray[Any]:
@@ -90,14 +123,16 @@ def _overlapping(data: memoryview, dtype: str) -> NDArray[Any]:
     return np.ndarray((count,), dtype, data, strides=(4,))
 
 
-def _off_the_chain(starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[tuple[int, int]]:
+def _off_the_chain(
+    starts: NDArray[np.intp], sizes: NDArray[np.uint8], breaks: NDArray[np.intp]
+) -> list[tuple[int, int]]:
     """The ranges of candidates that are not reached by going from PDU to PDU, beginning with the first.
 
     An address or an AS number can look like a header. The walk visits only the places where one does.
     """
-    breaks = np.append(np.flatnonzero(ends[:-1] != starts[1:]), len(starts) - 1)
-    successors = starts.searchsorted(ends[breaks])
-    goes_on = (successors > breaks) & (starts.take(successors, mode="clip") == ends[breaks])
+    ends = starts[breaks] + sizes[breaks]
+    successors = starts.searchsorted(ends)
+    goes_on = (successors > breaks) & (starts.take(successors, mode="clip") == ends)
     steps = list(
         zip(
             breaks.tolist(),
@@ -133,32 +168,30 @@ def _bits(bodies: Bodies) -> int:
     return 32 if _family(bodies) == 4 else 128
 
 
-def _column(raw: bytes, family: int, place: int, table: bytes | None = None) -> NDArray[np.uint8]:
-    """One byte of every body, looked up in `table`. Unlike numpy, `bytes` keeps the interpreter lock."""
-    return np.frombuffer(raw[place :: BODY[family].itemsize].translate(table), np.uint8)
-
-
-def _first_nonzero(values: NDArray[Any]) -> int | None:
-    return int(np.flatnonzero(values)[0]) if np.count_nonzero(values) else None
-
-
 def read_bodies(raw: bytes, family: int, version: int) -> tuple[Bodies, Rows, NDArray[np.bool_]]:
     """The PDUs, their records, and which announce. Raises `ProtocolError` for bad lengths or host bits."""
     bodies = np.frombuffer(raw, BODY[family])
-    length, max_length, address = _column(raw, family, 1), _column(raw, family, 2), bodies["address"]
-    too_long = np.frombuffer(max_length.tobytes().translate(_PAST[_bits(bodies)]), np.uint8)
-    faults: list[tuple[NDArray[Any], str]] = [(length > max_length, _BAD_LENGTHS), (too_long, _BAD_LENGTHS)]
-    # A shift by the whole width or more gives zero in numpy.
-    if family == 4:
-        faults += [(address << length, _HOST_BITS)]
-    else:
-        low_length = _column(raw, family, 1, _PAST[64])
-        faults += [(address[:, 0] << length, _HOST_BITS), (address[:, 1] << low_length, _HOST_BITS)]
-    for marks, problem in faults:
-        if (row := _first_nonzero(marks)) is not None:
-            raise fault_at(bodies, row, version, ErrorCode.CORRUPT_DATA, problem)
-    announces = _column(raw, family, 0, _ANNOUNCES).view(np.bool_)
-    return bodies, Rows(address, length, max_length, bodies["asn"]), announces
+    rows, bits = Rows(*(bodies[name] for name in Rows._fields)), _bits(bodies)
+    for part in pieces(len(bodies)):
+        length, max_length, address = (
+            rows.length[part].copy(),
+            rows.max_length[part].copy(),
+            rows.address[part],
+        )
+        # A shift by the whole width or more gives zero in numpy.
+        if family == 4:
+            host_bits = address.astype(np.uint32) << length
+        else:
+            high, low = address[:, 0].astype(np.uint64), address[:, 1].astype(np.uint64)
+            host_bits = high << length | low << np.maximum(length, 64) - 64
+        for marks, problem in (
+            ((length > max_length) | (max_length > bits), _BAD_LENGTHS),
+            (host_bits, _HOST_BITS),
+        ):
+            if np.count_nonzero(marks):
+                row = part.start + int(marks.nonzero()[0][0])
+                raise fault_at(bodies, row, version, ErrorCode.CORRUPT_DATA, problem)
+    return bodies, rows, np.frombuffer(raw[:: bodies.itemsize].translate(_ANNOUNCES), np.bool_)
 
 
 def sort_keys(rows: Rows) -> NDArray[np.bytes_]:

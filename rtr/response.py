@@ -219,8 +219,8 @@ class _Family(NamedTuple):
 
 def _load(families: list[_Family], version: int) -> VrpTable:
     for family in families:
-        if not family.announces.all():
-            raise family.misfit(int(family.announces.argmin()), version)
+        if (withdrawal := family.announces.tobytes().find(0)) >= 0:
+            raise family.misfit(withdrawal, version)
     table = VrpTable.from_rows(*(family.rows for family in families))
     if len(table) < sum(len(family.bodies) for family in families):
         for family in families:

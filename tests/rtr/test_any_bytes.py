@@ -31,6 +31,7 @@ from tests.rtr.wire import (
     synced,
     withdrawal,
 )
+from tests.support.pieces import cut_into_pieces
 
 HEADER_WORDS = [0x02040000, 20, 0x02060000, 32, 0x02070000, 24, 0x020A0000, 0x01181800]
 
@@ -72,6 +73,16 @@ def test_any_mix_of_records_cut_anywhere_gives_those_records(seed, count, keys, 
     data = response(*(WIRE.get(item, item) for item in items))
     (tables, _, size), *_ = outcome(opened(), data, cuts)
     assert ({item for table in tables.values() for item in table}, size) == (set(items), len(data))
+
+
+@pytest.mark.parametrize("piece", [1, 7, 500])
+def test_the_size_of_the_pieces_of_a_long_run_changes_nothing(piece, monkeypatch):
+    cut_into_pieces(monkeypatch, piece, contended=True)
+    vrps = random.Random(piece).sample(PLAIN + TRICKY, 1200)
+    (tables, _, _), *_ = outcome(opened(), response(*map(WIRE.get, vrps)))
+    assert set(tables["vrps"]) == set(vrps)
+    stray_bit = WIRE[PLAIN[0]][:15] + b"\1" + WIRE[PLAIN[0]][16:]
+    assert "bits set past" in outcome(opened(), response(*map(WIRE.get, vrps), stray_bit))[0].reason
 
 
 def test_a_read_may_end_at_any_byte_of_a_long_run():
