@@ -5,7 +5,7 @@ records first. Pickles name this module and `Snapshot.from_bytes`, so neither ma
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
@@ -64,6 +64,12 @@ class Snapshot:
         self._now = clock.now
         self._vrp_deadline = -math.inf if view.records.vrps is None else deadline
         self._validate = view.vrp_index.validate
+        self.shortcut: tuple[Callable[[], float], float, Callable[[PrefixLike, OriginLike], Validity]] = (
+            self._now,
+            self._vrp_deadline,
+            self._validate,
+        )
+        """The parts of `validate`, with which a supervisor spares a call: clock, deadline and answer."""
 
     @property
     def snapshot_id(self) -> SnapshotId:

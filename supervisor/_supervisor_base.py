@@ -49,10 +49,10 @@ class SupervisorBase(Queries):
 
         Raises `DataUnavailableError` without usable data, and `InvalidInputError` for malformed input.
         """
-        try:
-            return self._publisher.snapshot.validate(prefix, origin)
-        except DataUnavailableError:
-            pass  # the general path knows of closing, and of a deadline that passed this instant
+        now, deadline, validate = self._publisher.snapshot.shortcut
+        if now() < deadline:
+            return validate(prefix, origin)
+        # The general path knows of closing, and of a deadline that passed this instant.
         return super().validate(prefix, origin)
 
     def validate_many(
@@ -62,7 +62,7 @@ class SupervisorBase(Queries):
         try:
             return self._publisher.snapshot.validate_many(prefixes, origins, errors=errors)
         except DataUnavailableError:
-            pass  # as in `validate`; no column has been read yet
+            pass  # as in `validate`, the general path knows more; no column has been read yet
         return super().validate_many(prefixes, origins, errors=errors)
 
     def snapshot(self, source: str | None = None) -> Snapshot:

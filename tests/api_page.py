@@ -44,7 +44,7 @@ TOPICS = {
 
 # Members without an underscore that are there for the package's other folders.
 INTERNAL = {
-    "Snapshot": "view deadline",
+    "Snapshot": "view deadline shortcut",
     "Vrp": "sort_key unchecked unchecked_columns",
     "Delta": "from_plain to_plain",
     "Slurm": "apply filtered_vrps",

@@ -258,4 +258,4 @@ class VrpIndex:
 
 def _bucket_bits(table: VrpTable) -> int:
     """A single query starts its search in the bucket that this many leading bits of its key select."""
-    return min(max(len(table).bit_length() - 4, 1), 16)
+    return min(max(len(table).bit_length() - 2, 1), 18)
