@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from benchmarks import made_up
-from benchmarks.measure import PATIENCE, Probe, Row, check, timed
+from benchmarks.measure import PATIENCE, Probe, Row, check, if_installed, timed
+from benchmarks.peers import Bird
 from benchmarks.replay import Replay
 from benchmarks.table import Table
 from benchmarks.workload import Workload, config_of, synced
@@ -44,6 +45,25 @@ def delta_seconds(work: Workload, tables: list[Table]) -> float:
         return seconds
 
     with serving(tables) as caches, synced(config_of(caches)) as supervisor:
+        return work.median(once)
+
+
+def bird_delta_seconds(work: Workload) -> float:
+    """To the line in its log that says that it has taken the End of Data."""
+    numbers, held = itertools.count(2), [work.vrps]
+
+    def once() -> float:
+        added, removed = made_up.delta(work.vrps, next(numbers))
+        held[0] = held[0] - removed + added
+        since = bird.mark()
+        sent = cache.update(added, removed)
+        bird.wait_synced(since=since)
+        seconds = time.perf_counter() - sent
+        check("the number of VRPs in BIRD", bird.count(), len(held[0]))
+        return seconds
+
+    with Replay(work.vrps) as cache, Bird(cache.port) as bird:
+        bird.wait_synced()
         return work.median(once)
 
 
@@ -104,7 +124,9 @@ def run(work: Workload) -> Iterator[Row]:
     def row(name: str, seconds: float, better: float) -> Row:
         return Row(name, seconds, "our full sync", work.full_sync, better=better)
 
-    yield row("a 20-record delta, End of Data to answer", delta_seconds(work, [work.vrps]), 5)
-    yield row("the same in a group of three sources", delta_seconds(work, list(work.nearly_equal)), 5)
+    delta = delta_seconds(work, [work.vrps])
+    yield row("a 20-record delta, End of Data to answer", delta, 25)
+    yield Row("the same against BIRD", delta, "BIRD", if_installed(lambda: bird_delta_seconds(work)))
+    yield row("the same in a group of three sources", delta_seconds(work, list(work.nearly_equal)), 25)
     yield row("a config change that leaves the data of three sources alone", change_seconds(work), 20)
     yield row("a failover among three sources, lost connection to answer", failover_seconds(work), 20)

@@ -1,5 +1,6 @@
 """Origin validation through a running supervisor: whole tables, small batches and single routes."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,23 +49,31 @@ def first_batch(config: ClientConfig, routes: Table, codes: Column, parsed: bool
     lists = routes.prefixes(), routes.asn.tolist()
     columns = (Routes.parse(*lists),) if parsed else lists
     with synced(config) as supervisor:
+        time.sleep(0.3)  # RTRlib's table is complete by now, and so is our index, which `bench_sync` times
         return timed(
             lambda: supervisor.validate_many(*columns), lambda got: check("validate_many", got.codes, codes)
         )
 
 
 def whole_table(work: Workload, supervisor: Supervisor) -> Iterator[Row]:
-    again = work.batch(supervisor, work.codes, Routes.parse(work.routes.prefixes(), work.routes.asn))
+    routes = Routes.parse(work.routes.prefixes(), work.routes.asn)
+    again = work.batch(supervisor, work.codes, routes)
+
+    def judge(reasons: list[str | None]) -> None:
+        check("the rows with a reason", [reason is not None for reason in reasons], work.codes == INVALID)
+
+    explained = work.median(lambda: timed(lambda: supervisor.validate_many(routes).reasons(), judge))
     question = config_of([work.cache]), work.routes, work.codes
     ours, theirs = work.fresh(first_batch, *question, True), work.rtrlib(lambda run: run.lookups)
-    yield Row("`validate_many`, parsed routes, shuffled", ours, "RTRlib, look-ups", theirs, better=20)
+    yield Row("`validate_many`, parsed routes, shuffled", ours, "RTRlib, look-ups", theirs, better=25)
     yield Row("the same batch, repeated in a running process", again, "its first time", ours)
+    yield Row("the same batch with its reasons", explained, "without", again, within=2)
     ours, theirs = (
         work.fresh(first_batch, *question, False),
         work.rtrlib(lambda run: run.parsing + run.lookups),
     )
     yield Row(
-        "`validate_many`, lists of strings and ints", ours, "RTRlib, parsing and look-ups", theirs, better=5
+        "`validate_many`, lists of strings and ints", ours, "RTRlib, parsing and look-ups", theirs, better=8
     )
 
 
@@ -89,9 +98,11 @@ def few_at_a_time(work: Workload, supervisor: Supervisor, routes: Table, codes: 
 
     single = loop(supervisor.validate)
     theirs = if_installed(lambda: loop(pytricia_validator(work.vrps)))
-    yield Row("`validate`, one string at a time", single, "a pytricia loop", theirs, better=1)
-    for size in (10, 100, 10_000):
-        yield Row(f"batches of {size:,}, for each route", batches(size), "our single calls", single, better=1)
+    yield Row("`validate`, one string at a time", single, "a pytricia loop", theirs, better=1.5)
+    for size, target in {10: 1.5, 100: 3, 10_000: 3}.items():
+        yield Row(
+            f"batches of {size:,}, for each route", batches(size), "our single calls", single, better=target
+        )
 
 
 def run(work: Workload) -> Iterator[Row]:

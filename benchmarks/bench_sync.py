@@ -26,14 +26,15 @@ def bird_sync(work: Workload, cache: Replay, *, whole_process: bool = False) -> 
 
 
 def run(work: Workload) -> Iterator[Row]:
-    yield Row(
-        "full RTR sync, in address order", work.full_sync, "BIRD", bird_sync(work, work.cache), better=2
-    )
+    theirs = bird_sync(work, work.cache)
+    yield Row("full RTR sync, in address order", work.full_sync, "BIRD", theirs, better=3)
+    ours = work.fresh(first_answer, config_of([work.cache]), work.probe, True)
+    yield Row("the same to a first batch, which needs the index", ours, "BIRD", theirs)
     ours = work.median(lambda: first_answer_of_program(work.cache.url, work.probe))
     theirs = bird_sync(work, work.cache, whole_process=True)
     yield Row("full RTR sync from process start, imports included", ours, "BIRD", theirs)
     with Replay(work.vrps.shuffled()) as cache:
         ours = work.fresh(first_answer, config_of([cache]), work.probe)
         yield Row(
-            "full RTR sync, shuffled, families interleaved", ours, "BIRD", bird_sync(work, cache), better=2
+            "full RTR sync, shuffled, families interleaved", ours, "BIRD", bird_sync(work, cache), better=3
         )

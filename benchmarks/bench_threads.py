@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from benchmarks.bench_sync import bird_sync
 from benchmarks.measure import Probe, Row
 from benchmarks.workload import Workload, config_of, first_answer, synced
 from rpki_supervisor import ClientConfig, Routes
@@ -53,12 +54,16 @@ def first_answer_when_busy(config: ClientConfig, probe: Probe) -> float:
 def batches(work: Workload) -> Iterator[Row]:
     lists = work.routes.prefixes(), work.routes.asn.tolist()
     with synced(config_of([work.cache])) as supervisor:
-        for name, columns in {"parsed routes": (Routes.parse(*lists),), "strings": lists}.items():
-            quiet = work.batch(supervisor, work.codes, *columns)
+        some = lists[0][:10_000], lists[1][:10_000]
+        kinds = {"parsed routes": (Routes.parse(*lists),), "strings": lists, "10,000 strings": some}
+        for name, columns in kinds.items():
+            codes = work.codes[: len(columns[0])]
+            time.sleep(0.3)  # for the index to be built, and for the last busy thread to be forgotten
+            quiet = work.batch(supervisor, codes, *columns)
             with beside(compute):
-                busy = work.batch(supervisor, work.codes, *columns)
+                busy = work.batch(supervisor, codes, *columns)
             yield Row(
-                f"`validate_many` on {name} beside a busy thread", busy, "its quiet time", quiet, within=5
+                f"`validate_many` on {name} beside a busy thread", busy, "its quiet time", quiet, within=3
             )
 
 
@@ -72,4 +77,8 @@ def run(work: Workload) -> Iterator[Row]:
             work.fresh(each, config, work.probe) for each in (first_answer, first_answer_when_busy)
         )
         yield Row(f"{name} beside a busy thread", busy, "its quiet time", quiet, within=5)
+        if name == "a sync":
+            yield Row(
+                "the same against BIRD, which is quiet", busy, "BIRD", bird_sync(work, work.cache), better=1
+            )
     yield from batches(work)

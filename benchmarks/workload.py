@@ -37,8 +37,8 @@ def config_of(*groups: list[Replay]) -> ClientConfig:
     )
 
 
-def first_answer(config: ClientConfig, probe: Probe) -> float:
-    """Seconds from `Supervisor.start` to the first answer."""
+def first_answer(config: ClientConfig, probe: Probe, as_batch: bool = False) -> float:
+    """Seconds from `Supervisor.start` to the first answer, or to the answers to all of `probe`."""
     # A program has made its config before it starts. One that was unpickled has not loaded the schema.
     groups = (replace(group, sources=tuple(map(replace, group.sources))) for group in config.groups)
     config = replace(config, groups=tuple(groups))
@@ -47,7 +47,7 @@ def first_answer(config: ClientConfig, probe: Probe) -> float:
         def start() -> Supervisor:
             supervisor = stack.enter_context(Supervisor.start(config))
             supervisor.wait_ready(timeout=PATIENCE)
-            probe.first_answer(supervisor)
+            (probe.check if as_batch else probe.first_answer)(supervisor)
             return supervisor
 
         return timed(start, probe.check)
