@@ -81,8 +81,9 @@ def test_the_size_of_the_pieces_of_a_long_run_changes_nothing(piece, monkeypatch
     vrps = random.Random(piece).sample(PLAIN + TRICKY, 1200)
     (tables, _, _), *_ = outcome(opened(), response(*map(WIRE.get, vrps)))
     assert set(tables["vrps"]) == set(vrps)
-    stray_bit = WIRE[PLAIN[0]][:15] + b"\1" + WIRE[PLAIN[0]][16:]
-    assert "bits set past" in outcome(opened(), response(*map(WIRE.get, vrps), stray_bit))[0].reason
+    stray_bit = bytearray(record(Vrp("192.0.2.0/24", 24, 1)))
+    stray_bit[15] = 1
+    assert "bits set past" in outcome(opened(), response(*map(WIRE.get, vrps), bytes(stray_bit)))[0].reason
 
 
 def test_a_read_may_end_at_any_byte_of_a_long_run():
