@@ -35,7 +35,6 @@ from rpki_supervisor.model.packing import checking, expect, from_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.remote.admin_keys import ClientKeys
 from rpki_supervisor.remote.admin_link import Link
 from rpki_supervisor.remote.admin_wire import event_from_plain, plain_setting
@@ -199,7 +198,7 @@ def _keys_for(address: str, key_file: str | os.PathLike[str] | None) -> ClientKe
     try:
         split_address(address[6:] if address.startswith("tcp://") else "")
     except ValueError:
-        raise ConfigurationError(f"{printable(address)} should be ipc://PATH or tcp://HOST:PORT") from None
+        raise ConfigurationError("the admin address should be ipc://PATH or tcp://HOST:PORT") from None
     if key_file is None:
         raise NotPairedError(f"not paired: {address} needs the key file that 'rpki-supervisor pair' makes")
     return ClientKeys.read(key_file)

@@ -20,6 +20,7 @@ from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import parse_time
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.document import Document, premature_warning, read_document
@@ -96,6 +97,8 @@ def _listed(given: Any) -> list[Export]:
     if not exports:
         raise InvalidInputError("the list of exports is empty")
     for export in exports:
+        if isinstance(export, str | os.PathLike):
+            refuse_url(export, "an archived export", InvalidInputError)
         if not _is_export(export) or isinstance(export, io.TextIOBase):
             kind = type(export).__name__
             raise InvalidInputError(f"an export must be a path, bytes or a file opened with 'rb', not {kind}")

@@ -30,10 +30,11 @@ from rpki_supervisor.config.files.tree import (
     put,
 )
 from rpki_supervisor.config.files.vault import Vault, reference_in
-from rpki_supervisor.config.schema.secret import MASK, is_mistyped_url
+from rpki_supervisor.config.schema.secret import MASK
 from rpki_supervisor.config.schema.section import Form, KeyPath, unknown_name
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import is_mistyped_url
 
 
 class Edit:

@@ -35,8 +35,9 @@ from rpki_supervisor.config.files.tree import (
 from rpki_supervisor.config.files.vault import reference_in, within
 from rpki_supervisor.config.schema.section import Form, KeyPath, unknown_name
 from rpki_supervisor.config.schema.typed_text import from_text
-from rpki_supervisor.model.errors import Problem, refusal
+from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import refuse_url
 
 ENV_PREFIX = "RPKI_SUPERVISOR_"
 CONFIG_VARIABLE = "RPKI_SUPERVISOR_CONFIG"
@@ -118,6 +119,8 @@ def config_paths(paths: Iterable[str | os.PathLike[str]], env: Mapping[str, str]
     chosen = list(paths) or [name for name in named.split(os.pathsep) if name]
     if not chosen:
         raise refusal((), f"no config file is named; give its path, or set {CONFIG_VARIABLE}")
+    for path in chosen:
+        refuse_url(path, "a config file", ConfigurationError)
     return tuple(Path(path).absolute() for path in chosen)
 
 

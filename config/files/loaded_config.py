@@ -16,11 +16,12 @@ from rpki_supervisor.config.files.layers import FileLayer, Merged, Origin, confi
 from rpki_supervisor.config.files.tree import Changes, SlurmFiles, form_at, leaves, parse_path
 from rpki_supervisor.config.files.vault import Vault, within
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.config.schema.secret import is_mistyped_url, is_url, redact_url
+from rpki_supervisor.config.schema.secret import redact_url
 from rpki_supervisor.config.schema.section import Form, KeyPath
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.slurm.rules import MAX_FILE_BYTES, Slurm
+from rpki_supervisor.model.text.urls import is_mistyped_url, is_url
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,12 +13,12 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from rpki_supervisor.config.schema.secret import is_url
 from rpki_supervisor.config.schema.section import Form, settings_of, unknown_name
 from rpki_supervisor.config.schema.sources import JsonSource, RtrSource, Source, Ssh, Tls
 from rpki_supervisor.config.schema.typed_text import from_text
 from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import is_url
 
 _TRANSPORTS: dict[str, type[Tls | Ssh] | None] = {"rtr": None, "rtr+tls": Tls, "rtr+ssh": Ssh}
 _EXPECTED = "should be rtr://, rtr+tls://, rtr+ssh://, http://, https:// or the path of a file"

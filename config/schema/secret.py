@@ -7,17 +7,9 @@ enters a config. A URL stays plain text, so it goes through `redact_url` whereve
 import re
 from collections.abc import Iterator, Mapping
 
-MASK = "********"
+from rpki_supervisor.model.text.urls import is_mistyped_url, is_url
 
-_MISTYPED_URL = r"""(?xi)
-    (?! \.{1,2}[/\\] | /(?!/) | [a-z]:[/\\] | \\\\ )  # what starts like this is plainly a path
-    (?: .* (?: :// | \? )                              # a scheme after a quote or a space; a query
-      | \W* (?: https? | rtr (?:\+\w+)? ) (?: : | ;?// )  # https:/host, rtr:host, https//host
-      | [^/]* : .* @                                   # user:password@host
-      | /* [^/]* @ [^/]* [/:]                          # token@host/path
-      | \W* (?! [\d-]+ (?:T\d+)? : ) [^/:]* (?: :[\w:.%]*\] )? : \d+ /  # host:8323/path, but no time of day
-    )
-"""
+MASK = "********"
 
 
 class Secret:
@@ -67,19 +59,6 @@ class Headers(Mapping[str, Secret]):
 
     def __repr__(self) -> str:
         return repr(self._headers)
-
-
-def is_url(location: str) -> bool:
-    return re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
-
-
-def is_mistyped_url(location: str) -> bool:
-    """Whether `location` is no URL, but was more likely meant as one than as the name of a file.
-
-    File names are shown in logs, status and metrics. Such text may hold a credential, so it is not taken
-    for one. A file that really has such a name is written with `./` in front.
-    """
-    return not is_url(location) and re.match(_MISTYPED_URL, location[:4096]) is not None
 
 
 def redact_url(url: str) -> str:

@@ -29,9 +29,10 @@ from typing import (
 
 import numpy as np
 
-from rpki_supervisor.config.schema.secret import is_url, redact_url
+from rpki_supervisor.config.schema.secret import redact_url
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import is_url
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

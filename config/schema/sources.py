@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from rpki_supervisor.config.schema import values as v
-from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, is_url, redact_url
+from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, redact_url
 from rpki_supervisor.config.schema.section import Effect, Form, Section, Setting, section, setting
 from rpki_supervisor.model.errors import Problem
 from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.text.urls import is_url
 
 if TYPE_CHECKING:
     from ssl import SSLContext

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from rpki_supervisor.config.schema.secret import MASK, Headers, Secret, is_mistyped_url, is_url
+from rpki_supervisor.config.schema.secret import MASK, Headers, Secret
+from rpki_supervisor.model.text.urls import is_mistyped_url, is_url
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _TEN_YEARS = 10 * 366 * 86400

@@ -27,6 +27,7 @@ from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import refuse_url
 
 MAX_FILE_BYTES = 64 * 2**20
 _MAX_PROBLEMS = 20
@@ -55,6 +56,8 @@ class Slurm:
 
         All or nothing: `ConfigurationError` names the file, entry and member of each problem.
         """
+        for path in paths:
+            refuse_url(path, "a SLURM file", ConfigurationError)
         files = list(dict.fromkeys(Path(path).absolute() for path in paths))
         problems: list[Problem] = []
         entries = []

@@ -7,7 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from rpki_supervisor import ClientConfig, ConfigurationError, JsonSource, Persistence, Tls, load_config
+from rpki_supervisor import (
+    AdminClient,
+    ClientConfig,
+    ConfigurationError,
+    JsonSource,
+    Persistence,
+    RpkiError,
+    Slurm,
+    Tls,
+    load_config,
+    load_snapshot,
+)
 from rpki_supervisor.service.cli import main
 
 LOCATION = "groups.spare.sources.c.location"
@@ -118,3 +129,11 @@ def test_ids_are_readable_and_outlast_a_new_credential():
 def test_the_same_endpoint_twice_is_numbered():
     first, second = ClientConfig.of("rtr://localhost", "rtr://localhost").sources.values()
     assert second == replace(first, id="localhost-2")
+
+
+@pytest.mark.parametrize("text", ["https://u:hunter2@localhost/v.json", "localhost:1/v.json?token=hunter2"])
+@pytest.mark.parametrize("call", [load_config, load_snapshot, Slurm.load, AdminClient])
+def test_a_call_that_takes_no_url_does_not_repeat_one(call, text, all_text):
+    with pytest.raises(RpkiError, match="should be") as caught:
+        call(text)
+    assert "hunter2" not in all_text(caught.value)
