@@ -1,7 +1,7 @@
 """What a supervisor says of itself. Times are UTC in Unix seconds; ages and spans are seconds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rpki_supervisor.model.ledger import Ledger, LeftOff
@@ -161,6 +161,8 @@ class Status:
     """The config in memory is not that of the files. `None` if no files are attached."""
     ledger: Ledger = _NO_RECORDS
     left_off: tuple[LeftOff, ...] = ()
+    certificate_expiry: Mapping[str, float] = field(default_factory=dict)
+    """When the certificate that each listener of the daemon has loaded expires, by `http` or `rtr`."""
 
     def describe_sources(self) -> str:
         """One line on what each source is doing."""

@@ -131,8 +131,9 @@ class LoadedConfig:
         builder = _LayerBuilder(self)
         tree = dict(self.merged.tree)
         self.service = builder.service(tree.pop("service", {}))
-        for path in self.service.rtr.files.values() if self.service and self.service.rtr else ():
-            self.files.read(path)  # so that a renewed certificate shows as a change
+        for listener in (self.service.http, self.service.rtr) if self.service else ():
+            for path in listener.files.values() if listener else ():
+                self.files.read(path)  # so that a renewed certificate shows as a change
         self.client = builder.client(tree)
         self.problems += map(self._placed, builder.problems)
         self.disabled = [

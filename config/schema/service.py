@@ -91,6 +91,10 @@ class HttpService(Section):
         default=None,
         form=Form.SECRET,
     )
+    cert_file: v.File | None = _file(
+        "PEM file of the server's certificate. With it, every address speaks TLS."
+    )
+    key_file: v.File | None = _file("PEM file of its key, if that is not in `cert_file`.")
     max_body_bytes: v.Count = setting(Effect.SERVICE, "The largest request body.", default=MAX_BODY_BYTES)
     normal_lag: v.Seconds = setting(
         Effect.SERVICE,
@@ -98,8 +102,16 @@ class HttpService(Section):
         default=NORMAL_LAG,
     )
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """Those that TLS needs, by setting."""
+        named = {"cert_file": self.cert_file, "key_file": self.key_file}
+        return {name: Path(file) for name, file in named.items() if file is not None}
+
     def _problems(self) -> Iterator[Problem]:
         yield from _listening(*self.listen)
+        if self.key_file is not None and self.cert_file is None:
+            yield Problem(("cert_file",), "is required with key_file")
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token.reveal()):
             yield Problem(
                 ("token",), "should be printable ASCII without spaces, since it is sent in a header"

@@ -85,9 +85,10 @@ class _Rebuilding(Attachment):
 
     def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
         changes = {change.path: change for change in super().needing_reload(document)}
-        for name in self._parts.renewed() if document.service.rtr else ():
-            path = "service", "rtr", name
-            changes.setdefault(path, Change(path, Effect.SERVICE, CONSEQUENCES[Effect.SERVICE]))
+        for listener, setting in self._parts.renewed():
+            if getattr(document.service, listener) is not None:
+                path = "service", listener, setting
+                changes.setdefault(path, Change(path, Effect.SERVICE, CONSEQUENCES[Effect.SERVICE]))
         return tuple(changes.values())
 
     def plan(self, document: ConfigDocument, handover: float | None) -> ConfigReceipt:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +50,7 @@ class Parts:
         self._listeners: dict[str, _Listener] = {}
         self._admin: AdminServer | None = None
         self._off: dict[str, LeftOff] = {}
+        self._expiries: dict[str, float] = {}
         self._record_limit = DEFAULT_RECORD_LIMIT
         self.on_new_engine: Callable[[Engine], None] = lambda engine: None
         self._adopt(Supervisor.start(config))
@@ -67,10 +68,9 @@ class Parts:
         }
         return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})
 
-    def renewed(self) -> list[str]:
-        """The settings of the RTR server whose files have changed since it read them."""
-        rtr = self._listeners.get("rtr")
-        return [] if rtr is None else list(rtr.server.renewed())
+    def renewed(self) -> list[tuple[str, str]]:
+        """Each listener and setting whose file has changed since the listener read it."""
+        return [(name, file) for name, each in self._listeners.items() for file in each.server.renewed()]
 
     def check(self, service: ServiceConfig) -> None:
         """Raise what starting the listeners would, without touching those that run.
@@ -109,8 +109,9 @@ class Parts:
             for name, wanted in ("http", service.http), ("rtr", service.rtr):
                 with degradable(name):
                     undo.enter_context(self._listener_by(name, wanted))
+            expiries = _certificate_expiries(service, off)
             yield
-        self._off = off
+        self._off, self._expiries = off, expiries
         self._record_limit = service.admin.record_limit if service.admin else DEFAULT_RECORD_LIMIT
         self.engine.context.ledger.set_limit(self._record_limit)
 
@@ -136,9 +137,7 @@ class Parts:
         before = self._listeners[name].service if name in self._listeners else None
         try:
             self._set(name, service)
-            with (
-                self._listeners[name].server.renewing() if isinstance(service, RtrService) else nullcontext()
-            ):
+            with nullcontext() if service is None else self._listeners[name].server.renewing():
                 yield
         except BaseException:
             self._restore(name, before)
@@ -226,7 +225,9 @@ class Parts:
         self.supervisor = supervisor
 
     def _annotate(self, status: Status) -> Status:
-        return replace(status, left_off=(*status.left_off, *self._off.values()))
+        return replace(
+            status, left_off=(*status.left_off, *self._off.values()), certificate_expiry=self._expiries
+        )
 
     def close(self) -> None:
         if self._admin is not None:
@@ -234,6 +235,17 @@ class Parts:
         for name in list(self._listeners):
             self._stop(name)
         _close(self.supervisor)
+
+
+def _certificate_expiries(service: ServiceConfig, off: Container[str]) -> dict[str, float]:
+    """Call this when the listeners have just loaded their files, which may change again later."""
+    expiries = {}
+    for name, wanted in ("http", service.http), ("rtr", service.rtr):
+        if wanted is not None and wanted.cert_file is not None and name not in off:
+            from rpki_supervisor.transports.certificates import certificate_expiry
+
+            expiries[name] = certificate_expiry(wanted.cert_file)
+    return expiries
 
 
 def _flush(supervisor: Supervisor) -> None:

@@ -52,6 +52,11 @@ class Backend:
     def engine(self) -> Engine:
         return self.supervisor().engine
 
+    async def look_at_files(self) -> None:
+        """Have the status tell of an edit to the config files that nothing is watching."""
+        if self.engine.files is not None:
+            await self.side_threads.run(self.engine.look_at_files)
+
     async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:
         """The snapshot that a request asks for. Its id becomes a token; without `retain`, only briefly."""
         engine = self.engine

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from typing import Any, get_args
 
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from rpki_supervisor._supervisor_base import SupervisorBase
-from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.config.schema.client import ClientConfig
+from rpki_supervisor.model.errors import ClosedError, TransportError
 from rpki_supervisor.model.status import SourceCondition, SourceStatus, Status
 from rpki_supervisor.service.http.disagreement import LastingDisagreement, data_by_source
 
@@ -46,10 +50,18 @@ class SupervisorCollector(Collector):
         try:
             engine = self._supervisor().engine
             status, state, now = engine.status(), engine.current(), engine.context.clock.now()
+            config = self._supervisor().get_config().config
         except ClosedError:  # the host's other metrics must still be scraped
             return [self._metric(*row) for row in _life(up=False, ready=False, healthy=False)]
         lasting = self._disagreement.look(data_by_source(state, now), now)
-        rows = [*_overall(status), *_groups(status), *_sources(status), *_disputes(lasting, self._lag)]
+        rows = [
+            *_overall(status),
+            *_operation(status),
+            *_groups(status),
+            *_sources(status),
+            *_disputes(lasting, self._lag),
+        ]
+        rows += _client_certificates(config)
         return [self._metric(*row) for row in rows]
 
     def _metric(self, name: str, text: str, samples: Samples) -> Metric:
@@ -89,6 +101,38 @@ def _overall(status: Status) -> Rows:
     yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
     yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]
     yield "routers", "Routers connected to the RTR server.", [({}, len(status.routers))]
+
+
+def _operation(status: Status) -> Rows:
+    """What an operator has to attend to: the release, the config files and the certificates."""
+    refused = any(record.state == "rejected" for record in status.ledger.of_daemon().records)
+    expiries = [({"listener": name}, utc) for name, utc in status.certificate_expiry.items()]
+    yield "build_info", "1, labelled with the release.", [({"version": _version()}, 1)]
+    yield "reload_refused", "1 while the config files are ones that were refused.", [({}, refused)]
+    yield "reload_pending", "1 while the files say what is not in effect.", [({}, status.pending_reload)]
+    yield (
+        "left_off_parts",
+        "Sources and listeners that a degraded start left off.",
+        [({}, len(status.left_off))],
+    )
+    yield "certificate_expiry_timestamp_seconds", "When the listener's certificate expires.", expiries
+
+
+@cache
+def _version() -> str:
+    return metadata.version("rpki-supervisor")
+
+
+def _client_certificates(config: ClientConfig) -> Rows:
+    """A source reads its certificate at each connection, so the file is what counts."""
+    expiries = []
+    for id, source in config.sources.items():
+        if source.tls is not None and source.tls.cert_file is not None:
+            from rpki_supervisor.transports.certificates import certificate_expiry
+
+            with suppress(TransportError):  # the source's own status reports an unreadable file
+                expiries.append(({"source": id}, certificate_expiry(source.tls.cert_file)))
+    yield "source_certificate_expiry_timestamp_seconds", "When its client certificate expires.", expiries
 
 
 def _groups(status: Status) -> Rows:

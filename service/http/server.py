@@ -1,15 +1,19 @@
 """The API on listeners of its own, served from one thread."""
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Self
 
 from rpki_supervisor._supervisor_base import SupervisorBase
+from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.schema.service import HttpService, split_address
 from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.service.http import create_app, require_extra
 from rpki_supervisor.transports.tcp import listen_on
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 _CLOSE_SECONDS = 5.0
 
@@ -17,8 +21,9 @@ _CLOSE_SECONDS = 5.0
 class HttpServer:
     """Serves the API from when it is made until `close`. It installs no signal handlers.
 
-    `supervisor` is as for `create_app`. Raises `ConfigurationError` without the extra `http`, and
-    `TransportError` if it cannot listen on one of the addresses; then it holds nothing.
+    `supervisor` is as for `create_app`. Raises `ConfigurationError` without the extra `http` or if the
+    certificate cannot be used, and `TransportError` if it cannot listen on one of the addresses. It then
+    holds nothing.
     """
 
     def __init__(
@@ -29,6 +34,8 @@ class HttpServer:
         from rpki_supervisor.service.http.serving import Serving
         from rpki_supervisor.service.http.shortcut import Shortcut
 
+        self._service = service
+        self._files, tls = self._read_files(), self._tls_context()
         bound = [address.rpartition(":")[0].lower() for address in service.listen]
         self.app = create_app(
             supervisor,
@@ -42,9 +49,10 @@ class HttpServer:
             sockets = [undo.enter_context(listen_on(*split_address(text))) for text in service.listen]
             self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in sockets)
             """The host and port of each listener, with the port that the system chose for port 0."""
-            self.urls = tuple(f"http://{join_address(*address)}" for address in self.addresses)
+            scheme = "https" if tls else "http"
+            self.urls = tuple(f"{scheme}://{join_address(*address)}" for address in self.addresses)
             self._serving = Serving(
-                self.app, sockets, shortcut=Shortcut(self.app, self.app.state.backend.access)
+                self.app, sockets, tls=tls, shortcut=Shortcut(self.app, self.app.state.backend.access)
             )
             self._thread = threading.Thread(target=self._serving.run, name="rpki-http", daemon=True)
             self._thread.start()
@@ -54,6 +62,28 @@ class HttpServer:
     def url(self) -> str:
         """That of the first listener, such as `http://127.0.0.1:8323`."""
         return self.urls[0]
+
+    def renewed(self) -> list[str]:
+        """The settings whose files have changed since they were read. Blocks on the disk."""
+        return [name for name, now in self._read_files().items() if now != self._files[name]]
+
+    @contextmanager
+    def renewing(self) -> Iterator[None]:
+        """Load a changed certificate, or raise `ConfigurationError`. New connections get it after the block."""
+        files = self._read_files()
+        tls = self._serving.tls if files == self._files else self._tls_context()
+        yield
+        self._serving.tls, self._files = tls, files
+
+    def _read_files(self) -> dict[str, Content]:
+        return {name: Content.of(path) for name, path in self._service.files.items()}
+
+    def _tls_context(self) -> "SSLContext | None":
+        if self._service.cert_file is None:
+            return None
+        from rpki_supervisor.transports.certificates import server_context
+
+        return server_context(("service", "http"), self._service.cert_file, self._service.key_file)
 
     def close(self) -> None:
         """Stop listening and drop every connection. Blocks until the ports are free; may be called again."""

@@ -1,5 +1,6 @@
 """Status, liveness, readiness and metrics."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from starlette.responses import Response
 
 from rpki_supervisor.actors.supervisor.readiness import not_ready
 from rpki_supervisor.actors.waiting import await_for
-from rpki_supervisor.model.errors import DataUnavailableError
+from rpki_supervisor.model.errors import ClosedError, DataUnavailableError
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.service.http.backend import backend_of
 from rpki_supervisor.service.http.openapi import documented
@@ -24,8 +25,7 @@ router = new_router("state")
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
     backend = backend_of(request)
-    if backend.engine.files is not None:
-        await backend.side_threads.run(backend.engine.look_at_files)
+    await backend.look_at_files()
     found = backend.supervisor().get_status()
     return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
 
@@ -67,6 +67,8 @@ async def readiness(
 async def metrics(request: Request) -> Response:
     """For Prometheus. It answers without data too."""
     backend = backend_of(request)
+    with suppress(ClosedError):  # which the metrics report as `up 0`
+        await backend.look_at_files()
     return reply(
         await backend.side_threads.run(lambda: generate_latest(backend.registry)), CONTENT_TYPE_LATEST
     )
