@@ -113,11 +113,13 @@ def _check_depth(value: Any, left: int = MAX_DEPTH) -> None:
             _check_depth(item, left - 1)
 
 
-def config_paths(paths: Iterable[str | os.PathLike[str]], env: Mapping[str, str]) -> tuple[Path, ...]:
+def config_paths(
+    paths: Iterable[str | os.PathLike[str]], env: Mapping[str, str], *, required: bool = True
+) -> tuple[Path, ...]:
     """`paths`, or else those in the reserved variable, made absolute."""
     named = next((value for name, value in env.items() if name.upper() == CONFIG_VARIABLE), "")
     chosen = list(paths) or [name for name in named.split(os.pathsep) if name]
-    if not chosen:
+    if required and not chosen:
         raise refusal((), f"no config file is named; give its path, or set {CONFIG_VARIABLE}")
     for path in chosen:
         refuse_url(path, "a config file", ConfigurationError)

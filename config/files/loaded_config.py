@@ -50,7 +50,9 @@ class Inputs:
         env = dict(os.environ if env is None else env)
         memory = {parse_path(path): value for path, value in (overrides or {}).items()}
         command_line = parse_assignments(assignments)
-        return cls(config_paths(paths, env), env, command_line, memory, lambda path: allow_degraded, check)
+        # A command line that gives all the groups is a config by itself.
+        files = config_paths(paths, env, required=("groups",) not in command_line)
+        return cls(files, env, command_line, memory, lambda path: allow_degraded, check)
 
 
 def holds_credential(path: KeyPath, value: Any) -> bool:
@@ -141,7 +143,8 @@ class LoadedConfig:
         ]
 
     def _placed(self, problem: Problem) -> Problem:
-        return problem._replace(origin=str(self.merged.origin(problem.path) or self.inputs.paths[-1]))
+        last = self.inputs.paths[-1] if self.inputs.paths else Origin("command line")
+        return problem._replace(origin=str(self.merged.origin(problem.path) or last))
 
 
 class _LayerBuilder(Builder):

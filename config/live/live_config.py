@@ -125,6 +125,11 @@ class LiveConfig:
         """The last version that was loaded and committed. Does not block."""
         return self._current
 
+    @property
+    def has_files(self) -> bool:
+        """Whether `current` rests on any file: a config, SLURM rules, a certificate or a secret."""
+        return bool(self._loaded.files)
+
     def attach(self, supervisor: Configurable) -> Self:
         """From now on, commit each version to `supervisor`. If it runs another config, that is a change.
 
@@ -229,6 +234,8 @@ class LiveConfig:
         handover: float | None,
         on_save: Callable[[], None],
     ) -> Committed:
+        if not self._loaded.inputs.paths:
+            raise ConfigurationError("there are no config files to save a patch in", code="no_files")
         with self.lock, self._target.reserve() if self._target else nullcontext():
             target, revision = self._target, self._revision()
             if expected_revision is not None and expected_revision != revision:

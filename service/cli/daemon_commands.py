@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,7 +14,6 @@ from rpki_supervisor.service.cli.options import AdminAddress, AdminKey, AsJson, 
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.reconfigure.changes import ConfigReceipt
-    from rpki_supervisor.config.files.document import ConfigDocument
     from rpki_supervisor.config.schema.service import AdminService
 
 Handover = Annotated[
@@ -37,6 +36,10 @@ def serve(
     http: Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Serve HTTP here.")] = None,
     rtr: Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Serve routers here.")] = None,
     admin: Annotated[list[str] | None, typer.Option(metavar="ipc://PATH", help="Take commands here.")] = None,
+    slurm: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="With --source: apply local exceptions (RFC 8416). Repeatable."),
+    ] = None,
     overrides: Overrides = None,
     watch: Annotated[bool, typer.Option("--watch", help="Reload whenever the files change.")] = False,
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="How often --watch looks.")] = 2.0,
@@ -47,45 +50,18 @@ def serve(
     ] = False,
 ) -> None:
     """Run the daemon, until SIGTERM or Ctrl-C. It logs to standard error."""
-    import json
-
-    from rpki_supervisor.config.live.live_config import LiveConfig
-    from rpki_supervisor.service.cli.finding import has_config
+    from rpki_supervisor.service.cli.serve_config import config_to_serve
     from rpki_supervisor.service.daemon import process
     from rpki_supervisor.service.daemon.daemon import Daemon
-    from rpki_supervisor.transports.check import check_source
 
     listen = {name: given for name, given in {"http": http, "rtr": rtr, "admin": admin}.items() if given}
-    settings: LiveConfig | ConfigDocument
-    if source:
-        if config or overrides or watch or allow_degraded:
-            raise UsageError("--config, --set, --watch and --allow-degraded do not go with --source")
-        settings = _without_files(source, listen)
-    elif has_config(config):
-        named = [f"service.{name}.listen={json.dumps(given)}" for name, given in listen.items()]
-        assignments = [*(overrides or ()), *named]
-        settings = LiveConfig(
-            *config or (), assignments=assignments, allow_degraded=allow_degraded, check=check_source
+    live = config_to_serve(config or [], source or [], listen, slurm or [], overrides or [], allow_degraded)
+    if watch and not live.has_files:
+        raise UsageError(
+            "--source and --watch do not go with each other unless there is a file, as with --slurm"
         )
-    else:
-        raise UsageError("nothing to serve from: give --config, or --source (such as rtr://localhost:3323)")
-    start = partial(Daemon, settings, allow_degraded=allow_degraded)
+    start = partial(Daemon, live if live.has_files else live.current, allow_degraded=allow_degraded)
     process.serve(start, watch_interval=interval if watch else None, handover=handover)
-
-
-def _without_files(sources: list[str], listen: dict[str, list[str]]) -> "ConfigDocument":
-    from rpki_supervisor import ClientConfig, ConfigDocument, ServiceConfig
-    from rpki_supervisor.config.schema.service import AdminService, HttpService, RtrService
-
-    if not listen:
-        raise UsageError("nobody could ask this daemon: give --http, --rtr or --admin")
-    parts: dict[str, Any] = {}
-    for name, kind in ("http", HttpService), ("rtr", RtrService), ("admin", AdminService):
-        try:
-            parts[name] = kind(listen=tuple(listen[name])) if name in listen else None
-        except ConfigurationError as error:
-            raise UsageError(f"--{name}: {error}") from None
-    return ConfigDocument(ClientConfig.of(*sources), ServiceConfig(**parts))
 
 
 def plan(
