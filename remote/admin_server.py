@@ -78,6 +78,11 @@ class AdminServer:
         """As bound, in the form that `AdminClient` takes."""
         return tuple(listener.address for listener in self._listeners)
 
+    @property
+    def running(self) -> bool:
+        """False once it has been closed, or has failed."""
+        return self._thread.is_alive()
+
     @contextmanager
     def changing_to(self, service: AdminService | None) -> Iterator[None]:
         """Bind the new addresses now, and serve by `service` after the block, unless that raises.
@@ -127,7 +132,8 @@ class AdminServer:
                 authenticator.linger = 0
                 authenticator.bind(ZAP_ENDPOINT)
                 while self._stop_at is None or (self._open and monotonic() < self._stop_at):
-                    self._turn(authenticator)
+                    with suppress(MemoryError):  # which passes, as after a large update
+                        self._turn(authenticator)
         except Exception:
             log.exception("the admin channel has failed")
         finally:

@@ -55,15 +55,17 @@ port = 3323
 # kind = "json"
 # location = "vrps.json"
 
-# To answer at once after a restart:
-# [persistence]
-# path = "state.db"
+# The store lets the daemon answer at once after a restart. Paths are relative to this file.
+[persistence]
+path = "state.db"
 
-# The listeners of 'rpki-supervisor serve'. Each is off unless it is named.
-# [service.http]
-# listen = ["127.0.0.1:8323"]
-# [service.rtr]
-# listen = ["127.0.0.1:3324"]
+# The API, the status page and the metrics. To serve other machines, see hosts, token and cert_file.
+[service.http]
+listen = ["127.0.0.1:8323"]
+
+# For routers. To serve other machines, change the address and list their prefixes in allow.
+[service.rtr]
+listen = ["127.0.0.1:3324"]
 
 # For 'status', 'plan' and 'reload'. Only the daemon's user can open it.
 [service.admin]
@@ -100,7 +102,7 @@ def init(
         ),
     ] = None,
 ) -> None:
-    """Write a short config file with comments. An existing file is never overwritten."""
+    """Write a config for the daemon, with a store and loopback listeners. An existing file is never overwritten."""
     from rpki_supervisor import ClientConfig, ServiceConfig
     from rpki_supervisor.config.files.disk import Content
     from rpki_supervisor.config.files.edit import editing

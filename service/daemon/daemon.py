@@ -52,8 +52,9 @@ class Daemon:
         return self.parts.engine.attached().reload(handover)
 
     def check(self) -> None:
-        """Raises `ClosedError`, with the cause, if the supervisor has died."""
+        """Raises `ClosedError` if the supervisor or a listener's thread has died. Waits for a reload."""
         with self._lock:
+            self.parts.require_running()
             self.parts.engine.publisher.read()
 
     def close(self) -> None:

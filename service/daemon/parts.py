@@ -20,7 +20,13 @@ from rpki_supervisor.config.schema.service import (
     split_address,
 )
 from rpki_supervisor.config.schema.values import join_address
-from rpki_supervisor.model.errors import ConfigurationError, PersistenceError, RpkiError, TransportError
+from rpki_supervisor.model.errors import (
+    ClosedError,
+    ConfigurationError,
+    PersistenceError,
+    RpkiError,
+    TransportError,
+)
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.transports.check import check_listeners
@@ -67,6 +73,16 @@ class Parts:
             for name, (_, server) in self._listeners.items()
         }
         return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})
+
+    def require_running(self) -> None:
+        """Raise `ClosedError` if the HTTP server or the admin channel has ended by itself.
+
+        The process then exits, so that it can be restarted. The RTR server starts again by itself.
+        """
+        http = self._listeners.get("http")
+        for name, server in ("HTTP server", http and http.server), ("admin channel", self._admin):
+            if server is not None and not server.running:
+                raise ClosedError(f"the {name} has failed; the log above has the cause")
 
     def renewed(self) -> list[tuple[str, str]]:
         """Each listener and setting whose file has changed since the listener read it."""

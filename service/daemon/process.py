@@ -48,10 +48,14 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
 
 
 def _next_signal(daemon: Daemon, signals: "queue.SimpleQueue[int]", repeats: RepeatFilter) -> int:
+    """Wait for a signal, and meanwhile tell the watchdog each second that the daemon is in order."""
+    watched = "WATCHDOG_USEC" in os.environ and os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
     while True:
         with suppress(queue.Empty):
             return signals.get(timeout=1)
         daemon.check()
+        if watched:
+            notify("WATCHDOG=1")
         repeats.summarise()
 
 

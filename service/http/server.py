@@ -63,6 +63,11 @@ class HttpServer:
         """That of the first listener, such as `http://127.0.0.1:8323`."""
         return self.urls[0]
 
+    @property
+    def running(self) -> bool:
+        """False once it has been closed, or has failed."""
+        return self._thread.is_alive()
+
     def renewed(self) -> list[str]:
         """The settings whose files have changed since they were read. Blocks on the disk."""
         return [name for name, now in self._read_files().items() if now != self._files[name]]

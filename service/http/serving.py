@@ -145,14 +145,15 @@ class Serving:
     async def _serve(self) -> None:
         loop, stopped = asyncio.get_running_loop(), asyncio.wrap_future(self._stopped)
         while not stopped.done():
-            self.date = formatdate(usegmt=True).encode()
-            self.state.default_headers = [(b"date", self.date)]
-            for listener in self._sockets:  # each time, to resume one that `_accept` has paused
-                listener.setblocking(False)
-                loop.add_reader(listener, self._accept, listener)
-            for connection in self.connections:
-                connection.close_if_idle(monotonic())
-            await asyncio.wait([stopped], timeout=1)
+            with suppress(MemoryError):  # which passes, as after a large update
+                self.date = formatdate(usegmt=True).encode()
+                self.state.default_headers = [(b"date", self.date)]
+                for listener in self._sockets:  # each time, to resume one that `_accept` has paused
+                    listener.setblocking(False)
+                    loop.add_reader(listener, self._accept, listener)
+                for connection in self.connections:
+                    connection.close_if_idle(monotonic())
+                await asyncio.wait([stopped], timeout=1)
         for listener in self._sockets:
             loop.remove_reader(listener)
         for connection in self.connections:

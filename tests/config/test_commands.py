@@ -149,3 +149,11 @@ def test_an_overlay_may_hold_only_comments_but_may_not_be_empty(run, file):
     assert "# Local changes go here." in overlay.read_text() and "startup_timeout = 5" in overlay.read_text()
     overlay.write_text("\n")
     assert "is empty" in run("check", *both)[2]
+
+
+def test_init_turns_on_the_store_and_every_listener_but_only_locally(run):
+    assert run("init", "new.toml", "-s", "rtr://cache.example")[0] == 0
+    document = load_config("new.toml")
+    assert Path(document.client.persistence.path) == Path("state.db").absolute()
+    assert document.service.admin.listen == (f"ipc://{Path('admin.sock').absolute()}",)
+    assert document.service.http.listen + document.service.rtr.listen == ("127.0.0.1:8323", "127.0.0.1:3324")
