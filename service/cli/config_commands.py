@@ -102,7 +102,7 @@ def init(
         ),
     ] = None,
 ) -> None:
-    """Write a config for the daemon, with a store and loopback listeners. An existing file is never overwritten."""
+    """Write a config for the daemon, with a store and loopback listeners. It never overwrites a file."""
     from rpki_supervisor import ClientConfig, ServiceConfig
     from rpki_supervisor.config.files.disk import Content
     from rpki_supervisor.config.files.edit import editing

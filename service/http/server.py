@@ -74,7 +74,7 @@ class HttpServer:
 
     @contextmanager
     def renewing(self) -> Iterator[None]:
-        """Load a changed certificate, or raise `ConfigurationError`. New connections get it after the block."""
+        """Load a changed certificate, or raise `ConfigurationError`. It applies after the block."""
         files = self._read_files()
         tls = self._serving.tls if files == self._files else self._tls_context()
         yield
