@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -9,12 +10,22 @@ from dataclasses import replace
 
 import pytest
 
-from rpki_supervisor import AdminClient, ApplyConfig, ClientConfig, RtrSource, Supervisor
+from rpki_supervisor import (
+    AdminClient,
+    ApplyConfig,
+    ClientConfig,
+    ConfigurationError,
+    PatchConfig,
+    RtrSource,
+    Supervisor,
+)
 from rpki_supervisor.service.daemon import process
 from rpki_supervisor.testing import RtrCache
-from tests.support.cli import COMMAND, run
+from tests.support.cli import COMMAND, run, write_export
 from tests.support.daemons import ADMIN, Served, config_text, edit, free_port, records, status_when
 from tests.support.running import A, B, verdict
+
+NO_ASSERTIONS = {"prefixAssertions": [], "bgpsecAssertions": []}
 
 
 def test_the_watcher_follows_every_way_of_saving_and_no_broken_file(tmp_path, cache):
@@ -246,3 +257,48 @@ def test_files_are_watched_only_on_request(file, monkeypatch):
     for words in ((), ("--watch",)):
         assert run("serve", "-c", file, *words).status == 0
     assert asked == [None, 2]
+
+
+def test_a_daemon_without_a_config_file_takes_settings_and_follows_its_slurm_file(tmp_path, cache):
+    def filter_out(*vrps):
+        filters = {"prefixFilters": [{"prefix": vrp.prefix} for vrp in vrps], "bgpsecFilters": []}
+        rules = {"validationOutputFilters": filters, "locallyAddedAssertions": NO_ASSERTIONS}
+        (tmp_path / "draft").write_text(json.dumps({"slurmVersion": 1, **rules}))
+        (tmp_path / "draft").replace(tmp_path / "local.json")
+
+    filter_out(A)
+    write_export(tmp_path / "my vrps.json", A, B)
+    words = ["-s", "my vrps.json", "-s", cache.url, "--slurm", "local.json", "--admin", "ipc://admin.sock"]
+    words += [
+        "--set",
+        "sources.poll_interval=600",
+        "--set",
+        "cleanup_timeout=2",
+        "--watch",
+        "--interval",
+        0.02,
+    ]
+    with Served(tmp_path, *words) as served:
+        status_when(served.admin, lambda status: status.counts.get("vrps") == 1)
+        config, revision = served.admin.get_config()
+        assert (config.groups[0].sources[0].poll_interval, config.cleanup_timeout) == (600, 2)
+        with pytest.raises(ConfigurationError, match="no config files"):
+            served.admin.ask(PatchConfig({"cleanup_timeout": 3}, revision))
+        filter_out()
+        status_when(served.admin, lambda status: status.counts["vrps"] == 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        ("--set sources.pol_interval=1", "did you mean 'poll_interval'"),
+        ("--set sources.poll_interval=soon", "command line: groups."),
+        ("--set service.rtr.max_versoin=1", "did you mean 'max_version'"),
+        ("--slurm missing.json", "missing.json"),
+    ],
+)
+def test_a_bad_setting_beside_a_source_is_named_and_no_secret_with_it(words, text):
+    result = run(
+        "serve", "-s", "https://u:hunter2@127.0.0.1:1/v.json", "--rtr", "127.0.0.1:0", *words.split()
+    )
+    assert result.status and text in result.err and "hunter2" not in result.err
