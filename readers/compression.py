@@ -1,4 +1,8 @@
-"""gzip, bzip2 and xz, recognised by their first bytes and unpacked within a limit."""
+"""Unpacks gzip, bzip2 and xz, which are recognised by their first bytes.
+
+A truncated or damaged stream is always an error, because part of an export would pass for all of it. Output
+is made a few megabytes at a time, so that a bomb is refused before it fills the memory.
+"""
 
 import io
 import re
@@ -79,7 +83,7 @@ def unpacked(file: io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _unpack(blocks: Iterator[bytes], kind: str) -> Iterator[bytes]:
-    """Every stream in turn. `bz2.open` and `lzma.open` would take a damaged second one for the end."""
+    """Unpack every stream in turn. `bz2.open` and `lzma.open` would take a damaged second one for the end."""
     stream, damage = _start(kind)
     for block in blocks:
         packed = block

@@ -81,7 +81,7 @@ from .model.validate.verdicts import Verdicts as Verdicts
 from .model.validate.watch import RouteChange as RouteChange
 from .model.validate.watch import RouteChanges as RouteChanges
 from .model.validate.watch import RouteEvent as RouteEvent
-from .readers.exports.document import JsonReader as JsonReader
+from .readers.exports.formats import JsonReader as JsonReader
 from .readers.routes.route_file import iter_routes as iter_routes
 from .readers.routes.route_file import read_routes as read_routes
 from .readers.routes.route_rows import RouteRows as RouteRows

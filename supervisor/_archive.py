@@ -23,7 +23,8 @@ from rpki_supervisor.model.text.times import parse_time
 from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
-from rpki_supervisor.readers.exports.document import Document, premature_warning, read_document
+from rpki_supervisor.readers.exports.formats import premature_warning, read_document
+from rpki_supervisor.readers.exports.parsed import Document
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.fetch import Budget, read_file
 

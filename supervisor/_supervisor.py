@@ -16,7 +16,7 @@ from rpki_supervisor.model.status import Status, Worker
 if TYPE_CHECKING:
     from rpki_supervisor.actors.outputs.rtr_server import RtrServer
     from rpki_supervisor.config.live.live_config import LiveConfig
-    from rpki_supervisor.readers.exports.document import JsonReader
+    from rpki_supervisor.readers.exports.formats import JsonReader
     from rpki_supervisor.remote.admin_server import AdminServer
     from rpki_supervisor.transports.custom import TransportFactory
 

@@ -1,4 +1,7 @@
-"""The bytes of an export, from a file or a URL."""
+"""Fetches the bytes of an export, from a file or a URL.
+
+A fetch gives the whole document or raises. It keeps within a `Budget` of time and size, and can be cancelled.
+"""
 
 import os
 import stat
@@ -29,10 +32,13 @@ class RetryLater(TransportError):
 
 @dataclass(frozen=True, slots=True)
 class Validators:
-    """Lets the next fetch ask whether the document has changed. Keep it only once the document is applied."""
+    """What HTTP calls validators: they let the next fetch ask whether the document has changed.
+
+    Keep them only once the document is applied, or a refused document would never be sent again.
+    """
 
     url_digest: bytes = field(repr=False)
-    """Of the URL that answered, after redirects: an ETag means nothing elsewhere."""
+    """The digest of the URL that answered, after redirects. An ETag means nothing at another URL."""
     etag: str | None
     last_modified: str | None
 
@@ -40,7 +46,7 @@ class Validators:
 @dataclass(frozen=True, slots=True)
 class Fetched:
     data: bytes = field(repr=False)
-    """As stored or sent. The same document can come compressed differently, so compare it decompressed."""
+    """The bytes as stored or sent. One document can be compressed in many ways, so compare it unpacked."""
     modified_at: float | None = None
     """The file's modification time, or `Last-Modified`, in Unix seconds."""
     validators: Validators | None = None

@@ -106,7 +106,7 @@ class _Connection(HTTPConnection):
 
 
 def get(source: JsonSource, validators: Validators | None, budget: Budget) -> Fetched | None:
-    """`fetch` for a URL."""
+    """Fetch a source whose location is a URL. It returns and raises as `fetch` does."""
     try:
         return _follow(source, validators, budget)
     except _FAILURES as error:
@@ -120,10 +120,10 @@ def _follow(source: JsonSource, validators: Validators | None, budget: Budget) -
     url = configured._replace(auth=None)
     proxy = None if source.proxy is None else parse_url(source.proxy)
     for _ in range(MAX_REDIRECTS + 1):
-        at_home = _origin(url) == _origin(configured)
+        same_origin = _origin(url) == _origin(configured)
         conditions = _conditions(url, validators)
-        headers = _HEADERS | (_credentials(source, configured) if at_home else {}) | conditions
-        tls = source.tls if at_home else _tls_abroad(source.tls)
+        headers = _HEADERS | (_credentials(source, configured) if same_origin else {}) | conditions
+        tls = source.tls if same_origin else _tls_elsewhere(source.tls)
         with _exchange(url, headers, tls, proxy, budget) as response:
             if response.status in _DOCUMENTS:
                 data = _body(response, budget)
@@ -131,7 +131,7 @@ def _follow(source: JsonSource, validators: Validators | None, budget: Budget) -
             if response.status == 304 and conditions:
                 return None
             if response.status not in _REDIRECTS or not response.headers.get("location"):
-                who = "the server" if at_home else _stranger(url)
+                who = "the server" if same_origin else _other_origin(url)
                 if proxy is not None and url.scheme == "http":
                     who = "the proxy" if response.status == 407 else f"the proxy or {who}"
                 raise _refusal(who, response.status, response.headers)
@@ -208,12 +208,12 @@ def _open_tunnel(sock: socket.socket, url: Url, proxy: Url, budget: Budget) -> N
 
 
 def _time_left(budget: Budget) -> float:
-    """As a socket takes it: 0 would mean not to wait at all, and it has an upper limit."""
+    """The time left as a socket's timeout, which must be neither 0 nor very large."""
     return min(max(budget.deadline - monotonic(), 0.001), _LONGEST_TIMEOUT)
 
 
 def _body(response: BaseHTTPResponse, budget: Budget) -> bytes:
-    """Still compressed: unlike urllib3, `decompress` notices a gzip stream that lacks its end."""
+    """Read the body, still compressed. Unlike urllib3, `decompress` notices a truncated gzip stream."""
     if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "x-gzip"):
         raise TransportError("the server used a Content-Encoding other than gzip")
     budget.check(response.length_remaining or 0)
@@ -242,8 +242,8 @@ def _basic_login(header: str, url: Url) -> dict[str, str]:
     return {header: "Basic " + base64.b64encode(pair).decode()}
 
 
-def _tls_abroad(tls: Tls | None) -> Tls | None:
-    """For another origin: the same CAs, without our client certificate or the name that was configured."""
+def _tls_elsewhere(tls: Tls | None) -> Tls | None:
+    """The TLS settings after a redirect: the same CAs, but no client certificate or configured name."""
     if tls is None:
         return None
     if tls.context_provider is not None:
@@ -297,7 +297,7 @@ def retry_after(headers: _Headers) -> float:
     return max((_date(headers, "retry-after") or 0) - (_date(headers, "date") or SYSTEM_CLOCK.wall()), 0)
 
 
-def _stranger(url: Url) -> str:
+def _other_origin(url: Url) -> str:
     origin = printable(f"{url.scheme}://{url.netloc}")
     return f"{origin}, to which we were redirected and which gets no credentials from us,"
 
@@ -310,6 +310,7 @@ def _refusal(who: str, status: int, headers: _Headers) -> TransportError:
 
 
 def cause_of(error: BaseException) -> str:
+    """Why a request failed, in our own words. The text of the error could hold a credential."""
     inner = next((part for part in error.args if isinstance(part, BaseException)), None)
     if inner is not None:
         return cause_of(inner)

@@ -15,7 +15,7 @@ from rpki_supervisor.model.errors import ConfigurationError, RpkiError
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 
 if TYPE_CHECKING:
-    from rpki_supervisor.readers.exports.document import JsonReader
+    from rpki_supervisor.readers.exports.formats import JsonReader
     from rpki_supervisor.transports.custom import TransportFactory
 
 

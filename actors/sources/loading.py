@@ -1,4 +1,8 @@
-"""One poll of a JSON source, from the request to records. It runs on a worker thread."""
+"""One poll of a JSON source, from the request to the records.
+
+It runs on a worker thread and changes no state, so the source's actor can give up on it at any time. Bytes
+that the source already holds are recognised by their digest, and are not parsed again.
+"""
 
 import hashlib
 import math
@@ -15,7 +19,8 @@ from rpki_supervisor.model.freshness import Arrival, generation_of, with_record_
 from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.model.source_state import DocumentInfo
 from rpki_supervisor.readers.compression import decompress
-from rpki_supervisor.readers.exports.document import Document, document_of, read_document
+from rpki_supervisor.readers.exports.formats import document_of, read_document
+from rpki_supervisor.readers.exports.parsed import Document
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.fetch import RetryLater, Validators, fetch
 

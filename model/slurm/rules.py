@@ -1,4 +1,8 @@
-"""Local exceptions to the RPKI (SLURM): filters that take records out, then assertions that put others in."""
+"""Local exceptions to the RPKI (SLURM): filters take records out, and then assertions put others in.
+
+A `Slurm` is a value. Its files are read once, whole or not at all, and two with the same effect are equal, so
+that editing a file's layout is no change of the config.
+"""
 
 import json
 import os
@@ -8,26 +12,32 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rpki_supervisor.model.errors import ConfigurationError, Problem
-from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.slurm.prefix_filters import VrpFilter
+from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.slurm.slurm_document import (
     MOST_PROBLEMS,
     AspaFilter,
-    DocumentReader,
     KeyFilter,
     PrefixFilter,
-    Rule,
+    SlurmParser,
+    SlurmRule,
     overlaps,
     write_document,
 )
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_block import Block
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.urls import refuse_url
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.rov import VrpIndex
+from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE, VALID_CODE
 
 MAX_FILE_BYTES = 64 * 2**20
 _MAX_PROBLEMS = 20
@@ -38,7 +48,7 @@ _Filter = PrefixFilter | KeyFilter | AspaFilter
 class Slurm:
     """An immutable set of rules. Their order, their comments and `paths` are outside equality."""
 
-    def __init__(self, rules: Iterable[Rule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
+    def __init__(self, rules: Iterable[SlurmRule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
         if isinstance(rules, str | os.PathLike):
             raise ConfigurationError("to read a SLURM file, call Slurm.load(path)")
         import hashlib  # only a program with SLURM rules waits for OpenSSL to load
@@ -63,21 +73,21 @@ class Slurm:
         entries = []
         for file in files:
             try:
-                reader = DocumentReader(_read_json(file), str(file))
+                parser = SlurmParser(_read_json(file), str(file))
             except (OSError, ValueError, RecursionError) as error:
                 problems.append(Problem((), _unreadable(error), str(file)))
             else:
-                problems += reader.problems
-                entries += reader.entries
+                problems += parser.problems
+                entries += parser.entries
         _refuse(problems or list(overlaps(entries) if len(files) > 1 else ()))
         return cls((entry.rule for entry in entries), files)
 
     @classmethod
     def from_document(cls, document: object, paths: Iterable[str | os.PathLike[str]] = ()) -> "Slurm":
-        """From one parsed JSON document; `paths` are only remembered. Raises `ConfigurationError`."""
-        reader = DocumentReader(document, None)
-        _refuse(reader.problems)
-        return cls((entry.rule for entry in reader.entries), paths)
+        """Read one parsed JSON document. `paths` are only remembered. Raises `ConfigurationError`."""
+        parser = SlurmParser(document, None)
+        _refuse(parser.problems)
+        return cls((entry.rule for entry in parser.entries), paths)
 
     def to_document(self) -> dict[str, Any]:
         """All the rules as one SLURM document of plain JSON values."""
@@ -114,7 +124,7 @@ class Slurm:
         return type(table).union([kept, asserted]) if asserted else kept
 
     @cached_property
-    def _vrp_filter(self) -> VrpFilter:
+    def _vrp_filter(self) -> "VrpFilter":
         return VrpFilter([rule for rule in self._filters if isinstance(rule, PrefixFilter)])
 
     def _filtered_keys(self, keys: RouterKeyTable) -> RouterKeyTable:
@@ -139,6 +149,42 @@ class Slurm:
 
     def __repr__(self) -> str:
         return f"<Slurm of {len(self._filters)} filters and {self._assertions.size} assertions>"
+
+
+class VrpFilter:
+    """The prefix filters, applied to a whole table at once.
+
+    Whether a filter's prefix covers a VRP's, with equal AS numbers, is origin validation with the roles
+    swapped. So the filters are indexed as VRPs of the greatest max length, and the table is asked as routes.
+    """
+
+    def __init__(self, filters: list[PrefixFilter]) -> None:
+        self._asns = np.array([asn for prefix, asn in filters if prefix is None], np.int64)
+        self._any_asn = _index((prefix, 0) for prefix, asn in filters if prefix and asn is None)
+        self._same_asn = _index((prefix, asn) for prefix, asn in filters if prefix and asn)
+        # To validation AS0 matches nothing, whereas to a filter it is a number like any other.
+        self._as0 = _index((prefix, 0) for prefix, asn in filters if prefix and asn == 0)
+
+    def matching(self, table: VrpTable) -> VrpTable:
+        """The VRPs of `table` that some filter names."""
+        return VrpTable(
+            *(block.take(np.flatnonzero(self._mask(block))) if block else block for block in table.blocks)
+        )
+
+    def _mask(self, block: Block) -> NDArray[np.bool_]:
+        routes = Routes(block.prefixes(), block.rows().asn.astype(np.int64))
+        named = np.isin(routes.origins, self._asns)
+        if self._any_asn.table:
+            named |= self._any_asn.codes(routes) != NOT_FOUND_CODE
+        if self._same_asn.table:
+            named |= self._same_asn.codes(routes) == VALID_CODE
+        if self._as0.table:
+            named |= (self._as0.codes(routes) != NOT_FOUND_CODE) & (routes.origins == 0)
+        return named
+
+
+def _index(filters: Iterable[tuple[str, int]]) -> VrpIndex:
+    return VrpIndex(VrpTable.of(Vrp(prefix, 128 if ":" in prefix else 32, asn) for prefix, asn in filters))
 
 
 def _read_json(file: Path) -> object:

@@ -1,4 +1,8 @@
-"""The JSON form of SLURM (RFC 8416; version 2 is draft-ietf-sidrops-aspa-slurm), read and written."""
+"""Reads and writes the JSON form of SLURM. Version 1 is RFC 8416, and 2 is draft-ietf-sidrops-aspa-slurm.
+
+A misspelt member could silently widen a filter, so anything unknown is an error. One table, `_ARRAYS`,
+describes the six kinds of rule for both reading and writing.
+"""
 
 import base64
 import json
@@ -44,13 +48,13 @@ class AspaFilter(NamedTuple):
     customer: int
 
 
-Rule = PrefixFilter | KeyFilter | AspaFilter | Vrp | RouterKey | Aspa
+SlurmRule = PrefixFilter | KeyFilter | AspaFilter | Vrp | RouterKey | Aspa
 
 
-class Entry(NamedTuple):
+class SlurmEntry(NamedTuple):
     """A rule, and where it is written."""
 
-    rule: Rule
+    rule: SlurmRule
     file: str | None
     path: Place
     comment: str | None
@@ -129,7 +133,7 @@ class _Array(NamedTuple):
     kind: type
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    build: Callable[..., Rule]
+    build: Callable[..., SlurmRule]
     """Takes the members in the order above."""
     values: Callable[[Any], tuple[Any, ...]] = tuple
     """The inverse of `build`."""
@@ -154,14 +158,14 @@ _ARRAYS = (
 )  # fmt: skip
 
 
-class DocumentReader:
+class SlurmParser:
     """Collects the entries of one document, and everything that is wrong with it.
 
     A problem that many entries of an array share is told once, so that it does not hide the others.
     """
 
     def __init__(self, document: object, file: str | None) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[SlurmEntry] = []
         self._places: dict[tuple[Place, str], list[Place]] = {}
         """For each problem, where it occurs. The key has no index in its path."""
         self._complaints = 0
@@ -240,7 +244,7 @@ class DocumentReader:
             return
         try:
             rule = array.build(*map(members.get, names))
-            self.entries.append(Entry(rule, self._file, path, members.get("comment")))
+            self.entries.append(SlurmEntry(rule, self._file, path, members.get("comment")))
         except InvalidInputError as error:
             # Each member is well-formed alone, and only the last can be at odds with the others.
             self._complain((*path, names[-1]), str(error))
@@ -267,7 +271,7 @@ def _unknown(name: str, known: Place) -> str:
     return f"unknown member, which RFC 8416 makes an error; {hint}"
 
 
-def write_document(rules: list[Rule]) -> dict[str, Any]:
+def write_document(rules: list[SlurmRule]) -> dict[str, Any]:
     """A document of the lowest version that can hold `rules`."""
     version = 2 if any(isinstance(rule, Aspa | AspaFilter) for rule in rules) else 1
     document: dict[str, Any] = {"slurmVersion": version, FILTERS: {}, ASSERTIONS: {}}
@@ -286,12 +290,12 @@ def _write_entry(array: _Array, rule: object) -> dict[str, Any]:
     }
 
 
-def overlaps(entries: list[Entry]) -> Iterator[Problem]:
+def overlaps(entries: list[SlurmEntry]) -> Iterator[Problem]:
     """Where two files speak of the same addresses, router AS or ASPA customer (RFC 8416, section 4.2)."""
     claims = [(claim, entry) for entry in entries if (claim := _claim(entry.rule))]
     # Ranges nest or lie apart, so in this order each one need only be held against those still open.
     claims.sort(key=lambda pair: (pair[0].space, pair[0].first, -pair[0].last))
-    widest: dict[str | None, tuple[_Claim, Entry]] = {}
+    widest: dict[str | None, tuple[_Claim, SlurmEntry]] = {}
     for claim, entry in claims:
         widest = {
             f: (c, e) for f, (c, e) in widest.items() if c.space == claim.space and c.last >= claim.first
@@ -310,7 +314,7 @@ class _Claim(NamedTuple):
     text: str
 
 
-def _claim(rule: Rule) -> _Claim | None:
+def _claim(rule: SlurmRule) -> _Claim | None:
     if isinstance(rule, PrefixFilter | Vrp):
         if rule.prefix is None:
             return None

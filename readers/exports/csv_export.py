@@ -1,4 +1,9 @@
-"""CSV exports. The header tells the separator and the columns; a record is always one line."""
+"""Reads CSV exports, as validators write them and as spreadsheets save them.
+
+The header tells the separator and the columns. A record is always one line, so a stray quote costs only its
+own line. A chunk of regular lines is cut into columns by a single split. Any other chunk is read line by
+line, with the same result.
+"""
 
 import csv
 import io
@@ -10,8 +15,7 @@ from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.text.times import parse_time
-from rpki_supervisor.readers.exports.result import Document
-from rpki_supervisor.readers.exports.tally import Tally
+from rpki_supervisor.readers.exports.parsed import Document, Tally
 from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, Memo, VrpCollector, VrpSlice, vrp_fault
 
 SLICE_CHARACTERS = 64 << 10
@@ -19,7 +23,7 @@ MAX_LINE: Final = 64 << 10
 HEADER_WITHIN: Final = 100
 MAX_COLUMNS: Final = 256
 MAX_FILLERS: Final = 1 << 20
-"""Empty rows and comments, beyond two for each record: as many as a spreadsheet has rows."""
+"""How many empty rows and comments there may be beyond two for each record: a spreadsheet's worth."""
 
 SEPARATORS: Final = ",;\t|"
 COLUMNS: Final = {
@@ -30,7 +34,7 @@ COLUMNS: Final = {
     "expires": ("expires", "notafter"),
     "start": ("notbefore",),
 }
-"""Titles in lower case, letters and digits only."""
+"""The titles that each column may have, in lower case and with only their letters and digits."""
 REQUIRED: Final = ("asn", "prefix", "max length")
 
 _MEANINGS: Final = {title: column for column, titles in COLUMNS.items() for title in titles}
@@ -47,13 +51,13 @@ class _Header(NamedTuple):
 def read_csv(data: bytes, tally: Tally) -> Document:
     """The export in `data`. Raises `InvalidInputError` or `ResourceLimitError`."""
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace")
-    reading = _Reading(_find_header(text), tally)
+    parser = _CsvParser(_find_header(text), tally)
     for chunk in _chunks(text):
-        reading.add(chunk)
+        parser.add(chunk)
     if not tally.seen:
         # CSV has no mark at its end, so this cannot be told from a file that was cut off.
         raise InvalidInputError("the CSV has a header but no rows: it may be truncated")
-    records = Dataset(vrps=reading.vrps.table())
+    records = Dataset(vrps=parser.vrps.table())
     tally.finish()
     return Document(
         records=records,
@@ -85,7 +89,7 @@ def _meanings(titles: Sequence[str]) -> list[str | None]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    """One line on its own, so that a stray quote cannot swallow those after it."""
+    """Split one line on its own, so that a stray quote cannot swallow the lines after it."""
     if '"' not in line:
         return line.split(separator)
     try:
@@ -102,7 +106,7 @@ def _chunks(text: TextIO) -> Iterator[str]:
         yield chunk + rest
 
 
-class _Reading:
+class _CsvParser:
     def __init__(self, header: _Header, tally: Tally) -> None:
         self.vrps = VrpCollector(tally)
         self._tally = tally
@@ -182,7 +186,7 @@ class _Reading:
         self.vrps.add(self._converted(columns), lambda row: f"line {kept[row]}")
 
     def _row(self, line: str) -> list[str]:
-        """Spreadsheets leave out empty cells at the end."""
+        """The cells of a line, with the empty ones that spreadsheets leave out at the end."""
         row = _cells(line, self._header.separator)
         return row + [""] * (self._width - len(row))
 
@@ -197,12 +201,12 @@ class _Reading:
         return None
 
     def _is_filler(self, row: list[str]) -> bool:
-        """An empty row, a comment, or the header again where files were joined."""
+        """Whether the row is empty, a comment, or the header again because files were joined."""
         joined = "".join(row).strip()
         return not joined or joined.startswith("#") or _meanings(row) == self._header.meanings
 
     def _check_last(self, line: str) -> None:
-        """Editors save a last line without a break, and so does a cut. Refuse one that shows a cut."""
+        """Refuse a last line without a line break if it looks cut off. Editors save whole ones that way."""
         row = _cells(line, self._header.separator)
         if self._is_filler(row):
             return

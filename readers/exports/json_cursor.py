@@ -16,9 +16,9 @@ import numpy as np
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 
 SLICE_BYTES = 128 << 10
-"""Small enough for the objects of one slice to stay in the processor's cache."""
+"""A slice is small enough for the objects of one slice to stay in the processor's cache."""
 MAX_VALUE_BYTES: Final = 4 << 20
-"""Of one record, or of any other value that is not itself a list of records."""
+"""The largest size of one record, or of any other value that is not itself a list of records."""
 MAX_DEPTH: Final = 64
 MAX_MEMBERS: Final = 1000
 
@@ -172,7 +172,7 @@ class JsonCursor:
 
 
 def _last_cut(window: bytes) -> int | None:
-    """In text that starts between two elements: where their container closes, else their last comma."""
+    """Where to cut text that starts between two elements: where their list ends, else at its last comma."""
     plain = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     places = np.flatnonzero(np.frombuffer(plain.translate(_STRUCTURE), np.bool_))
     marks = np.frombuffer(plain, np.uint8)[places]

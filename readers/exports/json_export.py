@@ -31,8 +31,7 @@ from rpki_supervisor.readers.exports.json_records import (
     expiry_of,
     trust_anchor_of,
 )
-from rpki_supervisor.readers.exports.result import Document
-from rpki_supervisor.readers.exports.tally import NAMED_PROBLEMS, Tally
+from rpki_supervisor.readers.exports.parsed import NAMED_PROBLEMS, Document, Tally
 from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, VrpCollector, VrpSlice
 
 T = TypeVar("T")
@@ -47,7 +46,7 @@ DIALECTS: Final = {
     "router-keys": "fort",
     "aspa": "fort",
 }
-"""The member, of the document or its metadata, that gives a producer away. Reading does not depend on it."""
+"""The members, of a document or its metadata, that tell who produced it. Only the status uses this."""
 
 _ROAS: Final = EntryDecoder(RoaEntry)
 _KEYS: Final = EntryDecoder(KeyEntry)
@@ -61,12 +60,12 @@ _OBJECT: Final = msgspec.json.Decoder(dict[str, Any])
 def read_json(data: bytes, start: int, new_tally: Callable[[], Tally]) -> Document:
     """The export that begins at `start`. Raises `InvalidInputError` or `ResourceLimitError`."""
     try:
-        return _Reading(data, start, new_tally).document()
+        return _JsonParser(data, start, new_tally).document()
     except RecursionError:
         raise too_deep() from None
 
 
-class _Reading:
+class _JsonParser:
     def __init__(self, data: bytes, start: int, new_tally: Callable[[], Tally]) -> None:
         self._tallies = {kind: new_tally() for kind in RecordClass}
         self._tally = tally = self._tallies[RecordClass.VRPS]
@@ -80,7 +79,7 @@ class _Reading:
         self._objects = ObjectCount()
         self._keys: list[RouterKey] = []
         self._aspas: list[Aspa] = []
-        self._spoilt_customers: set[int] = set()
+        self._unreadable_customers: set[int] = set()
 
     def document(self) -> Document:
         if self._cursor.peek() == b"[":
@@ -117,7 +116,7 @@ class _Reading:
         )
 
     def _bare_array(self) -> None:
-        """It has no name to go by, so its first entries tell the class."""
+        """Read a document that is one array. It has no name to go by, so its first entries tell the class."""
         first: list[msgspec.Raw] = next(self._probe.slices(_RAW_LIST.decode), [])
         for raw in first[:100]:
             try:
@@ -289,7 +288,7 @@ class _Reading:
                 tally.skip(place(row), error)
                 if customer is not None:
                     # Its other entries alone would be part of its providers, and make good paths invalid.
-                    self._spoilt_customers.add(customer)
+                    self._unreadable_customers.add(customer)
             else:
                 self._objects.add(*aspas)
                 self._aspas += aspas
@@ -297,7 +296,7 @@ class _Reading:
     def _dataset(self) -> Dataset:
         vrps = self._vrps.table()
         keys = RouterKeyTable.of(self._keys)
-        aspas = AspaTable.of(aspa for aspa in self._aspas if aspa.customer not in self._spoilt_customers)
+        aspas = AspaTable.of(aspa for aspa in self._aspas if aspa.customer not in self._unreadable_customers)
         records = Dataset(vrps, keys, aspas)
         # A list of which nothing could be read is in a layout that we do not know. It is not an empty set.
         read = {kind for kind in self._listed if records.table(kind) or not self._tallies[kind].seen}

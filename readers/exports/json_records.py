@@ -1,6 +1,6 @@
 """The records of JSON exports, under every producer's names for their members.
 
-Structs are outside the garbage collector's view: they hold no cycles, and come by the million.
+The structs are hidden from the garbage collector, because they hold no cycles, and come by the million.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rpki_supervisor.model.records import SKI_BYTES, Aspa, RouterKey
 from rpki_supervisor.model.tables.key_table import from_base64
 from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.model.text.times import LATEST, parse_time
-from rpki_supervisor.readers.exports.tally import Tally
+from rpki_supervisor.readers.exports.parsed import Tally
 
 Expiry = Annotated[int, Meta(ge=0, le=LATEST)] | None
 
@@ -68,7 +68,7 @@ class KeyEntry(Struct, gc=False):
     source: Sources = None
 
     def records(self, tally: Tally) -> list[RouterKey]:
-        """One for each AS number, or none if it was not valid yet. Raises `InvalidInputError`."""
+        """A key for each AS number, or none if it was not valid yet. Raises `InvalidInputError`."""
         written = self.ski or self.upper_ski
         ski = written if len(written) >= _HEX_SKI else _from_base64(written, "subject key identifier")
         key = _from_base64(self.pubkey or self.spki or self.router_public_key or self.key_info, "public key")
@@ -80,7 +80,7 @@ class KeyEntry(Struct, gc=False):
 
 
 class AspaEntry(Struct, gc=False):
-    """Loosely typed, so that the customer of a malformed one can still be told."""
+    """An ASPA. It is loosely typed, so that the customer of a malformed one can still be told."""
 
     customer: Any = None
     customer_asid: Any = None

@@ -1,4 +1,8 @@
-"""VRPs gathered as columns, a slice of the document at a time."""
+"""Gathers the VRPs of an export as columns, a slice of the document at a time.
+
+A `Vrp` object for each row would cost most of the time, so the rows are checked in large batches by numpy.
+Only a row that fails is looked at on its own, to say in words what is wrong with it.
+"""
 
 import struct
 from bisect import bisect_right
@@ -17,7 +21,7 @@ from rpki_supervisor.model.text.asns import parse_asns
 from rpki_supervisor.model.text.column_text import Texts, as_lines
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.text.prefixes import Prefixes, parse_prefix_texts
-from rpki_supervisor.readers.exports.tally import Tally
+from rpki_supervisor.readers.exports.parsed import Tally
 
 BATCH_ROWS = 250_000
 MAX_TRUST_ANCHORS: Final = 255
@@ -27,7 +31,7 @@ OWN_LENGTH: Final = 255
 """Stands for a max length that was left blank. As in a ROA, that means the length of the prefix itself."""
 
 _COLUMN_TYPES: Final = ("u1", "u8", "u8", "u1", "u1", "u4", "u1", "i8")
-"""Family, both halves of the address, length, max length, AS number, trust anchor and expiry."""
+"""For the family, both halves of the address, length, max length, AS number, trust anchor and expiry."""
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -57,11 +61,11 @@ class VrpSlice(NamedTuple):
 
 
 class _Batch:
-    """Slices joined without numpy, whose every call would wait its turn beside a busy thread."""
+    """Slices that are checked together, since beside a busy thread each numpy call waits for the GIL."""
 
     def __init__(self) -> None:
         self.prefixes: list[bytes] = []
-        """Joined as they come, so that the next slice's strings reuse memory that is in the cache."""
+        """They are joined as they come, so that the next slice's strings reuse memory that is in the cache."""
         self.asns: list[int | str] = []
         self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
         self.places: list[tuple[int, Callable[[int], str]]] = []
@@ -98,7 +102,7 @@ class VrpCollector:
             self._check_batch()
 
     def table(self) -> VrpTable:
-        """The table of all good rows. Only now does the tally know of every bad one."""
+        """Make the table of all good rows. The tally knows of every bad row only after this call."""
         self._check_batch()
         self._tally.check()
         columns: list[NDArray[Any]] = list(map(np.frombuffer, self._columns, _COLUMN_TYPES))

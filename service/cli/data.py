@@ -174,7 +174,7 @@ def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source
 
 def _with_archive_readers(config: ClientConfig, as_of: float) -> tuple[ClientConfig, dict[str, Any]]:
     """Have each export read as of that time, which leaves out what was not valid yet."""
-    from rpki_supervisor.readers.exports.document import ArchiveReader
+    from rpki_supervisor.readers.exports.formats import ArchiveReader
 
     readers = {}
 

@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError
 from rpki_supervisor.readers.exports import json_cursor
-from rpki_supervisor.readers.exports.document import read_document
-from rpki_supervisor.readers.exports.tally import Tally
+from rpki_supervisor.readers.exports.formats import read_document
+from rpki_supervisor.readers.exports.parsed import Tally
 from tests.fuzz import naive
 from tests.support.snapshots import in_full, snapshot_of
 

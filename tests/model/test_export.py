@@ -14,7 +14,7 @@ from rpki_supervisor.model.clock import ManualClock
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.readers.exports.document import read_document
+from rpki_supervisor.readers.exports.formats import read_document
 from tests.support.peers import Process, StayRtr, needed, rtrdump
 from tests.support.snapshots import datasets, in_full, snapshot_of
 

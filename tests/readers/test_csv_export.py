@@ -3,7 +3,7 @@ import pytest
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.readers.exports import csv_export
-from rpki_supervisor.readers.exports.document import read_document
+from rpki_supervisor.readers.exports.formats import read_document
 
 HEADER = "ASN,IP Prefix,Max Length,Trust Anchor,Expires\n"
 CLEAN = HEADER + "AS64500,198.51.100.0/24,25,north,1780358400\nAS0,2001:db8::/32,48,south,1780272000\n"

@@ -11,7 +11,7 @@ from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.tables import record_table
 from rpki_supervisor.model.tables.dataset import Payload
 from rpki_supervisor.readers.exports import json_cursor, vrp_collector
-from rpki_supervisor.readers.exports.document import document_of, read_document
+from rpki_supervisor.readers.exports.formats import document_of, read_document
 
 MADE, MADE_TEXT, END, END_TEXT = 1780272000, "2026-06-01T00:00:00Z", 1780358400, "2026-06-02T00:00:00Z"
 VRP = Vrp("198.51.100.0/24", 25, 64500)

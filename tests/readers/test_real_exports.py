@@ -8,7 +8,7 @@ import lzma
 import pytest
 
 from rpki_supervisor.readers.compression import decompress
-from rpki_supervisor.readers.exports.document import read_document
+from rpki_supervisor.readers.exports.formats import read_document
 
 
 def read(path):

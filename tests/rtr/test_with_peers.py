@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from rpki_supervisor._cache import RtrCache
 from rpki_supervisor.model.records import RouterKey
-from rpki_supervisor.readers.exports.document import read_document
+from rpki_supervisor.readers.exports.formats import read_document
 from tests.rtr.wire import ASPA, A, B, C, D, Follower, many
 from tests.support.peers import Bird, StayRtr, rtrclient, rtrdump, triples
 

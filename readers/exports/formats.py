@@ -1,4 +1,7 @@
-"""From the bytes of an export, in any known dialect, to its records."""
+"""Recognises the format of an export by its content, and has the right parser read it.
+
+A document is either read whole or refused, with a message that names the cause and the place.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,10 +12,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.tables.dataset import Payload
 from rpki_supervisor.model.text.times import parse_time, utc_text
 from rpki_supervisor.readers.exports.csv_export import read_csv
-from rpki_supervisor.readers.exports.result import Document
-from rpki_supervisor.readers.exports.tally import Tally, check_record_limit
-
-__all__ = ["Document", "JsonReader", "document_of", "read_document"]
+from rpki_supervisor.readers.exports.parsed import Document, Tally, check_record_limit
 
 _HEAD_BYTES: Final = 1 << 20
 _MANY: Final = 1000
@@ -79,7 +79,7 @@ def _parse(data: bytes, format: str, new_tally: Callable[[], Tally]) -> Document
 
 
 def document_of(payload: Payload | Document, *, max_records: int) -> Document:
-    """What a user's reader returned, held to the same rules as our own readers.
+    """Make a document of what a user's reader returned, under the same rules as for our own parsers.
 
     This runs the user's iterators. Raises `InvalidInputError` or `ResourceLimitError`.
     """

@@ -1,9 +1,16 @@
-"""The count of a document's records, and the rules that refuse it whole."""
+"""What every format's parser produces: a `Document`, and on the way a `Tally` of its records.
+
+One malformed record should not cost the whole export, but many of them mean that we misread it. So a parser
+skips what is malformed and tells the tally, and the tally refuses the document past 1%.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.text.printable import printable
 
 NAMED_PROBLEMS: Final = 10
@@ -11,8 +18,31 @@ NAMED_PROBLEMS: Final = 10
 _SMALLEST_RECORD: Final = 8
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Document:
+    """One whole export. Times are Unix seconds, or `None` where the export states none."""
+
+    records: Dataset
+    """The records, with their trust anchors and expiry times. Those that have expired are still here."""
+    dialect: str
+    """The layout that was recognised, for people. Producers that share a layout share its name."""
+    generated_at: float | None = None
+    valid_until: float | None = None
+    snapshot_id: SnapshotId | None = None
+    """The snapshot that it was written from, if another supervisor exported it."""
+    premature: int = 0
+    """How many records were left out because they were not valid yet at the time asked for."""
+    skipped: int = 0
+    """How many records were malformed."""
+    problems: tuple[str, ...] = ()
+    """The place and the fault of the first few malformed records."""
+
+
 class Tally:
-    """Counts the records of one document of `size` bytes, as they are read."""
+    """Counts the records of one document of `size` bytes, as they are read.
+
+    `check` raises if the reading was cancelled. `as_of` is the time for which the document is read, if any.
+    """
 
     def __init__(self, size: int, max_records: int, check: Callable[[], None], as_of: float | None) -> None:
         self.check = check
@@ -23,10 +53,10 @@ class Tally:
         self.problems: list[str] = []
         self._max_records = max_records
         # With this many malformed records, no rest of the document could bring them under 1%.
-        self._hopeless = max(1000, min(max_records, size // _SMALLEST_RECORD) // 99 + 1)
+        self._most_skipped = max(1000, min(max_records, size // _SMALLEST_RECORD) // 99 + 1)
 
     def count(self, records: int) -> None:
-        """Note that many more records, good or not. This is also where a cancellation is noticed."""
+        """Count so many more records, good or not. Raises past `max_records`, or if cancelled."""
         self.check()
         self.seen += records
         self.check_limit(self.seen)
@@ -39,8 +69,8 @@ class Tally:
         self.skipped += 1
         if len(self.problems) < NAMED_PROBLEMS:
             self.problems.append(printable(f"{place}: {reason}"))
-        if self.skipped > self._hopeless:
-            raise self._refusal(f"more than {self._hopeless:,}")
+        if self.skipped > self._most_skipped:
+            raise self._refusal(f"more than {self._most_skipped:,}")
 
     def is_premature(self, not_before: float) -> bool:
         """Whether a record that starts then was not valid yet at `as_of`. If so, it is counted as such."""
