@@ -23,6 +23,8 @@ MAX_DEPTH: Final = 64
 MAX_MEMBERS: Final = 1000
 
 T = TypeVar("T")
+Shortcut = Callable[[int], int | None]
+"""Takes whole elements from a place on, if it can, and returns the place after the comma behind them."""
 
 _SPACE: Final = re.compile(rb"[ \t\r\n]{0,1000000}")
 _OBJECT_THEN_COMMA: Final = re.compile(rb"\}[ \t\r\n]*+,(?=[ \t\r\n]*+\{)")
@@ -80,10 +82,11 @@ class JsonCursor:
         else:
             self._scalar(_RAW.decode)
 
-    def slices(self, decode: Callable[[bytes], T]) -> Iterator[T]:
+    def slices(self, decode: Callable[[bytes], T], shortcut: Shortcut | None = None) -> Iterator[T]:
         """Consume an array or object, as smaller ones of its kind that each went through `decode`.
 
-        `decode` may be tried on text that is not JSON, so it must have no effects.
+        `decode` may be tried on text that is not JSON, so it must have no effects. `shortcut` is offered
+        each place between two elements first.
         """
         opener = self.peek()
         closer = _CLOSERS[opener]
@@ -93,6 +96,9 @@ class JsonCursor:
             return
         while True:
             self._check()
+            if shortcut and (end_of_run := shortcut(self._at)):
+                self._at = end_of_run
+                continue
             if self.peek() in (b",", b"]", b"}"):
                 raise self._malformed("a value is missing", self._at)
             decoded, end = self._guessed_slice(decode, opener) or self._scanned_slice(decode, opener)

@@ -21,7 +21,7 @@ from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.model.tables.record_table import ObjectCount
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import parse_time
-from rpki_supervisor.readers.exports.json_cursor import JsonCursor, too_deep
+from rpki_supervisor.readers.exports.json_cursor import JsonCursor, Shortcut, too_deep
 from rpki_supervisor.readers.exports.json_records import (
     AspaEntry,
     EntryDecoder,
@@ -31,6 +31,7 @@ from rpki_supervisor.readers.exports.json_records import (
     expiry_of,
     trust_anchor_of,
 )
+from rpki_supervisor.readers.exports.json_runs import RunReader
 from rpki_supervisor.readers.exports.parsed import NAMED_PROBLEMS, Document, Tally
 from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, VrpCollector, VrpSlice
 
@@ -71,6 +72,9 @@ class _JsonParser:
         self._tally = tally = self._tallies[RecordClass.VRPS]
         self._cursor = JsonCursor(data, start, tally.check)
         self._probe = JsonCursor(data, start, tally.check)
+        self._runs = RunReader(data)
+        self._offset = 0
+        """How many entries of the present array have been read."""
         self._names: list[str] = []
         self._metadata: dict[str, Any] = {}
         self._listed: set[RecordClass] = set()
@@ -182,7 +186,13 @@ class _JsonParser:
         except InvalidInputError:
             return None
 
-    def _slices(self, kind: RecordClass, decode: Callable[[bytes], T], take: Callable[[T], None]) -> None:
+    def _slices(
+        self,
+        kind: RecordClass,
+        decode: Callable[[bytes], T],
+        take: Callable[[T], None],
+        shortcut: Shortcut | None = None,
+    ) -> None:
         """Give `take` each slice of the next value. Once the class is abandoned, only check the syntax."""
         self._listed.add(kind)
 
@@ -192,7 +202,7 @@ class _JsonParser:
             _RAW.decode(text)
             return []
 
-        for part in chain.from_iterable(self._cursor.slices(decoded)):
+        for part in chain.from_iterable(self._cursor.slices(decoded, shortcut)):
             try:
                 take(part)
             except (InvalidInputError, ResourceLimitError) as error:
@@ -201,27 +211,41 @@ class _JsonParser:
                 self._abandoned[kind] = error
 
     def _entries(
-        self, name: str, kind: RecordClass, decode: EntryDecoder[T], take: Callable[[list[T], Namer], None]
+        self,
+        name: str,
+        kind: RecordClass,
+        decode: EntryDecoder[T],
+        take: Callable[[list[T], Namer], None],
+        shortcut: Shortcut | None = None,
     ) -> None:
         """Give `take` the entries of the next array that have the right shape, a slice at a time."""
-        tally, offset = self._tallies[kind], 0
+        tally, self._offset = self._tallies[kind], 0
 
         def take_slice(part: tuple[list[T], Sequence[int], dict[int, str]]) -> None:
-            nonlocal offset
             entries, indices, faults = part
             tally.count(len(entries) + len(faults))
             for index, fault in faults.items():
-                tally.skip(f"{name}[{offset + index}]", fault)
-            take(entries, _namer(name, offset, indices))
-            offset += len(entries) + len(faults)
+                tally.skip(f"{name}[{self._offset + index}]", fault)
+            take(entries, _namer(name, self._offset, indices))
+            self._offset += len(entries) + len(faults)
 
-        self._slices(kind, decode, take_slice)
+        self._slices(kind, decode, take_slice, shortcut)
 
     def _roas(self, name: str) -> None:
-        self._entries(name, RecordClass.VRPS, _ROAS, self._take_roas)
+        self._entries(name, RecordClass.VRPS, _ROAS, self._take_roas, partial(self._take_run, name))
+
+    def _take_run(self, name: str, start: int) -> int | None:
+        if (run := self._runs.read(start)) is None:
+            return None
+        columns, end = run
+        count = len(columns.asns)
+        self._tally.count(count)
+        self._vrps.add_columns(columns, _namer(name, self._offset, range(count)))
+        self._offset += count
+        return end
 
     def _take_roas(self, roas: list[RoaEntry], place: Namer) -> None:
-        if any(roa.source or roa.not_before or roa.not_after for roa in roas):
+        if [roa for roa in roas if roa.source or roa.not_before or roa.not_after]:
             roas, place = self._with_sources(roas, place)
         rows = VrpSlice(
             [roa.prefix for roa in roas],

@@ -60,12 +60,26 @@ class VrpSlice(NamedTuple):
     expires: Sequence[int]
 
 
+class VrpColumns(NamedTuple):
+    """Parallel columns that are parsed, but not checked yet. An AS number that was unreadable is negative."""
+
+    texts: Texts
+    """The prefixes as they were written."""
+    prefixes: Prefixes
+    max_lengths: NDArray[Any]
+    asns: NDArray[np.int64]
+    tas: NDArray[Any]
+    """Indices into `ta_names`."""
+    expires: NDArray[np.int64]
+    ta_names: Sequence[str | None]
+
+
 class _Batch:
     """Slices that are checked together, since beside a busy thread each numpy call waits for the GIL."""
 
     def __init__(self) -> None:
         self.prefixes: list[bytes] = []
-        """They are joined as they come, so that the next slice's strings reuse memory that is in the cache."""
+        """They are joined at once, so that the next slice reuses memory that is in the cache."""
         self.asns: list[int | str] = []
         self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
         self.places: list[tuple[int, Callable[[int], str]]] = []
@@ -101,6 +115,11 @@ class VrpCollector:
         if len(batch.asns) >= BATCH_ROWS:
             self._check_batch()
 
+    def add_columns(self, rows: VrpColumns, place: Callable[[int], str]) -> None:
+        """As `add`, for many rows that are parsed already."""
+        self._check_batch()
+        self._check(rows, place, rows.asns.item)
+
     def table(self) -> VrpTable:
         """Make the table of all good rows. The tally knows of every bad row only after this call."""
         self._check_batch()
@@ -114,24 +133,42 @@ class VrpCollector:
 
     def _check_batch(self) -> None:
         batch, self._batch = self._batch, _Batch()
-        texts = Texts.of_lines(batch.prefixes)
-        prefixes, asns = parse_prefix_texts(texts), parse_asns(batch.asns)
-        max_lengths = np.frombuffer(batch.max_lengths, np.uint8)
-        if OWN_LENGTH in batch.max_lengths:
+        if batch.asns:
+            texts = Texts.of_lines(batch.prefixes)
+            rows = VrpColumns(
+                texts,
+                parse_prefix_texts(texts),
+                np.frombuffer(batch.max_lengths, np.uint8),
+                parse_asns(batch.asns),
+                np.frombuffer(batch.tas, np.uint8),
+                np.frombuffer(batch.expires, np.int64),
+                self._ta_names,
+            )
+            self._check(rows, batch.place, batch.asns.__getitem__)
+
+    def _check(
+        self, rows: VrpColumns, place: Callable[[int], str], written_asn: Callable[[int], Any]
+    ) -> None:
+        texts, prefixes, asns, expires = rows.texts, rows.prefixes, rows.asns, rows.expires
+        max_lengths = rows.max_lengths.astype(np.uint8, copy=False)
+        if OWN_LENGTH in max_lengths.tobytes():
             max_lengths = np.where(max_lengths == OWN_LENGTH, prefixes.length, max_lengths)
         bits = np.where(prefixes.family == 4, np.uint8(32), np.uint8(128))
         bad = (prefixes.family == 0) | prefixes.host_bits | (asns < 0)
         bad |= (max_lengths < prefixes.length) | (max_lengths > bits)
-        for row in np.flatnonzero(prefixes.length == bits).tolist():
-            if "/" not in texts.row(row):
+        hosts = np.flatnonzero(prefixes.length == bits)
+        for row, start, end in zip(
+            *(c.tolist() for c in (hosts, texts.starts[hosts], texts.ends[hosts])), strict=True
+        ):
+            if texts.buffer.find(b"/", start, end) < 0:
                 bad[row] = True
-        tas, expires = np.frombuffer(batch.tas, np.uint8), np.frombuffer(batch.expires, np.int64)
-        rows = np.flatnonzero(bad).tolist()
-        for row in rows:
+        faulty = np.flatnonzero(bad).tolist()
+        for row in faulty:
             self._tally.skip(
-                batch.place(row), vrp_fault(texts.row(row), batch.max_lengths[row], batch.asns[row])
+                place(row), vrp_fault(texts.row(row), rows.max_lengths.item(row), written_asn(row))
             )
-        good = ~bad if rows else slice(None)
+        tas = np.array([self._ta_codes[name] for name in rows.ta_names], np.uint8).take(rows.tas)
+        good = ~bad if faulty else slice(None)
         columns: tuple[NDArray[Any], ...] = (
             prefixes.family,
             prefixes.high,
