@@ -58,6 +58,7 @@ from .model.records import RouterKey as RouterKey
 from .model.records import Vrp as Vrp
 from .model.revision import ConfigRevision as ConfigRevision
 from .model.revision import SnapshotId as SnapshotId
+from .model.slurm.rules import PrefixRule as PrefixRule
 from .model.slurm.rules import Slurm as Slurm
 from .model.snapshot import Snapshot as Snapshot
 from .model.status import GroupStatus as GroupStatus

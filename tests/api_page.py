@@ -27,7 +27,7 @@ TOPICS = {
     " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
     "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
     " PathValidity Verdicts Explanation PathExplanation SnapshotId",
-    "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm",
+    "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm PrefixRule",
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
     " ServiceConfig HttpService RtrService AdminService",

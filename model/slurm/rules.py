@@ -7,10 +7,12 @@ that editing a file's layout is no change of the config.
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import product, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,7 @@ from rpki_supervisor.model.slurm.slurm_document import (
     AspaFilter,
     KeyFilter,
     PrefixFilter,
+    SlurmEntry,
     SlurmParser,
     SlurmRule,
     overlaps,
@@ -33,6 +36,7 @@ from rpki_supervisor.model.tables.key_table import RouterKeyTable
 from rpki_supervisor.model.tables.vrp_block import Block
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.columns import shown
+from rpki_supervisor.model.text.prefixes import BITS, format_prefix, parse_prefix
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.validate.routes import Routes
@@ -45,10 +49,29 @@ _MAX_PROBLEMS = 20
 _Filter = PrefixFilter | KeyFilter | AspaFilter
 
 
+@dataclass(frozen=True, slots=True)
+class PrefixRule:
+    """A SLURM rule that removes or adds VRPs. A member that the rule does not state is `None`."""
+
+    kind: Literal["filter", "assertion"]
+    prefix: str | None
+    asn: int | None
+    comment: str | None
+
+    def __str__(self) -> str:
+        members = " ".join(filter(None, (self.prefix, None if self.asn is None else f"AS{self.asn}")))
+        return f"the SLURM {self.kind} for {members}" + (f' ("{self.comment}")' if self.comment else "")
+
+
 class Slurm:
     """An immutable set of rules. Their order, their comments and `paths` are outside equality."""
 
-    def __init__(self, rules: Iterable[SlurmRule] = (), paths: Iterable[str | os.PathLike[str]] = ()) -> None:
+    def __init__(
+        self,
+        rules: Iterable[SlurmRule] = (),
+        paths: Iterable[str | os.PathLike[str]] = (),
+        comments: Mapping[SlurmRule, str] | None = None,
+    ) -> None:
         if isinstance(rules, str | os.PathLike):
             raise ConfigurationError("to read a SLURM file, call Slurm.load(path)")
         import hashlib  # only a program with SLURM rules waits for OpenSSL to load
@@ -58,7 +81,9 @@ class Slurm:
         self._filters = sorted(filters.values(), key=repr)
         self._assertions = Dataset.of(r for r in listed if not isinstance(r, _Filter))
         self._paths = tuple(map(Path, paths))
-        self._digest = hashlib.sha256(json.dumps(self.to_document()).encode()).digest()
+        self._comments = dict(comments or {})
+        bare = write_document([*self._filters, *self._assertions], {})
+        self._digest = hashlib.sha256(json.dumps(bare).encode()).digest()
 
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> "Slurm":
@@ -80,18 +105,18 @@ class Slurm:
                 problems += parser.problems
                 entries += parser.entries
         _refuse(problems or list(overlaps(entries) if len(files) > 1 else ()))
-        return cls((entry.rule for entry in entries), files)
+        return cls((entry.rule for entry in entries), files, _comments(entries))
 
     @classmethod
     def from_document(cls, document: object, paths: Iterable[str | os.PathLike[str]] = ()) -> "Slurm":
         """Read one parsed JSON document. `paths` are only remembered. Raises `ConfigurationError`."""
         parser = SlurmParser(document, None)
         _refuse(parser.problems)
-        return cls((entry.rule for entry in parser.entries), paths)
+        return cls((entry.rule for entry in parser.entries), paths, _comments(parser.entries))
 
     def to_document(self) -> dict[str, Any]:
         """All the rules as one SLURM document of plain JSON values."""
-        return write_document([*self._filters, *self._assertions])
+        return write_document([*self._filters, *self._assertions], self._comments)
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -106,6 +131,17 @@ class Slurm:
     def filtered_vrps(self, vrps: VrpTable) -> VrpTable:
         """Those of `vrps` that the filters take out."""
         return self._vrp_filter.matching(vrps)
+
+    def rules_for(self, vrp: Vrp) -> tuple[PrefixRule, ...]:
+        """The assertion that adds `vrp`, or else the filters that take it out."""
+        if vrp in self._assertions.table(RecordClass.VRPS):
+            return (PrefixRule("assertion", vrp.prefix, vrp.asn, self._comments.get(vrp)),)
+        family, address, length = parse_prefix(vrp.prefix)
+        spare_bits = range(BITS[family] - length, BITS[family] + 1)
+        around = [format_prefix(family, address >> n << n, BITS[family] - n) for n in spare_bits]
+        possible = starmap(PrefixFilter, product([*around, None], [vrp.asn, None]))
+        found = filter(self._prefix_filters.__contains__, possible)
+        return tuple(PrefixRule("filter", *rule, self._comments.get(rule)) for rule in found)
 
     def apply(self, name: RecordClass, table: Any, earlier: VrpTable | None = None) -> Any:
         """A table of one class, filtered and then with the assertions.
@@ -124,8 +160,12 @@ class Slurm:
         return type(table).union([kept, asserted]) if asserted else kept
 
     @cached_property
+    def _prefix_filters(self) -> frozenset[PrefixFilter]:
+        return frozenset(rule for rule in self._filters if isinstance(rule, PrefixFilter))
+
+    @cached_property
     def _vrp_filter(self) -> "VrpFilter":
-        return VrpFilter([rule for rule in self._filters if isinstance(rule, PrefixFilter)])
+        return VrpFilter(list(self._prefix_filters))
 
     def _filtered_keys(self, keys: RouterKeyTable) -> RouterKeyTable:
         filters = {rule for rule in self._filters if isinstance(rule, KeyFilter)}
@@ -185,6 +225,15 @@ class VrpFilter:
 
 def _index(filters: Iterable[tuple[str, int]]) -> VrpIndex:
     return VrpIndex(VrpTable.of(Vrp(prefix, 128 if ":" in prefix else 32, asn) for prefix, asn in filters))
+
+
+def _comments(entries: list[SlurmEntry]) -> dict[SlurmRule, str]:
+    """The comments of the rules about VRPs, fit to be shown. Of a repeated rule, the first one counts."""
+    return {
+        entry.rule: printable(entry.comment)
+        for entry in reversed(entries)
+        if entry.comment and isinstance(entry.rule, PrefixFilter | Vrp)
+    }
 
 
 def _read_json(file: Path) -> object:

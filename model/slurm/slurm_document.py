@@ -6,7 +6,7 @@ describes the six kinds of rule for both reading and writing.
 
 import base64
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
@@ -271,23 +271,24 @@ def _unknown(name: str, known: Place) -> str:
     return f"unknown member, which RFC 8416 makes an error; {hint}"
 
 
-def write_document(rules: list[SlurmRule]) -> dict[str, Any]:
+def write_document(rules: list[SlurmRule], comments: Mapping[SlurmRule, str]) -> dict[str, Any]:
     """A document of the lowest version that can hold `rules`."""
     version = 2 if any(isinstance(rule, Aspa | AspaFilter) for rule in rules) else 1
     document: dict[str, Any] = {"slurmVersion": version, FILTERS: {}, ASSERTIONS: {}}
     for array in _ARRAYS:
         if array.since <= version:
-            entries = [_write_entry(array, rule) for rule in rules if isinstance(rule, array.kind)]
+            entries = [_write_entry(array, rule, comments) for rule in rules if isinstance(rule, array.kind)]
             document[array.section][array.name] = entries
     return document
 
 
-def _write_entry(array: _Array, rule: object) -> dict[str, Any]:
+def _write_entry(array: _Array, rule: SlurmRule, comments: Mapping[SlurmRule, str]) -> dict[str, Any]:
+    comment = comments.get(rule) if isinstance(rule, PrefixFilter | Vrp) else None
     return {
         name: base64.urlsafe_b64encode(value).decode().rstrip("=") if isinstance(value, bytes) else value
         for name, value in zip(array.required + array.optional, array.values(rule), strict=True)
         if value is not None
-    }
+    } | ({"comment": comment} if comment else {})
 
 
 def overlaps(entries: list[SlurmEntry]) -> Iterator[Problem]:

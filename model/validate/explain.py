@@ -10,12 +10,15 @@ from typing import Any
 from rpki_supervisor.model.packing import checking, from_plain, to_dict
 from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.rules import PrefixRule, Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import OriginLike, parse_origin
 from rpki_supervisor.model.text.prefixes import PrefixLike, format_prefix, parse_prefix
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
+
+_VRP_LISTS = ("covering", "filtered")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,8 @@ class CoveringVrp:
     """The ids of the sources that hold it."""
     local: bool
     """Whether a SLURM file asserts it."""
+    rules: tuple[PrefixRule, ...] = ()
+    """The SLURM assertion that adds it or, if it is among the `filtered`, the filters that remove it."""
 
     @property
     def matches(self) -> bool:
@@ -46,6 +51,8 @@ class Explanation:
     reason: str
     covering: tuple[CoveringVrp, ...]
     snapshot_id: SnapshotId
+    filtered: tuple[CoveringVrp, ...] = ()
+    """The VRPs of the sources that would cover the route, had SLURM filters not removed them."""
 
     @property
     def vrps(self) -> tuple[Vrp, ...]:
@@ -55,15 +62,21 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. The fields of each covering VRP stand beside those that say how it compares."""
         plain = to_dict(self)
-        pairs = zip(self.covering, plain["covering"], strict=True)
-        return plain | {"covering": [item.pop("vrp") | {"matches": c.matches} | item for c, item in pairs]}
+        for name in _VRP_LISTS:
+            pairs = zip(getattr(self, name), plain[name], strict=True)
+            plain[name] = [item.pop("vrp") | {"matches": c.matches} | item for c, item in pairs]
+        return plain
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Explanation":
         """The inverse of `to_dict`. Raises `InvalidInputError`."""
         with checking("explanation"):
-            covering = [{**item, "vrp": _vrp_in(item)} for item in plain["covering"]]
-            return from_plain({**plain, "covering": covering}, cls)
+            lists = {
+                name: [{**item, "vrp": _vrp_in(item)} for item in plain[name]]
+                for name in _VRP_LISTS
+                if name in plain
+            }
+            return from_plain({**plain, **lists}, cls)
 
 
 def _vrp_in(plain: Mapping[str, Any]) -> Vrp:
@@ -81,19 +94,44 @@ def explain(
     family, address, length = parse_prefix(prefix)
     asn = parse_origin(origin)
     tables = {name: records.table(RecordClass.VRPS) for name, records in sorted(sources.items())}
-    covering = tuple(
-        CoveringVrp(
+
+    def compared(vrp: Vrp, rules: tuple[PrefixRule, ...]) -> CoveringVrp:
+        return CoveringVrp(
             vrp,
             asn_matches=vrp.asn == asn != 0,
             length_fits=length <= vrp.max_length,
             sources=tuple(name for name, table in tables.items() if vrp in table),
-            local=slurm is not None and vrp in slurm.assertions.table(RecordClass.VRPS),
+            local=any(rule.kind == "assertion" for rule in rules),
+            rules=rules,
         )
-        for vrp in index.covering(prefix)
+
+    in_effect = list(index.covering(prefix))
+    asserted = VrpTable.EMPTY if slurm is None else slurm.assertions.table(RecordClass.VRPS)
+    covering = tuple(
+        compared(vrp, slurm.rules_for(vrp) if slurm and vrp in asserted else ()) for vrp in in_effect
     )
-    text = format_prefix(family, address, length)
+    filtered: tuple[CoveringVrp, ...] = ()
+    if slurm is not None:
+        supplied = {vrp for table in tables.values() for vrp in table.covering(prefix)}
+        absent = sorted(vrp for vrp in supplied.difference(in_effect) if vrp not in asserted)
+        filtered = tuple(compared(vrp, rules) for vrp in absent if (rules := slurm.rules_for(vrp)))
     verdict: Validity = index.validate(prefix, asn)
-    return Explanation(text, asn, verdict, _reason(covering, asn, length), covering, snapshot_id)
+    reason = _reason(covering, asn, length) + _slurm_remark(covering, filtered)
+    return Explanation(
+        format_prefix(family, address, length), asn, verdict, reason, covering, snapshot_id, filtered
+    )
+
+
+def _slurm_remark(covering: tuple[CoveringVrp, ...], filtered: tuple[CoveringVrp, ...]) -> str:
+    """Name a rule without which a route that is not valid would have another verdict."""
+    if any(item.matches for item in covering):
+        return ""
+    if decisive := [item for item in filtered if item.matches or not covering]:
+        item = max(decisive, key=lambda item: item.matches)
+        return f"; {item.vrp} was removed by {item.rules[0]}"
+    if covering and all(item.local and not item.sources for item in covering):
+        return f"; {covering[0].vrp} was added by {covering[0].rules[0]}"
+    return ""
 
 
 def _reason(covering: tuple[CoveringVrp, ...], origin: int | None, length: int) -> str:
@@ -101,7 +139,11 @@ def _reason(covering: tuple[CoveringVrp, ...], origin: int | None, length: int) 
         return "no VRP covers the prefix"
     for item in covering:
         if item.matches:
-            return f"matched by {item.vrp}" + (", a local assertion" if item.local else "")
+            return (
+                f"matched by {item.vrp}"
+                + (", a local assertion" if item.local else "")
+                + "".join(f' ("{rule.comment}")' for rule in item.rules if rule.comment)
+            )
     if allowed := [item.vrp.max_length for item in covering if item.asn_matches]:
         return f"/{length} is longer than the max length of /{max(allowed)} that AS{origin} is allowed"
     if not any(item.vrp.asn for item in covering):

@@ -25,6 +25,17 @@ def show_route(route: Explanation) -> None:
             for c in route.covering
         ]
         show("", table(rows, ("covering VRP", "this route", "from", "trust anchor")))
+    changes = [
+        text(
+            f"{item.vrp} was added by {rule}"
+            if item.local
+            else f"{item.vrp} from {', '.join(item.sources)} was removed by {rule}"
+        )
+        for item in (*route.covering, *route.filtered)
+        for rule in item.rules
+    ]
+    if changes:
+        show("", *changes)
 
 
 def _fit(covering: CoveringVrp) -> str:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RecordClass, Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.slurm.rules import PrefixRule
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from rpki_supervisor.remote.error_codec import BodyTooLarge
@@ -100,7 +101,7 @@ class BatchVerdicts(Struct):
 
 
 class Covering(Struct):
-    """A VRP that covers a route. `local` says that a SLURM file asserts it."""
+    """A VRP that covers a route. `local` says that SLURM asserts it, and `rules` are the rules for it."""
 
     prefix: str
     max_length: int
@@ -112,6 +113,7 @@ class Covering(Struct):
     length_fits: bool
     sources: list[str]
     local: bool
+    rules: list[PrefixRule]
 
 
 class RouteExplanation(RouteVerdict):
@@ -119,6 +121,7 @@ class RouteExplanation(RouteVerdict):
     origin: int | None
     reason: str
     covering: list[Covering]
+    filtered: list[Covering]
 
 
 class VerdictChange(Struct):

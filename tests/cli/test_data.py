@@ -171,3 +171,16 @@ def test_an_archive_does_not_answer_before_its_date_nor_a_record_before_its_star
     (tmp_path / "roas.csv").write_text("ASN,IP Prefix,Max Length,Not Before\n" + rows)
     words = *ROUTE, "-s", tmp_path / "roas.csv", "--as-of"
     assert [run(*words, f"{year}-01-01").json["verdict"] for year in (2019, 2020)] == ["not-found", "valid"]
+
+
+def test_validate_names_the_slurm_rules_with_their_comments(cache, tmp_path):
+    filters = {"prefixFilters": [{"asn": 64496, "comment": "[bold]ticket 7"}], "bgpsecFilters": []}
+    added = {"prefix": "192.0.0.0/16", "asn": 1, "comment": "lab"}
+    assertions = {"prefixAssertions": [added], "bgpsecAssertions": []}
+    rules = {"slurmVersion": 1, "validationOutputFilters": filters, "locallyAddedAssertions": assertions}
+    (tmp_path / "local.json").write_text(json.dumps(rules))
+    words = "validate", "192.0.2.0/24", "64496", "-s", cache.url, "--slurm", tmp_path / "local.json"
+    shown = " ".join(run(*words).out.split())
+    assert '192.0.0.0/16-16 AS1 was added by the SLURM assertion for 192.0.0.0/16 AS1 ("lab")' in shown
+    assert 'was removed by the SLURM filter for AS64496 ("[bold]ticket 7")' in shown
+    assert run(*words, "--json").json["filtered"][0]["rules"][0]["comment"] == "[bold]ticket 7"

@@ -8,7 +8,8 @@ import pytest
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.slurm import rules as slurm_module
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.rules import PrefixRule, Slurm
+from rpki_supervisor.model.validate.explain import Explanation
 from tests.support.snapshots import snapshot_of
 
 SKI = b"\xfb\xff" * 10
@@ -264,3 +265,56 @@ def test_a_problem_of_many_entries_is_told_once_and_hides_no_other(load):
     assert shared.path[1:] == ("prefixAssertions[0]", "source")
     assert shared.message.endswith("prefixAssertions[3] and 1,996 more)")
     assert [problem.path[1] for problem in others] == ["prefixAssertions[1500]", "prefixAssertions[1999]"]
+
+
+EXPLAINED = document(
+    prefixFilters=[
+        {"prefix": "10.0.0.0/8", "comment": "ticket 7\x1b[2J\ud800"},
+        {"prefix": "10.1.0.0/16", "asn": 0},
+        {"asn": 2, "comment": "hijacker"},
+    ],
+    bgpsecFilters=[{"asn": 2, "comment": "another kind of rule"}],
+    prefixAssertions=[
+        {"prefix": "10.2.0.0/16", "asn": 9, "comment": "lab"},
+        {"prefix": "11.0.0.0/8", "asn": 9},
+    ],
+)
+TICKET = PrefixRule("filter", "10.0.0.0/8", None, r"ticket 7\x1b[2J\ud800")
+
+
+@pytest.mark.parametrize(
+    "carry", [lambda snapshot: snapshot, lambda snapshot: pickle.loads(pickle.dumps(snapshot))]
+)
+def test_an_explanation_names_the_rules_that_removed_or_added_a_vrp(load, carry):
+    vrps = [
+        Vrp("10.1.0.0/16", 24, 0),
+        Vrp("10.1.0.0/16", 24, 1),
+        Vrp("10.2.0.0/16", 16, 2),
+        Vrp("::/0", 9, 2),
+    ]
+    snapshot = carry(snapshot_of([*vrps, Vrp("10.2.0.0/16", 16, 9)], slurm=load(EXPLAINED)))
+    gone = snapshot.explain("10.1.1.0/24", 1)
+    assert [(item.vrp, item.sources, item.rules) for item in gone.filtered] == [
+        (vrps[0], ("a",), (PrefixRule("filter", "10.1.0.0/16", 0, None), TICKET)),
+        (vrps[1], ("a",), (TICKET,)),
+    ]
+    assert gone.reason == f"no VRP covers the prefix; 10.1.0.0/16-24 AS1 was removed by {TICKET}"
+    replaced = snapshot.explain("10.2.0.0/16", 9)
+    assert replaced.reason == 'matched by 10.2.0.0/16-16 AS9, a local assertion ("lab")'
+    assert replaced.covering[0].rules == (PrefixRule("assertion", "10.2.0.0/16", 9, "lab"),)
+    assert [item.vrp for item in replaced.filtered] == [vrps[2]]
+    assert Explanation.from_dict(json.loads(json.dumps(replaced.to_dict()))) == replaced
+    assert snapshot.explain("::/8", 2).reason.endswith('removed by the SLURM filter for AS2 ("hijacker")')
+    assert snapshot.explain("11.0.0.0/8", 1).reason.endswith(
+        "added by the SLURM assertion for 11.0.0.0/8 AS9"
+    )
+    assert snapshot.explain("10.3.0.0/16", 1).reason == "no VRP covers the prefix"
+
+
+def test_comments_are_written_back_but_are_no_part_of_equality(load):
+    written = load(EXPLAINED).to_document()["validationOutputFilters"]
+    assert {"asn": 2, "comment": "hijacker"} in written["prefixFilters"]
+    assert written["bgpsecFilters"] == [{"asn": 2}]
+    assert load(document(prefixFilters=[{"asn": 2, "comment": "a"}])) == load(
+        document(prefixFilters=[{"asn": 2}])
+    )
