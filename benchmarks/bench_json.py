@@ -28,7 +28,7 @@ def run(work: Workload) -> Iterator[Row]:
     theirs = if_installed(lambda: [stayrtr_load(work) for _ in range(work.repeats)])
     seconds, peak = map(statistics.median, zip(*ours, strict=True))
     their_seconds, their_peak = map(statistics.median, zip(*theirs, strict=True)) if theirs else (None, None)
-    yield Row("JSON export to first answer", seconds, "StayRTR", their_seconds, better=8)
+    yield Row("JSON export to first answer", seconds, "StayRTR", their_seconds, better=10)
     whole = work.median(lambda: first_answer_of_program(str(work.export), work.probe))
     yield Row("JSON export from process start, imports included", whole, "StayRTR", their_seconds)
     yield Row("peak memory of a JSON load", peak, "StayRTR", their_peak, better=3, unit="B")

@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model import gil
 from rpki_supervisor.model.text.asns import MAX_ASN
 from rpki_supervisor.model.text.column_text import Texts
 from rpki_supervisor.model.text.prefix_text import scan_prefixes
@@ -26,8 +27,8 @@ from rpki_supervisor.readers.exports.vrp_collector import VrpColumns
 
 SHORTEST_RUN = 256 << 10
 """In bytes. Less than this is not worth the fixed cost of the numpy calls."""
-LONGEST_RUN = 26 << 20
-"""In bytes. Long runs need few numpy calls, each of which has to wait for the GIL beside a busy thread."""
+LONGEST_RUN = 2 << 20
+"""In bytes. A run is read many times over, so it should stay in the processor's cache."""
 
 _MARGIN: Final = 64
 """Values are read through windows of a fixed width, so a run stays this far from the end of the document."""
@@ -79,6 +80,8 @@ class RunReader:
         """The run at `start`, which is between two records, and the place after the comma that ends it."""
         stop = min(start + self._size, len(self._data) - _MARGIN)
         if start < self._next_attempt or stop - start < SHORTEST_RUN:
+            return None
+        if gil.contended():  # each numpy call would wait for the GIL, which the general parser keeps
             return None
         layout = _layout(self._data, start)
         run = layout and _scan(self._data, start, stop, layout)
@@ -133,7 +136,7 @@ def _scan(data: bytes, start: int, stop: int, layout: list[_Member]) -> tuple[Vr
         return None
     columns = VrpColumns(
         Texts(data, texts[b"prefix"].starts[:rows], texts[b"prefix"].ends[:rows]),
-        Prefixes.masked(*(column[:rows] for column in prefixes)),
+        Prefixes.masked(*prefixes).take(slice(rows)),
         numbers[b"maxLength"][:rows],
         numbers[b"asn"][:rows],
         ta_codes[:rows],
@@ -151,7 +154,7 @@ def _leading(sound: NDArray[np.bool_]) -> int:
 
 def _rows_with_fixed_text(data: bytes, ends: NDArray[np.intp], layout: list[_Member]) -> int:
     """How many records from the first on have the layout's text between their values."""
-    rows = ends.shape[1]
+    rows: int = ends.shape[1]
     for number, member in enumerate(layout):
         text = member.after + layout[(number + 1) % len(layout)].before
         if len(text) > _MARGIN:

@@ -1,11 +1,11 @@
-"""JSON exports, against a reading by the `json` module, and with slices of any size."""
+"""JSON exports, against a reading by the `json` module, and with slices and runs of any size."""
 
 import json
 from contextlib import suppress
 from unittest.mock import patch
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError
-from rpki_supervisor.readers.exports import json_cursor
+from rpki_supervisor.readers.exports import json_cursor, json_runs
 from rpki_supervisor.readers.exports.formats import read_document
 from rpki_supervisor.readers.exports.parsed import Tally
 from tests.fuzz import naive
@@ -28,6 +28,7 @@ def seeds():
     aspas = [{"customer_asid": 1, "providers": [2, 3], "expires": 1800000000}]
     documents = [
         ROAS,
+        {"roas": [ROAS[0] | {"asn": n} for n in range(6)]},
         {"metadata": {"buildtime": "2026-01-01T00:00:00Z"}, "roas": ROAS, "x": [{"y": "},{"}]},
         {"metadata": {"generated": 1700000000, "valid": 1800000000}, "bgpsec_keys": [key], "aspas": aspas},
         {"roas": [{**ROAS[1], "source": SOURCE}], "provider_authorizations": {"ipv4": aspas}},
@@ -69,7 +70,10 @@ def naive_hops(plain):
 
 def check(data):
     document = read(data, format="json")
-    with patch.object(json_cursor, "SLICE_BYTES", 16 + len(data) % 64):
+    with (
+        patch.object(json_cursor, "SLICE_BYTES", 16 + len(data) % 64),
+        patch.object(json_runs, "SHORTEST_RUN", 40),
+    ):
         sliced = read(data, format="json")
     if document is None or (sliced is None and data.lstrip().startswith(b"[")):
         assert sliced is None  # a bare array is known by its first slice, so small ones may refuse more

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from rpki_supervisor.model import gil
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.readers.exports import json_cursor, json_runs
 from rpki_supervisor.readers.exports.formats import read_document
@@ -65,6 +66,7 @@ def both_ways(monkeypatch):
         assert found == expected or all("the JSON is" in text for text in (found, expected)), data
         return sum(taken)
 
+    monkeypatch.setattr(gil, "contended", lambda: False)
     monkeypatch.setattr(VrpCollector, "add_columns", counting)
     monkeypatch.setattr(json_runs, "LONGEST_RUN", 8000)
     monkeypatch.setattr(json_cursor, "SLICE_BYTES", 512)
