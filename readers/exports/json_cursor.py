@@ -64,7 +64,7 @@ class JsonCursor:
             self._check()
             if names:
                 self._expect(b",")
-            name = self._scalar(_TEXT.decode)
+            name = self.scalar(_TEXT.decode)
             if name in names:
                 raise self._malformed(f"the member {name[:40]!r} comes twice", self._at)
             if len(names) == MAX_MEMBERS:
@@ -80,7 +80,7 @@ class JsonCursor:
             for _ in self.slices(_RAW.decode):
                 pass
         else:
-            self._scalar(_RAW.decode)
+            self.scalar(_RAW.decode)
 
     def slices(self, decode: Callable[[bytes], T], shortcut: Shortcut | None = None) -> Iterator[T]:
         """Consume an array or object, as smaller ones of its kind that each went through `decode`.
@@ -133,7 +133,8 @@ class JsonCursor:
     def _bracketed(self, opener: bytes, end: int) -> bytes:
         return b"".join((opener, memoryview(self._data)[self._at : end], _CLOSERS[opener]))
 
-    def _scalar(self, decode: Callable[[bytes], T]) -> T:
+    def scalar(self, decode: Callable[[bytes], T]) -> T:
+        """Consume a value that is neither an array nor an object."""
         first = self.peek()
         found = _SCALAR.match(self._data, self._at, self._at + MAX_VALUE_BYTES)
         if found is None:

@@ -9,6 +9,7 @@ import io
 import json
 import logging
 import os
+import re
 import select
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -22,8 +23,11 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.readers.compression import unpacked
 from rpki_supervisor.readers.routes.column_names import meanings
-from rpki_supervisor.readers.routes.route_list import read_route_list
-from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows
+from rpki_supervisor.readers.routes.mrt import is_mrt, read_mrt
+from rpki_supervisor.readers.routes.route_json import read_json
+from rpki_supervisor.readers.routes.route_list import MAX_LINE, read_route_list
+from rpki_supervisor.readers.routes.route_parquet import read_parquet
+from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows, gathered
 
 RouteFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -31,6 +35,10 @@ BLOCK_BYTES = 1 << 20
 _PIPE_PATIENCE = 0.05
 """The longest that lines from a pipe wait for others to fill their block, in seconds."""
 _HEAD_BYTES = 8
+_PARQUET_MAGIC = b"PAR1"
+_FIRST_LINES = re.compile(rb"[\s\[{]*+.+\n")
+"""Enough of a text to tell JSON from a route list, and JSON lines from a document."""
+_JSON_START = re.compile(rb'\s*+(\{\s*+["}]|\[\s*+[{\["\]])')
 
 _log = logging.getLogger(__name__)
 
@@ -123,9 +131,20 @@ def _checked(batches: Iterator[RouteRows], options: ReadOptions) -> Iterator[Rou
 
 
 def _read(file: io.BufferedIOBase, options: ReadOptions) -> Iterator[RouteRows]:
+    start = file.tell() if file.seekable() else None
     head, blocks = _peek(_blocks(file), lambda head: len(head) >= _HEAD_BYTES)
+    if is_mrt(head):
+        return read_mrt(blocks, options)
+    if head.startswith(_PARQUET_MAGIC):
+        # Parquet has its table of contents at the end, so one that is piped or packed is read into memory.
+        in_place = start == 0 and file.seek(0) == 0 and file.read(4) == _PARQUET_MAGIC
+        if start == 0 and not in_place:
+            file.seek(0)
+            blocks = _blocks(file)
+        return read_parquet(cast(IO[bytes], file) if in_place else io.BytesIO(gathered(blocks)), options)
     text = _as_utf8(blocks, json.detect_encoding(head))
-    return read_route_list(text, options)
+    head, text = _peek(text, lambda head: len(head) > MAX_LINE or _FIRST_LINES.match(head))
+    return read_json(head, text, options) if _JSON_START.match(head) else read_route_list(text, options)
 
 
 def _as_utf8(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

@@ -30,7 +30,7 @@ from rpki_supervisor.readers.routes.route_list_layout import (
     is_router_text,
     resembles_row,
 )
-from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows, RowParser, last_words, path_text
+from rpki_supervisor.readers.routes.route_rows import CellTable, ReadOptions, RouteRows, RowParser, path_text
 
 MAX_LINE = 1 << 20
 MAX_TITLE_LINES = 20
@@ -134,8 +134,8 @@ def _no_routes(titles: list[tuple[int, str]]) -> InvalidInputError:
     return InvalidInputError(f"line {number} ({printable(line, 60)}): {why}")
 
 
-class _ListTable:
-    """Some lines as a `CellTable`. A row is a line, except that pfx2as has a row for each origin."""
+class _ListTable(CellTable):
+    """The cells of some lines. A row is a line, except that pfx2as has a row for each origin."""
 
     def __init__(self, text: bytes, layout: Layout) -> None:
         self._layout = layout
@@ -144,7 +144,7 @@ class _ListTable:
         self._origins: list[str] | None = None
         self._path_column: int | Indices | None = layout.columns.path
         self._has_lists = layout is not BGPDUMP and (b"[" in text or b"(" in text)
-        self.width = int(grid.counts.max())
+        super().__init__(int(grid.counts.max()))
         self.line_of_row: Indices = np.arange(len(grid))
 
     def plain_rows(self) -> tuple[Indices, dict[int, str]]:
@@ -208,7 +208,7 @@ class _ListTable:
 
     def path_ends(self, column: int, rows: Indices) -> Column:
         if self._has_lists:
-            return last_words(self.paths(column, rows))
+            return super().path_ends(column, rows)
         return self._grid.array(self._grid.last_words(self._cells(column, rows)))
 
     def _cells(self, column: int, rows: Indices) -> Spans:

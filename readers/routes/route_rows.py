@@ -5,8 +5,10 @@ A row is read rightly or refused. Columns are parsed whole, and only the few row
 unexplained, such as those with an AS_SET, are looked at one by one.
 """
 
+import io
 import re
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -14,15 +16,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.tables.vrp_keys import Indices
 from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN, parse_asn, parse_asns, parse_origin
 from rpki_supervisor.model.text.columns import Column, shown
 from rpki_supervisor.model.text.prefixes import LENGTHS, Prefixes, parse_prefix, parse_prefixes
 from rpki_supervisor.model.validate.paths import Paths, parse_path
 from rpki_supervisor.model.validate.routes import Routes
-from rpki_supervisor.readers.routes.column_names import RouteColumns
+from rpki_supervisor.readers.routes.column_names import RouteColumns, named_columns
 
+MAX_DOCUMENT = 1 << 30
 MAX_COLUMNS = 200
 """Columns past these are never a part of the route."""
 
@@ -97,23 +100,46 @@ class RouteRows:
         return written
 
 
-class CellTable(Protocol):
-    """Rows of cells, in whatever form their format gives them."""
+class CellTable(ABC):
+    """Rows of cells. Each format says how to get at its cells, and may give faster ways than these."""
 
-    @property
-    def width(self) -> int: ...
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    @abstractmethod
+    def values(self, column: int, rows: Indices) -> list[Any]:
+        """The cells as Python values. A cell that is absent is `None` or empty."""
 
     def whole(self, column: int, rows: Indices) -> Column:
         """The cells in the form that `parse_prefixes` and `parse_asns` read fastest."""
-
-    def values(self, column: int, rows: Indices) -> list[Any]:
-        """The cells as Python values. A cell that is absent is `None`."""
+        return self.values(column, rows)
 
     def paths(self, column: int, rows: Indices) -> list[str | None]:
         """The cells as the text of AS paths."""
+        return list(map(path_text, self.values(column, rows)))
 
     def path_ends(self, column: int, rows: Indices) -> Column:
         """The last word of each path."""
+        return [(path or "").rpartition(" ")[2] for path in self.paths(column, rows)]
+
+    def named_columns(self, names: Sequence[str], rows: Indices) -> RouteColumns:
+        """What the columns hold, going by their names and by the first value of each."""
+        return named_columns(
+            names,
+            lambda column: next((str(cell) for cell in self.values(column, rows) if cell is not None), ""),
+        )
+
+
+def gathered(blocks: Iterator[bytes]) -> bytes:
+    """All of `blocks`, for a format that cannot be streamed. Raises `ResourceLimitError`."""
+    whole = io.BytesIO()
+    for block in blocks:
+        whole.write(block)
+        if whole.tell() > MAX_DOCUMENT:
+            raise ResourceLimitError(
+                f"a file that cannot be streamed is limited to {MAX_DOCUMENT:,} bytes; use JSON lines or MRT"
+            )
+    return whole.getvalue()
 
 
 def path_text(cell: object) -> str | None:
@@ -127,10 +153,6 @@ def path_text(cell: object) -> str | None:
             return " ".join(text.replace(",", " ").split())
         return " ".join(word.replace(" ", "") for word in re.findall(r"\{[^{}]*\}|[^\s,]+", text))
     return text
-
-
-def last_words(paths: list[str | None]) -> list[str]:
-    return [(path or "").rpartition(" ")[2] for path in paths]
 
 
 class _WrittenPaths(NamedTuple):
@@ -153,7 +175,7 @@ class RowParser:
     """Turns the tables of one file into batches, in the file's order."""
 
     def __init__(self, unit: str, options: ReadOptions) -> None:
-        self._unit, self._options = unit, options
+        self.unit, self._options = unit, options
         self._dots_are_asdot = False
 
     def parse(
@@ -200,7 +222,7 @@ class RowParser:
                     raise _bad_prefix(_prefix_texts(table, columns, rows[at : at + 1])[0])
                 found = self._origin(origin, path, None if peers is None else int(peers[at]))
             except InvalidInputError as error:
-                self._options.refuse(f"{self._unit} {positions[rows[at]]}", error)
+                self._options.refuse(f"{self.unit} {positions[rows[at]]}", error)
                 found = BAD_ASN
             if isinstance(found, str):
                 as_sets[at], found = found, NO_ORIGIN
@@ -214,7 +236,7 @@ class RowParser:
             as_sets = dict(zip(kept.searchsorted(list(as_sets)).tolist(), as_sets.values(), strict=True))
         paths = None if columns.path is None else _WrittenPaths(table, columns.path, rows, origins)
         routes = Routes(prefixes, origins)
-        return RouteRows(routes, peers, positions[rows], self._unit, as_sets, paths, as_written)
+        return RouteRows(routes, peers, positions[rows], self.unit, as_sets, paths, as_written)
 
     def _origin(self, cell: object, path: str | None, peer: int | None) -> int | str:
         """The origin of one row, as text if it is an AS_SET."""

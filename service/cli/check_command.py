@@ -78,8 +78,8 @@ def check(
 ) -> None:
     """Validate a file of routes.
 
-    It reads 'prefix asn' rows, CSV with a header, 'prefix|peer|path' rows, CAIDA's pfx2as, RIS's whois
-    dump and the text of 'bgpdump -m'.
+    It reads MRT dumps, 'prefix asn' rows, CSV with a header, JSON, JSON lines, Parquet, CAIDA's pfx2as,
+    RIS's whois dump and the text of 'bgpdump -m'.
     """
     if as_json and format not in (Format.SUMMARY, Format.JSON):
         raise UsageError("--json is the summary; --format jsonl gives each route as JSON")

@@ -9,6 +9,8 @@ HARNESSES = (
     "json_export",
     "csv_export",
     "route_list",
+    "route_json",
+    "mrt",
     "rtr_client",
     "rtr_server",
     "slurm",

@@ -153,7 +153,7 @@ def test_each_way_of_saving_a_list_gives_the_same_routes(form, block_size):
         (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "truncated"),
         ("Dear all,\nno routes today.\n", "line 1 .*no route found"),
         ("words\n" * 100 + PLAIN, "line 1 .*no route found"),
-        (b"\x57\xac\xa0\x00\x00\x10\x00\x04" * 9, "not text"),
+        (b"PK\x03\x04\x14\x00\x06\x00" * 9, "not text"),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_refused_with_line_and_cause(text, message):
