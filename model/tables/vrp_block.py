@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.gil import pieces
+from rpki_supervisor.model.gil import SMALL_PIECE, pieces
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.tables import vrp_keys
 from rpki_supervisor.model.tables.vrp_keys import FEW, Indices, Keys
@@ -204,7 +204,9 @@ class Block:
 
     def take(self, rows: Indices | slice) -> "Block":
         """The given rows, which ascend. They are copied, so that a few do not keep all alive."""
-        keys = self.keys[rows] if isinstance(rows, slice) else self.keys.take(rows)
+        keys = (
+            self.keys[rows] if isinstance(rows, slice) or len(rows) <= SMALL_PIECE else self.keys.take(rows)
+        )
         if len(keys) == len(self):
             return self
         if not len(keys):

@@ -13,7 +13,7 @@ of a set by another in a single assignment, so no thread can tell.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar, Final, TypeAlias
 
@@ -256,21 +256,22 @@ class VrpTable:
 
     def difference(self, other: "VrpTable") -> "VrpTable":
         """The VRPs that `other` does not have."""
-        if len(self) <= MAX_OVERLAY and not self.annotated:
-            return self._subset([key for key in self._keys() if not other._holds(key)])
         return self.apply(VrpTable.EMPTY, other)
 
     def intersection(self, other: "VrpTable") -> "VrpTable":
         """The VRPs that `other` has too."""
-        few, many = sorted((self, other), key=len)
-        if len(few) <= MAX_OVERLAY and not self.annotated:
-            return self._subset(list(filter(many._holds, few._keys())))
+        if len(self) <= min(len(other), MAX_OVERLAY):
+            return self._those(other._holds)
+        if len(other) <= MAX_OVERLAY and not self.annotated:
+            return self._subset(list(filter(self._holds, other._keys())))
         return self._with(ours.take(ours.rows_in(theirs)) for ours, theirs in self._block_pairs(other))
 
     def apply(self, added: "VrpTable", removed: "VrpTable") -> "VrpTable":
         """This table without `removed`, then with `added`. Either may name VRPs that change nothing."""
         if not added and not removed:
             return self
+        if not added and len(self) <= min(len(removed), MAX_OVERLAY):
+            return self._those(lambda key: not removed._holds(key))
         if len(added) + len(removed) > MAX_OVERLAY or self.annotated or added.annotated:
             return self._with(map(Block.apply, self.blocks, added.blocks, removed.blocks))
         wanted = dict.fromkeys(removed._keys(), False) | dict.fromkeys(added._keys(), True)
@@ -323,6 +324,13 @@ class VrpTable:
 
     def _keys(self) -> list[bytes]:
         return [block.key(row) for block in self.blocks for row in range(len(block))]
+
+    def _those(self, wanted: Callable[[bytes], bool]) -> "VrpTable":
+        """The VRPs whose keys are wanted. It takes a Python step for each, so the table should be small."""
+        return self._with(
+            block.take(np.array([row for row in range(len(block)) if wanted(block.key(row))], np.intp))
+            for block in self.blocks
+        )
 
     def _subset(self, keys: list[bytes]) -> "VrpTable":
         """The VRPs with these keys, all of which the table holds. It must not be annotated."""
