@@ -94,7 +94,8 @@ def open_tcp(host: str, port: int, deadline: float, cancel: Cancel) -> socket.so
 def _resolve(host: str, port: int) -> list[_Address]:
     """The addresses in the system's order, but with the families taking turns, since one may be broken."""
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        # Given text, it would import the IDNA codec first, which an ASCII name does not need.
+        found = socket.getaddrinfo(host.encode() if host.isascii() else host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "not a valid host name"
         raise TransportError(f"cannot resolve {printable(host)}: {cause}") from None

@@ -100,6 +100,8 @@ def main(args: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
         # We do no linear algebra. numpy's OpenBLAS would start a thread for each core, which all spin.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # While one thread computes, the others wait this long for the GIL after each call that gives it up.
+        sys.setswitchinterval(0.001)
     words = list(sys.argv[1:] if args is None else args)
     try:
         status = typer.main.get_command(app).main(words, "rpki-supervisor", standalone_mode=False)
