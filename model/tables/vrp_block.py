@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.gil import SMALL_PIECE, pieces
+from rpki_supervisor.model.gil import SMALL_PIECE, contended, pieces
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.tables import vrp_keys
 from rpki_supervisor.model.tables.vrp_keys import FEW, Indices, Keys
@@ -26,6 +26,7 @@ NEVER: Final = 2**32 - 1
 """The expiry of a VRP that states none."""
 
 _RECORDS_AT_ONCE: Final = 2048
+_RECORDS_WHEN_CONTENDED: Final = 1 << 16
 _TAIL: Final = [("length", "u1"), ("asn", ">u4"), ("max_length", "u1")]
 LAYOUTS: Final = {
     4: np.dtype([("address", ">u4"), *_TAIL]),
@@ -119,7 +120,8 @@ class Block:
     def __iter__(self) -> Iterator[Vrp]:
         if len(self) < VECTORISED_FROM:
             return map(self.record, range(len(self)))
-        return chain.from_iterable(self.take(part)._records() for part in slices(len(self), _RECORDS_AT_ONCE))
+        parts = slices(len(self), _RECORDS_WHEN_CONTENDED if contended() else _RECORDS_AT_ONCE)
+        return chain.from_iterable(self.take(part)._records() for part in parts)
 
     @property
     def width(self) -> int:

@@ -17,7 +17,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.gil import LARGE_PIECE, pieces
 from rpki_supervisor.model.text.column_format import joined, prefix_parts
 from rpki_supervisor.model.text.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts
-from rpki_supervisor.model.text.columns import Cells, Column, as_cells, shown, slices
+from rpki_supervisor.model.text.columns import Cells, Column, as_cells, shown
 from rpki_supervisor.model.text.prefix_text import Scanned, scan_prefixes
 
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -34,7 +34,7 @@ HIGH_MASKS: Final = np.array([2**64 - 2 ** max(64 - n, 0) for n in range(256)], 
 LOW_MASKS: Final = np.array([2**64 - 2 ** min(max(128 - n, 0), 64) for n in range(256)], np.uint64)
 
 _PACKED: Final = np.dtype([("address", ">u8", 2), ("family", "u1"), ("length", "u1")])
-_FORMATTED_AT_ONCE: Final = 16_384
+_FORMATTED_WHEN_CONTENDED: Final = 1 << 17
 _IP_TYPES: Final = (
     ipaddress.IPv4Network,
     ipaddress.IPv6Network,
@@ -179,7 +179,7 @@ class Prefixes:
         """Canonical text for each row; a malformed one is empty."""
         if len(self) >= VECTORISED_FROM:
             texts: list[str] = []
-            for part in slices(len(self), _FORMATTED_AT_ONCE):
+            for part in pieces(len(self), _FORMATTED_WHEN_CONTENDED):
                 texts += self.take(part)._vectorised_texts()
             return texts
         columns = self.family.tolist(), self.high.tolist(), self.low.tolist(), self.length.tolist()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.gil import pieces
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.text.asns import BAD_ASN, NO_ORIGIN, AsnLike, parse_asns
@@ -21,7 +22,7 @@ from rpki_supervisor.model.validate.paths import Paths
 from rpki_supervisor.model.validate.routes import OnError, check_on_error, refuse_marked
 from rpki_supervisor.model.validate.verdicts import ERROR_CODE, INVALID_CODE, PathValidity, Verdicts
 
-_CHUNK_ROWS = 32_768
+_PATHS_WHEN_CONTENDED = 1 << 19
 _ROLES = list(Role)
 _ROLE_CODES = {role.value: code for code, role in enumerate(_ROLES)}
 _BAD_ROLE = 255
@@ -111,9 +112,8 @@ class AspaIndex:
         paths, roles, neighbors, problems = batch
         codes = np.empty(len(paths), np.uint8)
         downstream = roles == _ROLE_CODES[Role.PROVIDER]
-        for start in range(0, len(paths), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            offsets = paths.offsets[start : rows.stop + 1]
+        for rows in pieces(len(paths), _PATHS_WHEN_CONTENDED):
+            offsets = paths.offsets[rows.start : rows.stop + 1]
             asns = paths.asns[offsets[0] : offsets[-1]].astype(np.uint64)
             codes[rows] = self._check_ramps(asns, offsets - offsets[0], downstream[rows])
         first = paths.asns[paths.offsets[:-1]]

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, Vrp
-from rpki_supervisor.model.validate import aspa_index
 from rpki_supervisor.model.validate.aspa import Hop, PathExplanation, Role
 from rpki_supervisor.model.validate.paths import Paths, parse_path
+from tests.support.pieces import cut_into_pieces
 from tests.support.snapshots import snapshot_of
 
 # From "ASPA-based AS path verification examples" by Kotikalapudi Sriram, Oliver Borchert and Maria Matejka
@@ -66,7 +66,7 @@ def naive(providers, path, role, neighbor):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_batch_and_scalar_agree_with_a_naive_version(seed, monkeypatch):
-    monkeypatch.setattr(aspa_index, "_CHUNK_ROWS", 97)
+    cut_into_pieces(monkeypatch, 33, contended=False)
     rng = random.Random(seed)
     pool = [rng.randrange(1, 2**32) for _ in range(5 + 8 * (seed % 4))] + [2**32 - 1]
     providers = {asn: rng.sample(pool, rng.randrange(len(pool))) for asn in pool if rng.random() < seed / 12}

@@ -298,7 +298,7 @@ def test_routes_are_built_from_numbers():
 
 
 def test_a_column_of_ipaddress_objects_is_written_as_single_prefixes_are(monkeypatch):
-    monkeypatch.setattr(prefixes, "_FORMATTED_AT_ONCE", 500)
+    cut_into_pieces(monkeypatch, 167, contended=False)
     rng = random.Random(3)
     groups = [1, 0xF, 0x10, 0x100, 0xABC, 0x1000, 0xFFFF]
     # Every arrangement of zero groups, since that decides where "::" goes.
