@@ -29,6 +29,7 @@ SUBJECTS = (
     "changes",
     "admin",
     "store",
+    "journal",
     "threads",
     "routers",
     "aspa",

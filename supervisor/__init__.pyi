@@ -2,6 +2,9 @@
 
 from ._archive import load_snapshot as load_snapshot
 from ._client import Client as Client
+from ._journal import ImportReport as ImportReport
+from ._journal import JournalFile as JournalFile
+from ._journal import open_journal as open_journal
 from ._route_watch import AsyncRouteWatch as AsyncRouteWatch
 from ._route_watch import RouteWatch as RouteWatch
 from ._subscription import AsyncSubscription as AsyncSubscription
@@ -94,5 +97,11 @@ from .remote.http_client import RemoteClient as RemoteClient
 from .remote.http_watch import RemoteRouteWatch as RemoteRouteWatch
 from .remote.shared import SharedSnapshotClient as SharedSnapshotClient
 from .store.backend import StoreBackend as StoreBackend
+from .store.journal.changes import JournalChanges as JournalChanges
+from .store.journal.entries import Coverage as Coverage
+from .store.journal.entries import JournalEntry as JournalEntry
+from .store.journal.entries import JournalReason as JournalReason
+from .store.journal.timeline import Timeline as Timeline
+from .store.journal.timeline import VerdictPeriod as VerdictPeriod
 from .transports.custom import ConnectedTransport as ConnectedTransport
 from .transports.custom import TransportFactory as TransportFactory

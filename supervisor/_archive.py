@@ -82,12 +82,14 @@ def load_snapshot(
     )
 
 
-def read_export(export: Export, name: str, limits: Limits, as_of: float | None = None) -> Document:
+def read_export(
+    export: Export, name: str, limits: Limits, as_of: float | None = None, *, dated: float | None = None
+) -> Document:
     """Read one export, compressed or not. Raises as `load_snapshot` does, with `name` in the message."""
     budget = Budget(limits.max_document_bytes)
     try:
         data = decompress(_content(export, name, budget), max_bytes=budget.max_bytes)
-        return read_document(data, max_records=limits.max_records, as_of=as_of)
+        return read_document(data, max_records=limits.max_records, as_of=as_of, dated=dated)
     except (InvalidInputError, ResourceLimitError) as error:
         raise type(error)(f"{name}: {error}") from None
 

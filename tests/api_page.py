@@ -27,6 +27,8 @@ TOPICS = {
     " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
     "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
     " PathValidity Verdicts Explanation PathExplanation SnapshotId",
+    "The past": "open_journal JournalFile JournalChanges JournalEntry JournalReason Timeline VerdictPeriod"
+    " Coverage ImportReport",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm PrefixRule",
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
@@ -55,6 +57,9 @@ INTERNAL = {
     "RtrService": "files",
     "Dataset": "of_tables apply from_plain to_plain expiry_times",
     "RouteChanges": "delta",
+    "JournalFile": "past_set sizes",
+    "JournalEntry": "position",
+    "Coverage": "positions",
     "Supervisor": "engine attach_files",
     "Client": "engine attach_files",
     "LiveConfig": "commit_reload commit_if_changed commit_patch",

@@ -9,12 +9,15 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Final, NamedTuple, TextIO
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.records import Vrp, vrp_of_roa
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.columns import shown
-from rpki_supervisor.model.text.times import parse_time
+from rpki_supervisor.model.text.times import parse_time, utc_text
 from rpki_supervisor.readers.exports.parsed import Document, Tally
 from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, Memo, VrpCollector, VrpSlice, vrp_fault
 
@@ -57,12 +60,15 @@ def read_csv(data: bytes, tally: Tally) -> Document:
     if not tally.seen:
         # CSV has no mark at its end, so this cannot be told from a file that was cut off.
         raise InvalidInputError("the CSV has a header but no rows: it may be truncated")
-    records = Dataset(vrps=parser.vrps.table())
+    on_time = parser.vrps.table()
+    not_before = {vrp: start for vrp, start in parser.late.items() if vrp not in on_time}
+    records = Dataset(vrps=VrpTable.union([on_time, VrpTable.of(not_before)]))
     tally.finish()
     return Document(
         records=records,
         dialect="csv",
         premature=tally.premature,
+        not_before=not_before,
         skipped=tally.skipped,
         problems=tuple(tally.problems),
     )
@@ -109,6 +115,8 @@ def _chunks(text: TextIO) -> Iterator[str]:
 class _CsvParser:
     def __init__(self, header: _Header, tally: Tally) -> None:
         self.vrps = VrpCollector(tally)
+        self.late: dict[Vrp, float] = {}
+        """The VRPs of the rows that start after the date that the export was given, and their first start."""
         self._tally = tally
         self._header = header
         self._width = len(header.meanings)
@@ -133,9 +141,9 @@ class _CsvParser:
             raise ResourceLimitError(f"the CSV has more than {MAX_FILLERS:,} empty rows or comments")
         columns = None if self._starts_count else self._regular_columns(chunk, len(lines))
         rows = self._converted(columns) if columns else None
-        if rows and _are_all_records(rows, chunk):
+        if columns and rows and _are_all_records(rows, chunk):
             self._tally.count(len(lines))
-            self.vrps.add(rows, lambda row: f"line {lines[row]}")
+            self._collect(rows, columns, lines)
         else:
             self._add_by_line(chunk, lines)
 
@@ -183,7 +191,31 @@ class _CsvParser:
                 cells += row[: self._width]
         self._tally.count(len(kept))
         columns = [cells[index :: self._width] for index in range(self._width)]
-        self.vrps.add(self._converted(columns), lambda row: f"line {kept[row]}")
+        self._collect(self._converted(columns), columns, kept)
+
+    def _collect(self, rows: VrpSlice, columns: Sequence[Sequence[str]], lines: Sequence[int]) -> None:
+        if late := self._late_rows(rows, columns):
+            others = [row for row in range(len(lines)) if row not in late]
+            rows = VrpSlice(*([column[row] for row in others] for column in rows))  # type: ignore[arg-type]
+            lines = [lines[row] for row in others]
+        self.vrps.add(rows, lambda row: f"line {lines[row]}")
+
+    def _late_rows(self, rows: VrpSlice, columns: Sequence[Sequence[str]]) -> set[int]:
+        """Note the well-formed rows that start after `tally.dated` in `late`, and return their numbers."""
+        dated, late = self._tally.dated, set[int]()
+        if dated is None or "start" not in self._at:
+            return late
+        # A date in ISO 8601 that sorts before the day before needs no parsing, and nearly all do.
+        day_before = utc_text(dated - 86_400)[:10]
+        for row, cell in enumerate(columns[self._at["start"]]):
+            if not ("20" < cell < day_before and cell[4:5] == "-") and (start := self._times[cell]) > dated:
+                prefix, max_length, asn = rows.prefixes[row], rows.max_lengths[row], rows.asns[row]
+                if vrp_fault(prefix, max_length, asn) is None:
+                    vrp = vrp_of_roa(prefix, asn, None if max_length == OWN_LENGTH else max_length)
+                    vrp = replace(vrp, ta=rows.tas[row] or None)
+                    self.late[vrp] = min(start, self.late.get(vrp, start))
+                    late.add(row)
+        return late
 
     def _row(self, line: str) -> list[str]:
         """The cells of a line, with the empty ones that spreadsheets leave out at the end."""

@@ -36,17 +36,19 @@ def read_document(
     format: str = "auto",
     max_records: int,
     as_of: float | None = None,
+    dated: float | None = None,
     check: Callable[[], None] = lambda: None,
 ) -> Document:
     """Read a whole, decompressed export. `format` is "json", "csv", or "auto" to go by the content.
 
     With `as_of` (Unix seconds), the records that were not valid yet at that time are left out, and an export
-    that is dated later is refused. Records that had expired by then stay.
+    that is dated later is refused. Records that had expired by then stay. With `dated`, the records that
+    start after that time stay too, and are listed in the document's `not_before`.
 
     It blocks, but lets other threads run, and calls `check` often, which may raise to cancel.
     Raises `InvalidInputError` or `ResourceLimitError` if the document is refused.
     """
-    document = _parse(data, format, partial(Tally, len(data), max_records, check, as_of))
+    document = _parse(data, format, partial(Tally, len(data), max_records, check, as_of, dated))
     if as_of is not None and (made := document.generated_at) is not None and as_of < made:
         raise InvalidInputError(
             f"the export is dated {utc_text(made)}, so it cannot answer for {utc_text(as_of)}:"

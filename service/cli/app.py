@@ -21,6 +21,7 @@ from rpki_supervisor.service.cli import (
     nagios,
     output,
 )
+from rpki_supervisor.service.cli.history.command import history
 
 FAILED, MISUSED = 1, 2
 
@@ -77,6 +78,7 @@ app.command()(data_commands.validate)
 app.command()(data_commands.verify_path)
 app.command()(check_command.check)
 app.command()(data_commands.export)
+app.command()(history)
 app.command()(data_commands.compare)
 app.command()(data_commands.status)
 app.command()(daemon_commands.serve)

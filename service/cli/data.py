@@ -13,7 +13,6 @@ from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (
     ConfigurationError,
     DataUnavailableError,
-    InvalidInputError,
     NotPairedError,
     NotRunningError,
 )
@@ -76,6 +75,13 @@ def load_data(
     `monitoring` says that the answer will be taken as a sign of the daemon's health. If the config is a
     daemon's and that daemon is not running, it then raises `NotRunningError` and does not read the sources.
     """
+    if every_source:
+        _refuse_journal(options)
+    elif options.journal or options.as_of:
+        from rpki_supervisor.service.cli.history.past_data import load_past
+
+        if past := load_past(options):
+            return past
     asked = _from_daemon(
         options, lambda daemon: _daemon_data(daemon, options, need, every_source), monitoring
     )
@@ -84,10 +90,16 @@ def load_data(
 
 def load_status(options: DataOptions) -> Status:
     """The daemon's status, or else that after one try of each source. A dead daemon is an error."""
+    _refuse_journal(options)
     return (
         _from_daemon(options, lambda daemon: daemon.get_status(), monitoring=True)
         or _sync_once(options, (), True).status
     )
+
+
+def _refuse_journal(options: DataOptions) -> None:
+    if options.journal:
+        raise UsageError("a journal has the effective set and not each source's; 'history' lists its changes")
 
 
 def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]", monitoring: bool) -> T | None:
@@ -238,12 +250,12 @@ def _as_of(options: DataOptions) -> float | None:
         return None
     if options.ignore_expiry:
         raise UsageError("give --as-of or --ignore-expiry, not both")
-    from rpki_supervisor.model.text.times import parse_time
+    from rpki_supervisor.model.text.typed_times import moment_with_zone
+    from rpki_supervisor.service.cli.history.past_data import moment_of
 
-    try:
-        return parse_time(options.as_of)
-    except InvalidInputError as error:
-        raise UsageError(f"--as-of: {error}") from None
+    moment = moment_of("--as-of", options.as_of)
+    output.warn(f"as of {moment_with_zone(moment)}", label="note")
+    return moment
 
 
 def _decided(status: Status, every_source: bool) -> bool:

@@ -64,9 +64,13 @@ class DataOptions:
         str | None,
         typer.Option(
             metavar="TIME",
-            help="Use an export however old it is, without the records that had expired by this time"
-            " (such as 2026-01-31T12:00:00Z).",
+            help="Answer for a past time, such as 2026-01-31T12:00:00Z, 03:12 or '2h ago': from the journal"
+            " if there is one, or else from an archived export, without the records expired by then.",
         ),
+    ] = None
+    journal: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Answer from this journal. Without --as-of, for its last moment."),
     ] = None
     timeout: Annotated[
         float | None,

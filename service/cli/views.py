@@ -128,13 +128,13 @@ def show_comparison(comparison: Comparison, status: Status, limit: int) -> None:
     for part in comparison.disagreements:
         size = records({part.record_class: len(part.records)})
         parts += ["", text(f"{size} in {', '.join(part.holders)} but not in {', '.join(part.missing)}")]
-        parts += [text("  ", _record_text(record)) for record in islice(part.records, limit)]
+        parts += [text("  ", record_text(record)) for record in islice(part.records, limit)]
         if len(part.records) > limit:
             parts.append(text(f"  and {len(part.records) - limit:,} more (--limit)", style="dim"))
     show(*parts)
 
 
-def _record_text(record: object) -> str:
+def record_text(record: object) -> str:
     if isinstance(record, Aspa):
         return f"AS{record.customer} => {_asns(record.providers)}"
     return f"AS{record.asn} SKI {record.ski.hex()}" if isinstance(record, RouterKey) else str(record)
