@@ -43,10 +43,11 @@ def run(work: Workload) -> Iterator[Row]:
             work.probe.check(remote)
             seconds = 3 if work.scale >= 1 else 1
             single = if_installed(lambda: _wrk(f"{url}/api/v1/validate?{route}", seconds))
-            empty = if_installed(lambda: _wrk(f"{url}/healthz", seconds))
-            yield Row(
-                "HTTP requests for one route, 16 connections", single, "the liveness check", empty, unit="/s"
-            )
+            # With this header the same request passes through h11 and FastAPI, as every other kind does.
+            long_way = ["-H", "Content-Length: 0"]
+            routed = if_installed(lambda: _wrk(f"{url}/api/v1/validate?{route}", seconds, *long_way))
+            work_done = "HTTP requests for one route, 16 connections"
+            yield Row(work_done, single, "the same through FastAPI", routed, 3, unit="/s")
             ours = rate(lambda: remote.validate_many(prefixes, origins).codes)
             yield Row("a table of strings through RemoteClient", ours, "the target", _TARGET, 1, unit="/s")
             yield Row("a table as one JSON request", rate(as_json), "the target", _TARGET, 1, unit="/s")
@@ -63,8 +64,8 @@ def run(work: Workload) -> Iterator[Row]:
             yield Row("the slowest single request during an export", slowest, "the export", whole)
 
 
-def _wrk(url: str, seconds: int) -> float:
-    command = [find("wrk"), "-t1", "-c16", f"-d{seconds}s", url]
+def _wrk(url: str, seconds: int, *options: str) -> float:
+    command = [find("wrk"), "-t1", "-c16", f"-d{seconds}s", *options, url]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     if "Non-2xx" in report or "Socket errors" in report:
         raise WrongAnswerError(report)
