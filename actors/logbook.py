@@ -1,4 +1,8 @@
-"""The actor that writes notices to the log, and logging that cannot stop an actor."""
+"""Writing the supervisor's notices to the log without depending on the host's logging.
+
+The host's handlers may block or raise. So notices are logged by an actor of their own, through a bounded
+queue. Lines that do not fit are counted, and nothing that a handler raises stops an actor.
+"""
 
 import logging
 import threading
@@ -13,7 +17,7 @@ LINES_QUEUED = 1000
 
 
 class Logbook(Actor[Notice]):
-    """A handler of the host's may block. That must neither delay events nor pile up their snapshots."""
+    """Logs notices on its own thread, so that a handler that blocks delays no event."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -21,7 +25,7 @@ class Logbook(Actor[Notice]):
         self._left_out = self._reported = 0
 
     def write(self, notice: Notice) -> None:
-        """For the supervisor actor. Never blocks."""
+        """Queue a notice without blocking. Only the supervisor actor calls this."""
         if self._room.acquire(blocking=False):
             self.send(notice)
         else:

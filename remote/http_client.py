@@ -1,4 +1,8 @@
-"""A supervisor's queries, asked of another process over HTTP."""
+"""`RemoteClient`, which asks another process over HTTP for what a supervisor would answer.
+
+Input is parsed here, so that bad input raises the same errors as it does in a supervisor. A batch that is too
+large for one request is sent in parts, and all parts are answered from the same snapshot.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -29,7 +33,7 @@ from rpki_supervisor.model.validate.routes import OnError, Routes, refuse_marked
 from rpki_supervisor.model.validate.verdicts import ERROR_CODE, PathValidity, Validity, Verdicts
 from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.remote.error_codec import BodyTooLarge, ServerUnavailable
-from rpki_supervisor.remote.http_connection import Connection
+from rpki_supervisor.remote.http_connection import ApiConnection
 from rpki_supervisor.remote.http_watch import RemoteRouteWatch
 
 _ROWS_A_REQUEST = 131_072
@@ -64,7 +68,7 @@ class RemoteClient(Queries):
     ) -> None:
         text = token.reveal() if isinstance(token, Secret) else token
         bearer = {} if text is None else {"authorization": f"Bearer {text.strip()}"}
-        self._server = Connection(url, timeout, tls, {**(headers or {}), **bearer}, max_reply_bytes)
+        self._server = ApiConnection(url, timeout, tls, {**(headers or {}), **bearer}, max_reply_bytes)
         self._clock = clock or SYSTEM_CLOCK
         self._rows_a_request = _ROWS_A_REQUEST
         self._downloaded: dict[str | None, tuple[str | None, Snapshot]] = {}

@@ -1,10 +1,16 @@
-"""Requests to the HTTP API over connections that are kept open, with failures as our own errors."""
+"""Requests to the HTTP API, over connections that are kept open.
 
+- A reply is read within one deadline and up to one size, however the server paces it.
+- Every failure is raised as one of our own errors, and names no credential.
+- A forked child makes its own connections, because on its parent's it would read the parent's replies.
+"""
+
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode
 
 import urllib3
@@ -14,19 +20,50 @@ from urllib3.exceptions import TimeoutError as TimedOut
 
 from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.clock import monotonic
-from rpki_supervisor.model.errors import ClosedError, ConfigurationError
+from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.readers.compression import check_ratio
 from rpki_supervisor.remote.error_codec import BodyTooLarge, ServerUnavailable, error_from_dict
-from rpki_supervisor.remote.http_reply import Reply, read_reply, with_deadlines
 from rpki_supervisor.remote.http_wire import BINARY
-from rpki_supervisor.transports.http import cause_of
+from rpki_supervisor.transports.http import TimedResponse, cause_of
 from rpki_supervisor.transports.tls import client_context
 
+_READ_SIZE = 1 << 20
 _KEPT_OPEN = 32
 
 
-class Connection:
-    """Any thread may use it, and so may a forked child."""
+class HttpReply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    data: bytes
+
+
+def read_reply(response: BaseHTTPResponse, max_bytes: int) -> HttpReply:
+    """Raises `ResourceLimitError`, or urllib3's errors. The connection is then not used again."""
+    body = io.BytesIO()
+    try:
+        while body.tell() + (response.length_remaining or 0) <= max_bytes:
+            if not (piece := response.read(_READ_SIZE)):
+                return HttpReply(response.status, response.headers, body.getvalue())
+            body.write(piece)
+            if "content-encoding" in response.headers:
+                check_ratio(response.tell(), body.tell())
+        raise ResourceLimitError(f"the reply is larger than max_reply_bytes ({max_bytes:,})")
+    except BaseException:
+        response.close()
+        raise
+    finally:
+        response.release_conn()
+
+
+def with_deadlines(pool: HTTPConnectionPool) -> HTTPConnectionPool:
+    """Make the pool's read timeout bound a whole reply."""
+    pool.ConnectionCls = type("Connection", (pool.ConnectionCls,), {"response_class": TimedResponse})
+    return pool
+
+
+class ApiConnection:
+    """A pool of connections to one server. Any thread may use it, and so may a forked child."""
 
     def __init__(
         self, url: str, timeout: float, tls: Tls | None, headers: Mapping[str, str], max_reply_bytes: int
@@ -41,7 +78,7 @@ class Connection:
             raise ConfigurationError("tls has no effect on an http:// URL")
         self._root = (parts.path or "").rstrip("/")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
-        """Without credentials."""
+        """The URL of the API, without credentials."""
         self.timeout, self._max_reply_bytes = timeout, max_reply_bytes
         login = urllib3.make_headers(
             basic_auth=parts.auth and unquote(parts.auth), basic_auth_encoding="utf-8"
@@ -70,12 +107,12 @@ class Connection:
         body: bytes | None = None,
         etag: str | None = None,
         timeout: float | None = None,
-    ) -> Reply:
+    ) -> HttpReply:
         """A reply of 200, or 304 to `etag`. Raises the server's error, or `ServerUnavailable`."""
         given = urlencode({name: value for name, value in (query or {}).items() if value is not None})
         deadline = monotonic() + (timeout or self.timeout)
 
-        def attempt() -> Reply:
+        def attempt() -> HttpReply:
             if (left := deadline - monotonic()) <= 0:
                 raise TimedOut
             target = f"{path}?{given}".rstrip("?")
@@ -139,7 +176,7 @@ class Connection:
             preload_content=False,
         )
 
-    def _refusal(self, response: Reply) -> Exception:
+    def _refusal(self, response: HttpReply) -> Exception:
         error = None
         with suppress(ValueError):
             error = error_from_dict(json.loads(response.data))

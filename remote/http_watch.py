@@ -1,4 +1,8 @@
-"""The reading end of a route watch over HTTP."""
+"""The client's end of a route watch over HTTP.
+
+A thread reads the stream into a short queue. While the queue is full it stops reading, so that the server's
+limits apply to a slow reader. However the stream ends, the reader is told with `ResyncRequired`.
+"""
 
 import threading
 from collections import deque

@@ -1,4 +1,8 @@
-"""The binary form of batches and route events, for both ends: msgpack around little-endian columns."""
+"""The binary form of batches and route events, for both the client and the server.
+
+Each message is msgpack around little-endian columns. The readers take untrusted bytes, so they check every
+invariant that the validation code relies on, and raise `InvalidInputError` if one does not hold.
+"""
 
 from typing import Any, get_args
 
@@ -28,14 +32,14 @@ _CHANGES = ("i8", "u1", "u1")
 
 
 def routes_to_bytes(routes: Routes) -> bytes:
-    """No row may be marked."""
+    """Encode routes, none of which may be marked as malformed."""
     prefixes = routes.prefixes
     columns = prefixes.family, prefixes.high, prefixes.low, prefixes.length, routes.origins
     return pack("routes", _to_bytes(_ROUTES, *columns))
 
 
 def routes_from_bytes(data: bytes) -> Routes:
-    """For untrusted input, as are the other readers here. They raise `InvalidInputError`."""
+    """Decode and check the output of `routes_to_bytes`."""
     with checking("routes"):
         family, high, low, length, origins = columns = _from_bytes(_ROUTES, _unpack("routes", data))
         _require(len(set(map(len, columns))) == 1, "the columns differ in length")
@@ -100,7 +104,7 @@ def event_from_plain(plain: object, routes: Routes) -> RouteEvent:
 
 
 def _unpack(kind: str, data: bytes) -> Any:
-    """A batch is a few long strings. A body of empty lists would take seventy times its size."""
+    """Unpack a batch, and refuse many containers, since empty lists take seventy times their size."""
     try:
         return unpack(kind, data, most_tables=2, max_array_len=len(_ROUTES), max_map_len=0)
     except ResourceLimitError as error:

@@ -1,4 +1,7 @@
-"""The list of commands, and what becomes of their errors."""
+"""The list of commands, and how their errors are reported.
+
+An error becomes a message on standard error and an exit status, and a traceback only with `--verbose`.
+"""
 
 import atexit
 import gc
@@ -16,11 +19,11 @@ from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.service.cli import (
     check_command,
     config_commands,
-    daemon_commands,
     data_commands,
     nagios,
     output,
 )
+from rpki_supervisor.service.cli.daemon import daemon_commands
 from rpki_supervisor.service.cli.history.command import history
 
 FAILED, MISUSED = 1, 2
@@ -65,7 +68,7 @@ def demo(
 ) -> None:
     """See a sync, a failover and a live change, with no network."""
     if serve or port is not None:
-        from rpki_supervisor.service.cli.live_demo import serve_demo
+        from rpki_supervisor.service.cli.demo import serve_demo
 
         serve_demo(port or 0)
     else:

@@ -1,4 +1,12 @@
-"""Where a command's data comes from. Every command gets it from `load_data`."""
+"""Where a command's data comes from: a running daemon, or else a single sync of the sources.
+
+Every command gets its data from `load_data`, so all of them choose it in the same way.
+
+- A single sync answers from the group that a daemon would settle on, not from the one that loads first.
+- It never opens the store, whose only writer is the daemon.
+- A command that reads the sources although the config names a daemon says so. One that monitors the daemon
+  fails if the daemon is dead.
+"""
 
 import sys
 import time
@@ -24,7 +32,13 @@ from rpki_supervisor.model.status import SourceStatus, Status
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.finding import NO_CHANNEL, client_for, has_config, service_of, why_not_alive
+from rpki_supervisor.service.cli.daemon.find_daemon import (
+    NO_CHANNEL,
+    client_for,
+    has_config,
+    service_of,
+    why_not_alive,
+)
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 from rpki_supervisor.testing import wait_for_status
 
@@ -103,7 +117,7 @@ def _refuse_journal(options: DataOptions) -> None:
 
 
 def _from_daemon(options: DataOptions, ask: "Callable[[AdminClient], T]", monitoring: bool) -> T | None:
-    """`None` if the command is to work on its own."""
+    """Return what `ask` gets from the daemon, or `None` if the command is to read the sources itself."""
     own_rules = options.slurm or options.ignore_expiry or options.as_of
     if options.admin and (options.sources or options.direct or own_rules):
         raise UsageError("--admin does not go with --source, --direct, --slurm, --ignore-expiry or --as-of")

@@ -1,4 +1,4 @@
-"""The commands that ask one question of the data. `views.py` lays out their answers."""
+"""The commands that ask one question of the data. `display.py` lays out their answers."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -29,7 +29,7 @@ def validate(
     from rpki_supervisor.model.records import RecordClass
     from rpki_supervisor.model.text.asns import parse_origin
     from rpki_supervisor.model.text.prefixes import parse_prefix
-    from rpki_supervisor.service.cli import views
+    from rpki_supervisor.service.cli import display
     from rpki_supervisor.service.cli.data import load_data
 
     parse_prefix(prefix)
@@ -39,7 +39,7 @@ def validate(
     if as_json:
         output.write_json(explanation.to_dict() | data.provenance())
     else:
-        views.show_route(explanation)
+        display.show_route(explanation)
 
 
 @takes_data
@@ -58,7 +58,7 @@ def verify_path(
     from rpki_supervisor.model.records import RecordClass
     from rpki_supervisor.model.validate.aspa import Role, parse_neighbor
     from rpki_supervisor.model.validate.paths import parse_path
-    from rpki_supervisor.service.cli import views
+    from rpki_supervisor.service.cli import display
     from rpki_supervisor.service.cli.data import load_data
 
     written = " ".join(path)
@@ -69,7 +69,7 @@ def verify_path(
     if as_json:
         output.write_json(explanation.to_dict() | data.provenance())
     else:
-        views.show_path(written, explanation)
+        display.show_path(written, explanation)
 
 
 @takes_data
@@ -107,7 +107,7 @@ def compare(
     """Show where the sources disagree."""
     from rpki_supervisor.model.compare import compare as compare_sources
     from rpki_supervisor.model.compare import plain_comparison
-    from rpki_supervisor.service.cli import views
+    from rpki_supervisor.service.cli import display
     from rpki_supervisor.service.cli.data import cause, load_data
 
     if options.slurm:
@@ -124,17 +124,17 @@ def compare(
     if as_json:
         output.write_json(plain_comparison(comparison, data.status, limit))
     else:
-        views.show_comparison(comparison, data.status, 10 if limit is None else limit)
+        display.show_comparison(comparison, data.status, 10 if limit is None else limit)
 
 
 @takes_data
 def status(options: DataOptions, as_json: AsJson = False) -> None:
     """Show the state of each source, and which would answer."""
-    from rpki_supervisor.service.cli import views
+    from rpki_supervisor.service.cli import display
     from rpki_supervisor.service.cli.data import load_status
 
     state = load_status(options)
     if as_json:
         output.write_json(state.to_dict())
     else:
-        views.show_status(state)
+        display.show_status(state)

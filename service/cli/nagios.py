@@ -10,7 +10,7 @@ _NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 
 
 def line(state: int, text: str, figures: Mapping[str, int] | None = None) -> str:
-    """A bar would start the performance data, so `text` loses its own."""
+    """Format the plug-in's line. Bars in `text` are replaced, because a bar starts the performance data."""
     shown = printable(" ".join(text.split()), 2000).replace("|", "/")
     data = " ".join(f"{name}={value}" for name, value in (figures or {}).items())
     return f"RPKI {_NAMES[state]} - {shown}{' | ' + data if data else ''}\n"

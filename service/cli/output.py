@@ -1,4 +1,7 @@
-"""Results to standard output, all else to standard error. Outside text stays text on both."""
+"""Writing results to standard output, and everything else to standard error.
+
+Text from a source or a file may hold control characters or markup. It is always shown as plain text.
+"""
 
 import json
 import logging
@@ -11,6 +14,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.service import LOG_FORMAT
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -79,16 +83,16 @@ def warn(message: str, label: str = "warning") -> None:
 
 
 def set_up_logging(verbose: bool) -> None:
-    """Without `verbose` the log is off: a command says in its own words what went wrong."""
+    """Log to standard error if `verbose`. Otherwise a command says in its own words what went wrong."""
     logger = logging.getLogger(LOGGER)
     handler = logging.StreamHandler() if verbose else logging.NullHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(logging.Formatter(LOG_FORMAT))
     logger.handlers = [handler]
     logger.setLevel(logging.INFO if verbose else logging.NOTSET)
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """One that reads no markup, and folds lines only for a terminal."""
+    """Make a console that reads no markup, and folds lines only for a terminal."""
     from rich.console import Console
 
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
@@ -137,7 +141,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def records(counts: Mapping[str, int]) -> str:
-    """Such as "723,524 VRPs, 100 ASPAs"."""
+    """Put counts into words, such as "723,524 VRPs, 100 ASPAs"."""
     shown = [counted(number, _NOUNS[name]) for name, number in counts.items() if number or name == "vrps"]
     return ", ".join(shown) or "no records"
 

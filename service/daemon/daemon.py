@@ -1,4 +1,11 @@
-"""A supervisor with its listeners, following its config files."""
+"""The daemon: a supervisor and its listeners, which follow their config files.
+
+A running supervisor can change its sources, but not its store, and it knows nothing of listeners. The daemon
+owns all of them, so a reload can apply every setting, by rebuilding what cannot change while it runs.
+
+- A reload applies all of the files or nothing. It is planned first, so a refused one restarts no listener.
+- One lock orders the start, reloads, patches and the close.
+"""
 
 import threading
 from dataclasses import replace
@@ -15,7 +22,7 @@ from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
-from rpki_supervisor.service.daemon.parts import Parts
+from rpki_supervisor.service.daemon.components import Components
 
 
 class Daemon:
@@ -28,39 +35,39 @@ class Daemon:
         self._lock = threading.RLock() if self.live is None else self.live.lock
         # An admin's patch or reload, which can arrive as soon as its listener is up, waits for this lock.
         with self._lock:
-            self.parts = Parts(document.client)
+            self.components = Components(document.client)
             try:
                 if self.live is not None:
                     self.live.attach(self)
-                with self.parts.listening_by(document.service, allow_degraded=allow_degraded):
+                with self.components.listening_by(document.service, allow_degraded=allow_degraded):
                     pass
             except BaseException:
-                self.parts.close()
+                self.components.close()
                 raise
 
     def attach_files(self, live: LiveConfig) -> Target:
-        held = self.parts.engine.files
-        return held if isinstance(held, Attachment) else _Rebuilding(self.parts, live)
+        held = self.components.engine.files
+        return held if isinstance(held, Attachment) else _RebuildingAttachment(self.components, live)
 
     @property
     def supervisor(self) -> Supervisor:
-        """The current one. A reload may replace it."""
-        return self.parts.supervisor
+        """The supervisor that is answering now. A reload may replace it."""
+        return self.components.supervisor
 
     def reload(self, handover: float | None = None) -> ConfigReceipt:
         """Read the files again and apply all of them. Blocks. If it raises, the old config runs."""
-        return self.parts.engine.attached().reload(handover)
+        return self.components.engine.attached().reload(handover)
 
     def check(self) -> None:
         """Raises `ClosedError` if the supervisor or a listener's thread has died. Waits for a reload."""
         with self._lock:
-            self.parts.require_running()
-            self.parts.engine.publisher.read()
+            self.components.require_running()
+            self.components.engine.publisher.read()
 
     def close(self) -> None:
         """Stop, after a reload or a save that is under way. Blocks until the store is written."""
         with self._lock:
-            self.parts.close()
+            self.components.close()
 
     def __enter__(self) -> Self:
         return self
@@ -69,12 +76,12 @@ class Daemon:
         self.close()
 
 
-class _Rebuilding(Attachment):
+class _RebuildingAttachment(Attachment):
     """A reload rebuilds what no live commit can change. A patch leaves that queued for the next reload."""
 
-    def __init__(self, parts: Parts, live: LiveConfig) -> None:
-        super().__init__(parts.engine, live)
-        self._parts, parts.on_new_engine = parts, self.join
+    def __init__(self, components: Components, live: LiveConfig) -> None:
+        super().__init__(components.engine, live)
+        self._components, components.on_new_engine = components, self.join
 
     def live_part(self, config: ClientConfig) -> ClientConfig:
         running = self.running().config
@@ -82,11 +89,11 @@ class _Rebuilding(Attachment):
         return replace(config, **{name: getattr(running, name) for name in fixed}) if fixed else config
 
     def require_rebuildable(self, document: ConfigDocument) -> None:
-        """Everything is."""
+        """Refuse nothing, because the daemon can rebuild every component."""
 
     def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
         changes = {change.path: change for change in super().needing_reload(document)}
-        for listener, setting in self._parts.renewed():
+        for listener, setting in self._components.renewed():
             if getattr(document.service, listener) is not None:
                 path = "service", listener, setting
                 changes.setdefault(path, Change(path, Effect.SERVICE, CONSEQUENCES[Effect.SERVICE]))
@@ -96,7 +103,7 @@ class _Rebuilding(Attachment):
         receipt = super().plan(document, handover)
         rebuilt, running = self.needing_reload(document), self.running().config
         if rebuilt:
-            self._parts.check(document.service)
+            self._components.check(document.service)
         if diff_config(running, document.client).restart_required:
             staying = tuple(sorted(running.sources.keys() & document.client.sources.keys()))
             receipt = replace(receipt, restarted_source_ids=staying)
@@ -113,9 +120,9 @@ class _Rebuilding(Attachment):
             # No listener is touched for a config that would then be refused.
             planned = self.plan(document, handover) if rebuilt else None
             if restarts:
-                self._parts.rebuild(document.client, document.service)
+                self._components.rebuild(document.client, document.service)
             else:
-                with self._parts.listening_by(document.service):
+                with self._components.listening_by(document.service):
                     receipt = self.engine.commit_reserved(change)
             self.service = document.service
             if planned is None:

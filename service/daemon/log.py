@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.service import LOG_FORMAT
 
 log = logging.getLogger(__name__)
 
-FORMAT = "%(asctime)s %(levelname)s %(message)s"
 MAX_QUEUED_BYTES = 2**20
 REPEAT_SECONDS = 60.0
 MAX_REPEATED_WARNINGS, MAX_REPEATED_NOTES = 20, 200
@@ -130,7 +130,7 @@ def daemon_log() -> Iterator[RepeatFilter]:
     """Take over the process's log and standard error, those of libraries included, for the block."""
     stderr, writer, repeats = sys.stderr, BackgroundWriter(2), RepeatFilter()
     handler = logging.StreamHandler(writer)
-    handler.setFormatter(logging.Formatter(FORMAT))
+    handler.setFormatter(logging.Formatter(LOG_FORMAT))
     handler.addFilter(repeats)
     logging.getLogger("rpki_supervisor").setLevel(logging.INFO)
     logging.root.addHandler(handler)

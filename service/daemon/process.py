@@ -1,4 +1,8 @@
-"""The daemon as a process: its signals, its log of reloads, and what it tells systemd."""
+"""The daemon as a process: its signals, its limits, and what it tells systemd.
+
+A signal handler only queues the signal. The main thread acts on it, so a reload or a shutdown never starts in
+the middle of another. Between signals, that thread checks that the daemon is alive and tells the watchdog.
+"""
 
 import logging
 import os
@@ -65,7 +69,7 @@ def _announce(daemon: Daemon) -> None:
     status = daemon.supervisor.get_status()
     for part in status.left_off:
         log.warning("%s is left off: %s", format_path(part.path), "; ".join(part.problems))
-    for name, addresses in daemon.parts.addresses.items():
+    for name, addresses in daemon.components.addresses.items():
         log.info("%s listens on %s", name, " ".join(addresses))
     log.info("started at revision %s", status.config_revision)
 

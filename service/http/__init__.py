@@ -42,12 +42,12 @@ def create_app(
     """
     require_extra("fastapi", "prometheus_client")
     from rpki_supervisor.service.http.access import AccessPolicy
-    from rpki_supervisor.service.http.app import build_app
-    from rpki_supervisor.service.http.backend import Backend
+    from rpki_supervisor.service.http.api_state import ApiState
+    from rpki_supervisor.service.http.fastapi_app import build_app
 
     metrics = metrics_collector(supervisor, normal_lag=normal_lag)
     access = AccessPolicy(hosts, Secret(token) if isinstance(token, str) else token)
-    return build_app(Backend(_getter(supervisor), max_body_bytes, metrics, access))
+    return build_app(ApiState(_getter(supervisor), max_body_bytes, metrics, access))
 
 
 def metrics_collector(

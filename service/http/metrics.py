@@ -1,4 +1,8 @@
-"""A supervisor's status as Prometheus metrics."""
+"""A supervisor's status as Prometheus metrics.
+
+Each scrape reads one status, and nothing runs between scrapes. A metric that alerts depend on keeps a value
+when the data is gone, because an alert on a series that has vanished would stop firing.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -43,7 +47,7 @@ class SupervisorCollector(Collector):
         self._disagreement = LastingDisagreement(lag)
 
     def describe(self) -> list[Metric]:
-        """Nothing, so that it can be registered before its `Client` is opened."""
+        """Describe no metric, so that the collector can be registered before its `Client` is opened."""
         return []
 
     def collect(self) -> list[Metric]:
@@ -77,7 +81,7 @@ Rows = Iterator[tuple[str, str, Samples]]
 
 
 def _time_left(seconds: float | None, usable: bool) -> float:
-    """Always a number, so that an alert on it keeps firing once the data is gone."""
+    """Give a number even without data, so that an alert on it keeps firing."""
     return 0 if not usable else math.inf if seconds is None else max(seconds, 0)
 
 
@@ -99,7 +103,7 @@ def _overall(status: Status) -> Rows:
     yield "store_healthy", "0 while the store cannot be opened or written.", [({}, not status.store_error)]
     yield "failovers_total", "Changes of the active group, failbacks included.", [({}, status.failovers)]
     yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
-    yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]
+    yield "retiring_workers", "WorkerThreads told to end that have not.", [({}, len(status.retiring_workers))]
     yield "routers", "Routers connected to the RTR server.", [({}, len(status.routers))]
 
 

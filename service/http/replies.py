@@ -1,4 +1,7 @@
-"""The kinds of reply: JSON, errors, conditional and streamed."""
+"""The kinds of reply: JSON, errors, conditional replies and streams.
+
+A stream that fails or stalls is cut off without its final chunk, so no client takes a part for the whole.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping

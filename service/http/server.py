@@ -31,7 +31,7 @@ class HttpServer:
     ) -> None:
         require_extra("fastapi", "prometheus_client", "uvicorn")
         from rpki_supervisor.service.http.access import LOCAL_NAME
-        from rpki_supervisor.service.http.serving import Serving
+        from rpki_supervisor.service.http.asgi_server import AsgiServer
         from rpki_supervisor.service.http.shortcut import Shortcut
 
         self._service = service
@@ -51,16 +51,16 @@ class HttpServer:
             """The host and port of each listener, with the port that the system chose for port 0."""
             scheme = "https" if tls else "http"
             self.urls = tuple(f"{scheme}://{join_address(*address)}" for address in self.addresses)
-            self._serving = Serving(
-                self.app, sockets, tls=tls, shortcut=Shortcut(self.app, self.app.state.backend.access)
+            self._server = AsgiServer(
+                self.app, sockets, tls=tls, shortcut=Shortcut(self.app, self.app.state.api.access)
             )
-            self._thread = threading.Thread(target=self._serving.run, name="rpki-http", daemon=True)
+            self._thread = threading.Thread(target=self._server.run, name="rpki-http", daemon=True)
             self._thread.start()
             undo.pop_all()
 
     @property
     def url(self) -> str:
-        """That of the first listener, such as `http://127.0.0.1:8323`."""
+        """The URL of the first listener, such as `http://127.0.0.1:8323`."""
         return self.urls[0]
 
     @property
@@ -76,9 +76,9 @@ class HttpServer:
     def renewing(self) -> Iterator[None]:
         """Load a changed certificate, or raise `ConfigurationError`. It applies after the block."""
         files = self._read_files()
-        tls = self._serving.tls if files == self._files else self._tls_context()
+        tls = self._server.tls if files == self._files else self._tls_context()
         yield
-        self._serving.tls, self._files = tls, files
+        self._server.tls, self._files = tls, files
 
     def _read_files(self) -> dict[str, Content]:
         return {name: Content.of(path) for name, path in self._service.files.items()}
@@ -92,7 +92,7 @@ class HttpServer:
 
     def close(self) -> None:
         """Stop listening and drop every connection. Blocks until the ports are free; may be called again."""
-        self._serving.stop()
+        self._server.stop()
         self._thread.join(_CLOSE_SECONDS)
         self.app.state.recorder.close()
 

@@ -37,7 +37,7 @@ def test_a_daemon_whose_http_server_has_ended_does_not_pass_for_alive(file):
     file.write_text(file.read_text() + '[service.http]\nlisten = ["127.0.0.1:0"]\n')
     with Daemon(LiveConfig(file, env={})) as daemon:
         daemon.check()
-        daemon.parts._listeners["http"].server.close()
+        daemon.components._listeners["http"].server.close()
         with pytest.raises(ClosedError, match="the HTTP server has failed"):
             daemon.check()
 

@@ -18,7 +18,7 @@ from rpki_supervisor import (
     Watcher,
 )
 from rpki_supervisor.service.daemon.daemon import Daemon
-from rpki_supervisor.service.http import serving
+from rpki_supervisor.service.http import asgi_server
 from tests.support.cli import run
 from tests.support.daemons import edit
 from tests.support.http import samples
@@ -46,7 +46,7 @@ class Https:
 
     @property
     def address(self):
-        return self.daemon.parts.addresses["http"][0]
+        return self.daemon.components.addresses["http"][0]
 
     def client(self, ca, token="s3cret"):
         remote = RemoteClient(f"https://{self.address}", token=token, tls=Tls(ca_file=ca), timeout=5)
@@ -100,7 +100,7 @@ def test_a_changed_token_ends_the_old_one_at_the_reload(file, stack):
 
 @pytest.mark.parametrize("bound", ["HANDSHAKE_SECONDS", "MAX_CONNECTIONS"])
 def test_a_stalled_handshake_delays_nobody_and_is_dropped(file, stack, monkeypatch, caplog, bound):
-    monkeypatch.setattr(serving, bound, 2)
+    monkeypatch.setattr(asgi_server, bound, 2)
     https = Https(file, stack)
     address = "127.0.0.1", int(https.address.rpartition(":")[2])
     stalled = [stack.enter_context(socket.create_connection(address, 8)) for _ in range(4)]

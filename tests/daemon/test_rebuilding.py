@@ -26,8 +26,8 @@ from rpki_supervisor import (
     Watcher,
     pair,
 )
+from rpki_supervisor.service.daemon.components import Components
 from rpki_supervisor.service.daemon.daemon import Daemon
-from rpki_supervisor.service.daemon.parts import Parts
 from rpki_supervisor.service.daemon.process import serve
 from rpki_supervisor.testing import wait_for_status
 from tests.support.daemons import ADMIN, config_text, edit, free_port, records
@@ -81,7 +81,7 @@ def test_a_patch_queues_what_a_reload_then_applies(start, cache):
     assert [change.path for change in receipt.queued] == [("service", "http")] and receipt.changed
     status = admin.get_status()
     assert status.pending_reload and records(status)["service.http"] == QUEUED
-    assert admin.plan_reload().changes == receipt.queued and "http" not in daemon.parts.addresses
+    assert admin.plan_reload().changes == receipt.queued and "http" not in daemon.components.addresses
 
     assert admin.reload().config_revision == revision.next()
     status = admin.get_status()
@@ -94,9 +94,9 @@ def test_a_patch_queues_what_a_reload_then_applies(start, cache):
 def test_applying_a_config_leaves_the_listeners_alone(start):
     port = free_port()
     daemon, admin = start(table("http", port))
-    addresses = daemon.parts.addresses
+    addresses = daemon.components.addresses
     admin.apply_config(ClientConfig(), expected_revision=admin.get_config().revision)
-    assert daemon.parts.addresses == addresses and http_status(port)["sources"] == {}
+    assert daemon.components.addresses == addresses and http_status(port)["sources"] == {}
 
 
 def test_routers_stay_through_a_new_allow_list_and_through_reloads_that_fail(start, router, file, stack):
@@ -132,22 +132,24 @@ def test_listeners_move_grow_and_go(start, router, file, cache):
         file.write_text(config_text(cache, ADMIN, table("rtr", *ports)))
         admin.reload()
         assert verdict(router(second), A) == "valid"
-    assert set(daemon.parts.addresses) == {"rtr", "admin"}
+    assert set(daemon.components.addresses) == {"rtr", "admin"}
     for port in first, web:
         socket.create_server(("127.0.0.1", port)).close()
 
 
 def test_a_listener_that_had_moved_goes_back_when_a_later_one_fails(start, file, cache, stack, monkeypatch):
-    monkeypatch.setattr(Parts, "check", lambda self, service: None)  # as if the port were taken just after it
+    monkeypatch.setattr(
+        Components, "check", lambda self, service: None
+    )  # as if the port were taken just after it
     web = free_port()
     daemon, admin = start(table("http", web))
-    addresses = daemon.parts.addresses
+    addresses = daemon.components.addresses
     busy = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
     moved = ADMIN.replace("admin.sock", "other.sock")
     file.write_text(config_text(cache, moved, table("http", free_port()), table("rtr", busy)))
     with pytest.raises(TransportError, match="address already in use"):
         admin.reload()
-    assert daemon.parts.addresses == addresses and http_status(web)["ready"]
+    assert daemon.components.addresses == addresses and http_status(web)["ready"]
     assert not (file.parent / "other.sock").exists()
 
 
@@ -259,7 +261,7 @@ def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(star
 def test_the_process_ends_with_the_cause_when_its_supervisor_dies(file):
     def doomed():
         daemon = Daemon(LiveConfig(file, env={}))
-        threading.Timer(0.2, daemon.parts.engine._died, ["view builder", MemoryError()]).start()
+        threading.Timer(0.2, daemon.components.engine._died, ["view builder", MemoryError()]).start()
         return daemon
 
     with pytest.raises(ClosedError, match="view builder failed: MemoryError"):
@@ -275,7 +277,7 @@ def test_a_listener_with_a_bad_security_setting_stops_the_start_or_is_left_off(s
     assert not (file.parent / "admin.sock").exists()
     daemon, admin = start(bad, allow_degraded=True)
     edit(file, "= 30", "= 31")
-    assert admin.reload().changed and "rtr" not in daemon.parts.addresses
+    assert admin.reload().changed and "rtr" not in daemon.components.addresses
     (off,) = admin.get_status().left_off
     assert off.path == ("service", "rtr") and "cert_file" in off.problems[0]
     edit(file, bad, table("rtr", port))

@@ -10,7 +10,7 @@ from rpki_supervisor import Routes, Snapshot, SnapshotId, Vrp
 from rpki_supervisor.model.packing import pack, unpack
 from rpki_supervisor.model.validate.aspa_index import PathBatch
 from rpki_supervisor.remote import http_wire as wire
-from rpki_supervisor.service.http import shapes
+from rpki_supervisor.service.http import schemas
 from tests.support.http import refusal
 from tests.support.running import A, B, all_healthy, apply, caught_up, config, group, many, single
 
@@ -48,20 +48,20 @@ def shaped(response, shape):
 
 def test_one_route_or_path_is_answered_with_the_snapshot(api, sup):
     name = sup.snapshot().snapshot_id
-    answer = shaped(api.get("/api/v1/validate", prefix=A.prefix, origin="AS64496"), shapes.RouteVerdict)
+    answer = shaped(api.get("/api/v1/validate", prefix=A.prefix, origin="AS64496"), schemas.RouteVerdict)
     assert answer == {"verdict": "valid", "snapshot_id": name}
-    explained = shaped(api.get("/api/v1/explain", prefix=A.prefix, origin="None"), shapes.RouteExplanation)
+    explained = shaped(api.get("/api/v1/explain", prefix=A.prefix, origin="None"), schemas.RouteExplanation)
     assert explained == sup.explain(A.prefix, None).to_dict()
-    path = shaped(api.get("/api/v1/verify-path", path="64499 64496", role="peer"), shapes.PathVerdict)
+    path = shaped(api.get("/api/v1/verify-path", path="64499 64496", role="peer"), schemas.PathVerdict)
     assert path == {"verdict": "invalid", "snapshot_id": name}
 
 
 def test_batches_are_columns_in_and_codes_out(api):
-    answer = shaped(api.post("/api/v1/validate", ROUTES), shapes.BatchVerdicts)
+    answer = shaped(api.post("/api/v1/validate", ROUTES), schemas.BatchVerdicts)
     assert (answer["codes"], answer["counts"]) == ([0, 2, 1], {"valid": 1, "not-found": 1, "invalid": 1})
     assert api.post("/api/v1/validate", b"\xef\xbb\xbf" + json.dumps(ROUTES).encode()).json() == answer
     paths = {"paths": ["64497 64496", [64499, 64496], [1, [2, 3]], "5 6"], "role": "customer"}
-    assert shaped(api.post("/api/v1/verify-paths", paths), shapes.BatchVerdicts)["codes"] == [0, 2, 2, 1]
+    assert shaped(api.post("/api/v1/verify-paths", paths), schemas.BatchVerdicts)["codes"] == [0, 2, 2, 1]
 
 
 def test_a_bad_row_is_named_or_marked(api):
@@ -74,7 +74,7 @@ def test_a_bad_row_is_named_or_marked(api):
 
 def test_what_if_lists_the_routes_that_would_change_and_changes_nothing(api):
     edits = {"add": [{"prefix": "10.0.0.0/8", "asn": 2}], "remove": [{"prefix": A.prefix, "asn": "AS64496"}]}
-    changes = shaped(api.post("/api/v1/what-if", ROUTES | edits), shapes.Changes)["changes"]
+    changes = shaped(api.post("/api/v1/what-if", ROUTES | edits), schemas.Changes)["changes"]
     assert [(c["row"], c["before"], c["after"]) for c in changes] == [
         (0, "valid", "not-found"),
         (2, "not-found", "invalid"),
@@ -216,7 +216,7 @@ def test_sources_can_be_asked_alone_and_compared(start, cache, serve, connect):
         "valid",
         "not-found",
     ]
-    found = shaped(api.get("/api/v1/compare"), shapes.SourceComparison)
+    found = shaped(api.get("/api/v1/compare"), schemas.SourceComparison)
     [part] = found["disagreements"]
     assert (part["holders"], part["missing"], part["records"][0]["prefix"]) == (["a"], ["b", "c"], B.prefix)
     assert (found["agreed"]["vrps"], found["sources"]["b"]["age"]) == (1, 0)
@@ -230,7 +230,7 @@ def test_a_watch_is_a_line_of_json_for_each_event(api, sup, upstream, monkeypatc
         lines = iter(response)
         events = map(json.loads, filter(bytes.strip, lines))
         first = next(events)
-        assert set(first) == set(shapes.WatchEvent.__struct_fields__)
+        assert set(first) == set(schemas.WatchEvent.__struct_fields__)
         assert [change["after"] for change in first["changes"]] == ["valid", "invalid", "not-found"]
         assert next(lines) == b"\n"
         upstream.update(remove=[A])

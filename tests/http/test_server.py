@@ -24,9 +24,9 @@ from rpki_supervisor import (
     Validity,
 )
 from rpki_supervisor.model.ledger import Ledger, LedgerRecord
-from rpki_supervisor.service.http import backend, create_app, replies, shapes
+from rpki_supervisor.service.http import api_state, create_app, replies, schemas
+from rpki_supervisor.service.http.asgi_server import AsgiServer
 from rpki_supervisor.service.http.server import HttpServer
-from rpki_supervisor.service.http.serving import Serving
 from tests.support.http import refusal
 from tests.support.programs import free_port
 from tests.support.running import A, single
@@ -90,7 +90,7 @@ def test_closing_does_not_wait_for_work_that_is_under_way(api, monkeypatch, capl
 
 
 def test_a_request_that_never_ends_loses_its_connection(sup, serve, monkeypatch):
-    monkeypatch.setattr("rpki_supervisor.service.http.serving.IDLE_SECONDS", 0.1)
+    monkeypatch.setattr("rpki_supervisor.service.http.asgi_server.IDLE_SECONDS", 0.1)
     api = serve(sup)
     with api.raw(b"") as silent, api.raw(DOWNLOAD[:-2]) as half:
         assert is_dropped(silent) and is_dropped(half)
@@ -100,7 +100,7 @@ def test_it_mounts_in_a_host_over_a_client_that_is_opened_later(upstream):
     client, host = Client(single(upstream.source())), FastAPI()
     host.mount("/{site}", create_app(client))
     listener = socket.create_server(("127.0.0.1", 0))
-    url, serving = f"http://127.0.0.1:{listener.getsockname()[1]}/rpki/", Serving(host, [listener])
+    url, serving = f"http://127.0.0.1:{listener.getsockname()[1]}/rpki/", AsgiServer(host, [listener])
     with (
         ThreadPoolExecutor() as pool,
         asyncio.Runner() as loop,
@@ -130,7 +130,7 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_states_its_size(sup,
         assert peer.recv(12) == b"HTTP/1.1 413"
     assert refusal(api.post("/api/v1/validate", iter([b" " * 600] * 2))) == (413, "body_too_large")
     assert api.post("/api/v1/validate", SMALL).status == 200
-    monkeypatch.setattr(shapes, "MAX_VALUES", 0)
+    monkeypatch.setattr(schemas, "MAX_VALUES", 0)
     assert refusal(api.post("/api/v1/validate", SMALL)) == (413, "body_too_large")
 
 
@@ -150,8 +150,8 @@ def test_large_requests_are_bounded_and_hold_up_no_small_one(sup, serve, monkeyp
 
     monkeypatch.setattr(Snapshot, "export_chunks", lambda *_: held_up())
     monkeypatch.setattr(Snapshot, "validate_many", slow_if_large)
-    monkeypatch.setattr(backend, "LARGE_AT_ONCE", 2)
-    monkeypatch.setattr(backend, "LARGE_WAITING", 0)
+    monkeypatch.setattr(api_state, "LARGE_AT_ONCE", 2)
+    monkeypatch.setattr(api_state, "LARGE_WAITING", 0)
     api = serve(sup)
     with ThreadPoolExecutor() as pool, ExitStack() as end:
         end.callback(proceed.set)
@@ -170,10 +170,10 @@ def test_large_requests_are_bounded_and_hold_up_no_small_one(sup, serve, monkeyp
 @pytest.mark.parametrize("leaves", [True, False])
 @pytest.mark.parametrize("request_", [UPLOAD, DOWNLOAD], ids=["upload", "download"])
 def test_a_client_that_stalls_or_leaves_gives_up_its_place(sup, serve, monkeypatch, request_, leaves):
-    monkeypatch.setattr(backend, "LARGE_AT_ONCE", 1)
+    monkeypatch.setattr(api_state, "LARGE_AT_ONCE", 1)
     monkeypatch.setattr(Snapshot, "export_chunks", lambda *_: iter(lambda: b" " * 2**20, None))
     if not leaves:
-        monkeypatch.setattr(backend, "UPLOAD_SECONDS", 0.3)
+        monkeypatch.setattr(api_state, "UPLOAD_SECONDS", 0.3)
         monkeypatch.setattr(replies, "STALL_SECONDS", 0.05)
     api = serve(sup)
     with api.raw(request_) as peer:
@@ -185,7 +185,7 @@ def test_a_client_that_stalls_or_leaves_gives_up_its_place(sup, serve, monkeypat
 
 @pytest.mark.parametrize("bound", ["WATCHES", "WATCHED_ROUTES"])
 def test_watches_are_bounded_and_one_that_is_left_is_freed(sup, serve, connect, monkeypatch, bound):
-    monkeypatch.setattr(backend, bound, 1)
+    monkeypatch.setattr(api_state, bound, 1)
     remote = connect(serve(sup).url)
     others = set(sup.engine.context.subscribers.feeds())
     with remote.watch_routes([A.prefix], [A.asn]):

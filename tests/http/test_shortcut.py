@@ -17,7 +17,7 @@ def get(target, *lines):
 
 
 def shortcut_of(api):
-    return Shortcut(api.server.app, api.server.app.state.backend.access)
+    return Shortcut(api.server.app, api.server.app.state.api.access)
 
 
 def reply_to(api, request):

@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from rpki_supervisor import Aspa, ConfigurationError, LiveConfig, Persistence, Slurm
 from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.service.http import create_app
+from rpki_supervisor.service.http.asgi_server import AsgiServer
 from rpki_supervisor.service.http.server import HttpServer
-from rpki_supervisor.service.http.serving import Serving
 from rpki_supervisor.testing import wait_for_status
 from tests.support.programs import need
 from tests.support.running import (
@@ -344,7 +344,7 @@ def test_it_works_under_a_path_of_a_host(pair, visit, stack):
     host.mount("/tools/rpki", create_app(pair[0]))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/tools/rpki"
-    serving = Serving(host, [listener])
+    serving = AsgiServer(host, [listener])
     threading.Thread(target=serving.run).start()
     stack.callback(serving.stop)
 

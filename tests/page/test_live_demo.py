@@ -4,7 +4,7 @@ import signal
 import subprocess
 import urllib.request
 
-from rpki_supervisor.service.cli.live_demo import OUTAGE_BEGINS, OUTAGE_ENDS, Story
+from rpki_supervisor.service.cli.demo import OUTAGE_BEGINS, OUTAGE_ENDS, CacheScript
 from rpki_supervisor.testing import wait_for_status
 from tests.support.cli import COMMAND
 from tests.support.running import A, all_healthy, caught_up, config, group
@@ -38,11 +38,11 @@ def test_the_story_has_changes_a_failover_and_a_failback(cache, start):
     main = group("main", 1, alpha.source("alpha"), bravo.source("bravo"), failback_delay=0)
     sup = start(config(main, group("spare", 2, charlie.source("charlie"))))
     all_healthy(sup)
-    story = Story(caches)
+    script = CacheScript(caches)
     for number in range(OUTAGE_BEGINS + 1):
-        story.step(number)
+        script.step(number)
     wait_for_status(sup, lambda status: status.active_group == "spare")
-    story.step(OUTAGE_ENDS)
+    script.step(OUTAGE_ENDS)
     sup.refresh()
     caught_up(sup, "alpha", alpha)
     caught_up(sup, "bravo", bravo)

@@ -167,7 +167,7 @@ def _write_changes(changes: "JournalChanges", format: HistoryFormat) -> None:
 
 def _change_lines(entry: "JournalEntry") -> Iterator[str]:
     from rpki_supervisor.model.text.typed_times import moment_text
-    from rpki_supervisor.service.cli.views import record_text
+    from rpki_supervisor.service.cli.display import record_text
 
     facts = [
         _cause(entry, entry.note) + (f" from {', '.join(entry.sources)}" if entry.sources else ""),

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.page.history import SPANS, Recorder
 from rpki_supervisor.service.http.replies import json_reply, reply
 
@@ -36,7 +36,7 @@ def mount_page(app: FastAPI) -> None:
             path = "/" if file.name == "page.html" else f"/page/{file.name}"
             _serve_file(app, path, file.read_bytes(), media_type)
     app.add_api_route("/page/history", _history, include_in_schema=False)
-    app.state.recorder = recorder = Recorder(app.state.backend.supervisor)
+    app.state.recorder = recorder = Recorder(app.state.api.supervisor)
     app.add_middleware(_Following, recorder=recorder)
     weakref.finalize(app, recorder.abandon)
     recorder.follow()
@@ -52,7 +52,7 @@ def _serve_file(app: FastAPI, path: str, body: bytes, media_type: str) -> None:
 async def _history(request: Request, span: int | None = None) -> Response:
     if span is not None and span not in SPANS:
         raise InvalidInputError(f"parameter span: use one of {', '.join(map(str, SPANS))}")
-    now = backend_of(request).engine.context.clock.wall()
+    now = api_state_of(request).engine.context.clock.wall()
     return json_reply(request.app.state.recorder.history.read(now, span))
 
 

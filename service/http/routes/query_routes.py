@@ -15,11 +15,11 @@ from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.verdicts import PathValidity, Verdicts
 from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.remote import http_wire as wire
-from rpki_supervisor.service.http import shapes
-from rpki_supervisor.service.http.backend import backend_of
-from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http import schemas
+from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import JSON, Streamed, changes_json, json_reply, reply
 from rpki_supervisor.service.http.routes.routing import Source, Token, is_binary, new_router
+from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("queries")
 
@@ -36,33 +36,33 @@ def _origin(text: str) -> str | None:
     return None if text.lower() == "none" else text
 
 
-@router.get("/api/v1/validate", **documented(shapes.RouteVerdict))
+@router.get("/api/v1/validate", **documented(schemas.RouteVerdict))
 async def validate(
     request: Request, prefix: Prefix, origin: Origin, snapshot: Token = None, source: Source = None
 ) -> Response:
     """One route's origin validation state."""
 
     def answer(data: Snapshot) -> Response:
-        return json_reply(shapes.RouteVerdict(data.validate(prefix, _origin(origin)), data.snapshot_id))
+        return json_reply(schemas.RouteVerdict(data.validate(prefix, _origin(origin)), data.snapshot_id))
 
-    return await backend_of(request).ask(snapshot, source, answer)
+    return await api_state_of(request).ask(snapshot, source, answer)
 
 
-@router.get("/api/v1/explain", **documented(shapes.RouteExplanation))
+@router.get("/api/v1/explain", **documented(schemas.RouteExplanation))
 async def explain(
     request: Request, prefix: Prefix, origin: Origin, snapshot: Token = None, source: Source = None
 ) -> Response:
     """One route's verdict, the reason, and the covering VRPs with their sources."""
-    found = await backend_of(request).ask(snapshot, source, lambda s: s.explain(prefix, _origin(origin)))
+    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain(prefix, _origin(origin)))
     return json_reply(found.to_dict())
 
 
-@router.post("/api/v1/validate", **documented(shapes.BatchVerdicts, body=shapes.RouteBatch))
+@router.post("/api/v1/validate", **documented(schemas.BatchVerdicts, body=schemas.RouteBatch))
 async def validate_many(request: Request, snapshot: Token = None, source: Source = None) -> Response:
     """The verdicts of many routes, all from one snapshot."""
 
     def of_json(data: Snapshot, body: bytes) -> Response:
-        batch = shapes.decode(body, shapes.RouteBatch)
+        batch = schemas.decode(body, schemas.RouteBatch)
         return _verdicts(data.validate_many(batch.prefixes, batch.origins, errors=batch.errors))
 
     def of_binary(data: Snapshot, body: bytes) -> Response:
@@ -71,7 +71,7 @@ async def validate_many(request: Request, snapshot: Token = None, source: Source
     return await _batch(request, snapshot, source, of_binary if is_binary(request) else of_json)
 
 
-@router.get("/api/v1/verify-path", **documented(shapes.PathVerdict))
+@router.get("/api/v1/verify-path", **documented(schemas.PathVerdict))
 async def verify_path(
     request: Request,
     path: Path,
@@ -81,8 +81,8 @@ async def verify_path(
     source: Source = None,
 ) -> Response:
     """One AS path's ASPA verification state."""
-    found = await backend_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
-    return json_reply(shapes.PathVerdict(found.verdict, found.snapshot_id))
+    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
+    return json_reply(schemas.PathVerdict(found.verdict, found.snapshot_id))
 
 
 @router.get("/api/v1/explain-path", **documented(PathExplanation))
@@ -95,16 +95,16 @@ async def explain_path(
     source: Source = None,
 ) -> Response:
     """One AS path's verdict, the reason, and the offending hops."""
-    found = await backend_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
+    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
     return json_reply(found.to_dict())
 
 
-@router.post("/api/v1/verify-paths", **documented(shapes.BatchVerdicts, body=shapes.PathList))
+@router.post("/api/v1/verify-paths", **documented(schemas.BatchVerdicts, body=schemas.PathList))
 async def verify_paths(request: Request, snapshot: Token = None, source: Source = None) -> Response:
     """The verdicts of many AS paths, all from one snapshot."""
 
     def of_json(data: Snapshot, body: bytes) -> Response:
-        batch: Any = shapes.decode(body, shapes.PathList)
+        batch: Any = schemas.decode(body, schemas.PathList)
         return _verdicts(data.verify_paths(batch.paths, batch.role, batch.neighbor, errors=batch.errors))
 
     def of_binary(data: Snapshot, body: bytes) -> Response:
@@ -115,13 +115,13 @@ async def verify_paths(request: Request, snapshot: Token = None, source: Source 
     return await _batch(request, snapshot, source, of_binary if is_binary(request) else of_json)
 
 
-@router.post("/api/v1/what-if", **documented(shapes.Changes, body=shapes.WhatIf))
+@router.post("/api/v1/what-if", **documented(schemas.Changes, body=schemas.WhatIf))
 async def what_if(request: Request, snapshot: Token = None, source: Source = None) -> Response:
     """The routes whose verdict would change if some VRPs were removed and others added. Nothing is kept."""
-    backend = backend_of(request)
+    api = api_state_of(request)
 
     def answer(data: Snapshot, body: bytes) -> Response:
-        asked = shapes.decode(body, shapes.WhatIf)
+        asked = schemas.decode(body, schemas.WhatIf)
         _ = data.vrps  # raises if there are none
         changed = data.with_changes(_vrps(asked.add, "add"), _vrps(asked.remove, "remove"))
         watched = WatchedRoutes(Routes.parse(asked.prefixes, asked.origins))
@@ -131,12 +131,12 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
         # A change may be megabytes long when thousands of the added VRPs cover its route.
         if len(changes) * (1 + len(asked.add) + len(asked.remove)) <= 10_000:
             return reply(b"".join(chunks), JSON)
-        return Streamed(backend.stream(chunks), JSON)
+        return Streamed(api.stream(chunks), JSON)
 
     return await _batch(request, snapshot, source, answer, costly=True)
 
 
-def _vrps(roas: list[shapes.Roa], member: str) -> list[Vrp]:
+def _vrps(roas: list[schemas.Roa], member: str) -> list[Vrp]:
     vrps = []
     for row, roa in enumerate(roas):
         try:
@@ -154,14 +154,14 @@ async def _batch(
     *,
     costly: bool = False,
 ) -> Response:
-    backend = backend_of(request)
-    async with backend.body(request, costly=costly) as (body, threads):
-        return await backend.ask(token, source, lambda data: answer(data, body), threads)
+    api = api_state_of(request)
+    async with api.body(request, costly=costly) as (body, threads):
+        return await api.ask(token, source, lambda data: answer(data, body), threads)
 
 
 def _verdicts(found: Verdicts[Any]) -> Response:
     codes = found.codes.tolist()
-    return json_reply(shapes.BatchVerdicts(found.snapshot_id, found.counts(), dict(found.errors), codes))
+    return json_reply(schemas.BatchVerdicts(found.snapshot_id, found.counts(), dict(found.errors), codes))
 
 
 def _codes(found: Verdicts[Any]) -> Response:

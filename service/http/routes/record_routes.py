@@ -19,12 +19,12 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.remote.http_wire import BINARY
-from rpki_supervisor.service.http import shapes
-from rpki_supervisor.service.http.backend import backend_of
+from rpki_supervisor.service.http import schemas
+from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.disagreement import records_by_source
-from rpki_supervisor.service.http.openapi import documented
 from rpki_supervisor.service.http.replies import JSON, Streamed, json_reply, not_modified
 from rpki_supervisor.service.http.routes.routing import Source, Token, new_router
+from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("records")
 
@@ -36,13 +36,13 @@ _CSV = "text/csv; charset=utf-8"
 _TEXT = "text/plain; charset=utf-8"
 
 
-@router.get("/api/v1/snapshot", **documented(shapes.SnapshotRef))
+@router.get("/api/v1/snapshot", **documented(schemas.SnapshotRef))
 async def snapshot_ref(request: Request, snapshot: Token = None, source: Source = None) -> Response:
     """Retain the current snapshot, and give its token, so that several requests get the same data."""
 
-    def answer(data: Snapshot) -> shapes.SnapshotRef:
+    def answer(data: Snapshot) -> schemas.SnapshotRef:
         getattr(data, min(data.capabilities, default=RecordClass.VRPS))  # raises without usable data
-        return shapes.SnapshotRef(
+        return schemas.SnapshotRef(
             data.snapshot_id,
             data.config_revision,
             sorted(data.capabilities),
@@ -53,20 +53,20 @@ async def snapshot_ref(request: Request, snapshot: Token = None, source: Source 
             data.expires_at,
         )
 
-    return json_reply(await backend_of(request).ask(snapshot, source, answer, retain=True))
+    return json_reply(await api_state_of(request).ask(snapshot, source, answer, retain=True))
 
 
 @router.get("/api/v1/snapshot.bin", **documented(media=[BINARY]))
 async def snapshot_bytes(request: Request, snapshot: Token = None, source: Source = None) -> Response:
     """The whole snapshot, for `Snapshot.from_bytes`. Without usable data it is one whose queries raise."""
-    backend = backend_of(request)
-    data = await backend.snapshot(snapshot, source)
+    api = api_state_of(request)
+    data = await api.snapshot(snapshot, source)
     etag = f'"{data.snapshot_id}.bin"'
     chunks = map(Snapshot.to_bytes, [data])
-    return not_modified(request, etag) or Streamed(backend.stream(chunks), BINARY, {"etag": etag})
+    return not_modified(request, etag) or Streamed(api.stream(chunks), BINARY, {"etag": etag})
 
 
-@router.get("/api/v1/vrps", **documented(shapes.VrpPage))
+@router.get("/api/v1/vrps", **documented(schemas.VrpPage))
 async def vrps(
     request: Request,
     asn: Asn = None,
@@ -85,7 +85,7 @@ async def vrps(
     return await _page(request, snapshot, source, select, offset, limit)
 
 
-@router.get("/api/v1/router-keys", **documented(shapes.RouterKeyPage))
+@router.get("/api/v1/router-keys", **documented(schemas.RouterKeyPage))
 async def router_keys(
     request: Request,
     asn: Asn = None,
@@ -98,7 +98,7 @@ async def router_keys(
     return await _page(request, snapshot, source, _of_asn(RecordClass.ROUTER_KEYS, "asn", asn), offset, limit)
 
 
-@router.get("/api/v1/aspas", **documented(shapes.AspaPage))
+@router.get("/api/v1/aspas", **documented(schemas.AspaPage))
 async def aspas(
     request: Request,
     asn: Asn = None,
@@ -142,8 +142,8 @@ async def _page(
         }
         return json_reply(page, headers={"etag": etag})
 
-    backend = backend_of(request)
-    return await backend.ask(token, source, answer, backend.side_threads, retain=True)
+    api = api_state_of(request)
+    return await api.ask(token, source, answer, api.quick_threads, retain=True)
 
 
 @router.get("/json", name="export_as_routinator", **documented(media=[JSON]))
@@ -164,7 +164,7 @@ async def export(
 
     The headers `Snapshot-Id`, `Config-Revision` and `Last-Modified` say which data it is.
     """
-    backend = backend_of(request)
+    api = api_state_of(request)
     gzipped = _accepts_gzip(request)
 
     def answer(data: Snapshot) -> Response:
@@ -183,9 +183,9 @@ async def export(
         if gzipped:
             headers["content-encoding"], chunks = "gzip", _gzip(chunks)
         media_type = {"json": JSON, "csv": _CSV}.get(format, _TEXT)
-        return Streamed(backend.stream(chunks), media_type, headers)
+        return Streamed(api.stream(chunks), media_type, headers)
 
-    return await backend.ask(snapshot, source, answer)
+    return await api.ask(snapshot, source, answer)
 
 
 def _accepts_gzip(request: Request) -> bool:
@@ -199,17 +199,17 @@ def _gzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield packer.flush()
 
 
-@router.get("/api/v1/compare", **documented(shapes.SourceComparison))
+@router.get("/api/v1/compare", **documented(schemas.SourceComparison))
 async def compare_sources(
     request: Request,
     sources: Annotated[str | None, Query(description="Ids, with commas between. Default: all.")] = None,
     limit: Annotated[int, Query(ge=0, le=MAX_PAGE, description="Records listed per disagreement.")] = 100,
 ) -> Response:
     """Where the sources that have data disagree, with each one's age. SLURM plays no part."""
-    backend = backend_of(request)
+    api = api_state_of(request)
 
     def answer() -> Response:
-        engine = backend.engine
+        engine = api.engine
         state = engine.current()
         held = records_by_source(state, engine.context.clock.now(), sources.split(",") if sources else None)
         status = status_of(state, engine.context)
@@ -219,5 +219,5 @@ async def compare_sources(
             {"snapshot_id": status.snapshot_id} | plain_comparison(compare(held), status, limit)
         )
 
-    async with backend.large.place():
-        return await backend.threads.run(answer)
+    async with api.large.place():
+        return await api.threads.run(answer)

@@ -11,11 +11,10 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.model.validate.verdicts import Validity
-from rpki_supervisor.service.http.backend import backend_of
-from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import json_reply
 from rpki_supervisor.service.http.routes.routing import new_router
-from rpki_supervisor.service.http.shapes import decode
+from rpki_supervisor.service.http.schemas import decode, documented
 
 router = new_router("Routinator's interface")
 
@@ -33,7 +32,7 @@ class RoutinatorRequest(Struct):
 @router.get("/api/v1/validity/{asn}/{prefix:path}", **documented())
 async def validity_by_path(request: Request, asn: str, prefix: str) -> Response:
     """One route, as `validated_route`."""
-    return await backend_of(request).ask(
+    return await api_state_of(request).ask(
         None, None, lambda data: _reply(data, validated_route=_validated(data, prefix, asn))
     )
 
@@ -58,9 +57,9 @@ async def validity_of_many(request: Request) -> Response:
                 raise InvalidInputError(f"row {row}: {error}", row=row) from None
         return _reply(data, validated_routes=validated)
 
-    backend = backend_of(request)
-    async with backend.body(request, costly=True) as (body, threads):
-        return await backend.ask(None, None, answer, threads)
+    api = api_state_of(request)
+    async with api.body(request, costly=True) as (body, threads):
+        return await api.ask(None, None, answer, threads)
 
 
 def _reply(data: Snapshot, **members: Any) -> Response:

@@ -1,4 +1,4 @@
-"""What the groups of routes have in common: strict query strings, and the parameters that recur."""
+"""What all groups of routes share: strict query strings, and the parameters that several of them take."""
 
 import inspect
 from collections.abc import Callable, Coroutine
@@ -13,7 +13,7 @@ from starlette.responses import Response
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.remote.http_wire import BINARY
-from rpki_supervisor.service.http.openapi import error_responses
+from rpki_supervisor.service.http.schemas import error_responses
 
 Token = Annotated[
     str | None,
@@ -80,5 +80,5 @@ def new_router(tag: str) -> APIRouter:
 
 
 def is_binary(request: Request) -> bool:
-    """Any other body is read as JSON, since curl calls what it sends a form."""
+    """Whether the body is msgpack. All others are read as JSON, because curl labels JSON as a form."""
     return request.headers.get("content-type") == BINARY

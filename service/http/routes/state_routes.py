@@ -13,10 +13,10 @@ from rpki_supervisor.actors.supervisor.readiness import not_ready
 from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.model.errors import ClosedError, DataUnavailableError
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.service.http.backend import backend_of
-from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import json_reply, reply
 from rpki_supervisor.service.http.routes.routing import new_router
+from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("state")
 
@@ -24,9 +24,9 @@ router = new_router("state")
 @router.get("/api/v1/status", **documented(Status))
 async def status(request: Request) -> Response:
     """What is running, and how each source is doing. It answers without data too."""
-    backend = backend_of(request)
-    await backend.look_at_files()
-    found = backend.supervisor().get_status()
+    api = api_state_of(request)
+    await api.look_at_files()
+    found = api.supervisor().get_status()
     return json_reply(replace(found, ledger=found.ledger.of_daemon()).to_dict())
 
 
@@ -34,7 +34,7 @@ async def status(request: Request) -> Response:
 @router.get("/healthz", **documented())
 async def liveness(request: Request) -> Response:
     """200 while the supervisor runs, with or without data."""
-    backend_of(request).engine.publisher.read()
+    api_state_of(request).engine.publisher.read()
     return json_reply({"live": True})
 
 
@@ -49,10 +49,10 @@ async def readiness(
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")] = 0,
 ) -> Response:
     """200 if queries are answered; else 503, saying what each source is doing."""
-    access, headers = backend_of(request).access, dict(request.scope["headers"])
+    access, headers = api_state_of(request).access, dict(request.scope["headers"])
     if source is not None:
         access.check_token(headers)
-    supervisor = backend_of(request).supervisor()
+    supervisor = api_state_of(request).supervisor()
     classes = None if required is None else list(filter(None, required.split(",")))
     look, _ = supervisor._readiness(wait, classes, source)
     state = await await_for(look, supervisor.engine.publisher.listening, wait)
@@ -66,9 +66,7 @@ async def readiness(
 @router.get("/metrics", **documented(media=["text/plain"]))
 async def metrics(request: Request) -> Response:
     """For Prometheus. It answers without data too."""
-    backend = backend_of(request)
+    api = api_state_of(request)
     with suppress(ClosedError):  # which the metrics report as `up 0`
-        await backend.look_at_files()
-    return reply(
-        await backend.side_threads.run(lambda: generate_latest(backend.registry)), CONTENT_TYPE_LATEST
-    )
+        await api.look_at_files()
+    return reply(await api.quick_threads.run(lambda: generate_latest(api.registry)), CONTENT_TYPE_LATEST)

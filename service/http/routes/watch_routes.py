@@ -14,11 +14,11 @@ from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import RouteEvent
 from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.remote.error_codec import error_to_dict
-from rpki_supervisor.service.http import shapes
-from rpki_supervisor.service.http.backend import Backend, backend_of
-from rpki_supervisor.service.http.openapi import documented
+from rpki_supervisor.service.http import schemas
+from rpki_supervisor.service.http.api_state import ApiState, api_state_of
 from rpki_supervisor.service.http.replies import Streamed, changes_json, encode_json
 from rpki_supervisor.service.http.routes.routing import is_binary, new_router
+from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("queries")
 
@@ -27,32 +27,32 @@ _Message = RouteEvent | ClosedError | ResyncRequired | None
 """An event, the reason for the end, or a sign of life."""
 
 
-@router.post("/api/v1/watch", **documented(shapes.WatchEvent, body=shapes.RouteList, media=[_LINES]))
+@router.post("/api/v1/watch", **documented(schemas.WatchEvent, body=schemas.RouteList, media=[_LINES]))
 async def watch(request: Request) -> Response:
     """A line with every route's verdict, then one for each update that changes any.
 
     An empty line every 15 s keeps the connection open. If the watch is ended, the last line is an error.
     """
-    backend, binary = backend_of(request), is_binary(request)
-    async with backend.body(request, costly=True) as (body, threads):
+    api, binary = api_state_of(request), is_binary(request)
+    async with api.body(request, costly=True) as (body, threads):
         assert threads is not None
         routes = await threads.run(partial(wire.routes_from_bytes if binary else _routes, body))
     # nginx would hold events back until its buffer is full.
     headers = {"x-accel-buffering": "no"}
-    return Streamed(_follow(backend, routes, binary), wire.BINARY if binary else _LINES, headers)
+    return Streamed(_follow(api, routes, binary), wire.BINARY if binary else _LINES, headers)
 
 
 def _routes(body: bytes) -> Routes:
-    listed = shapes.decode(body, shapes.RouteList)
+    listed = schemas.decode(body, schemas.RouteList)
     return Routes.parse(listed.prefixes, listed.origins)
 
 
-async def _follow(backend: Backend, routes: Routes, binary: bool) -> AsyncGenerator[bytes, None]:
-    threads = backend.side_threads
+async def _follow(api: ApiState, routes: Routes, binary: bool) -> AsyncGenerator[bytes, None]:
+    threads = api.quick_threads
     with (
-        backend.watches.share(),
-        backend.watched_routes.share(len(routes)),
-        await threads.run(lambda: backend.supervisor().watch_routes(routes)) as events,
+        api.watches.share(),
+        api.watched_routes.share(len(routes)),
+        await threads.run(lambda: api.supervisor().watch_routes(routes)) as events,
     ):
         message: _Message = None
         while not isinstance(message, Exception):

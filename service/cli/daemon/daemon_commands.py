@@ -50,7 +50,7 @@ def serve(
     ] = False,
 ) -> None:
     """Run the daemon, until SIGTERM or Ctrl-C. It logs to standard error."""
-    from rpki_supervisor.service.cli.serve_config import config_to_serve
+    from rpki_supervisor.service.cli.daemon.serve_config import config_to_serve
     from rpki_supervisor.service.daemon import process
     from rpki_supervisor.service.daemon.daemon import Daemon
 
@@ -76,7 +76,7 @@ def plan(
 ) -> None:
     """Show what 'reload' would change, and change nothing."""
     from rpki_supervisor.config.files.document import load_config
-    from rpki_supervisor.service.cli.finding import require_daemon
+    from rpki_supervisor.service.cli.daemon.find_daemon import require_daemon
 
     with require_daemon(config, admin, key) as daemon:
         if file is None:
@@ -94,7 +94,7 @@ def reload(
     as_json: AsJson = False,
 ) -> None:
     """Have the daemon read its files again and apply them, whole or not at all."""
-    from rpki_supervisor.service.cli.finding import require_daemon
+    from rpki_supervisor.service.cli.daemon.find_daemon import require_daemon
 
     with require_daemon(config, admin, key) as daemon:
         _show(daemon.reload(handover=handover), as_json)
@@ -156,7 +156,7 @@ def unpair(name: Name, config: Configs = None) -> None:
 
 
 def _pairing(configs: list[Path] | None) -> "AdminService":
-    from rpki_supervisor.service.cli.finding import service_of
+    from rpki_supervisor.service.cli.daemon.find_daemon import service_of
 
     service = service_of(configs).admin
     if service is None:

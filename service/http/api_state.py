@@ -1,8 +1,17 @@
-"""What the handlers of one application share: the supervisor, and the bounds on large requests."""
+"""What the handlers of one application share: the supervisor, and the bounds on their work.
+
+All requests run on one event loop, so an export or a large batch would delay every small request behind it.
+
+- Large requests wait for one of a few places, and do their work on threads. Past the queue, they are refused.
+- A large body is not read until its request has a place, which bounds the memory that bodies take.
+- Short blocking work has threads of its own, so a scrape never waits behind an export.
+"""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -11,12 +20,16 @@ from starlette.requests import ClientDisconnect, Request
 
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
+from rpki_supervisor.model.errors import (
+    DataUnavailableError,
+    InvalidInputError,
+    ResourceLimitError,
+    RpkiError,
+)
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.remote.error_codec import BodyTooLarge
 from rpki_supervisor.service.http.access import AccessPolicy
-from rpki_supervisor.service.http.lanes import Lane, Quota, Threads
 
 T = TypeVar("T")
 
@@ -27,7 +40,61 @@ LARGE_AT_ONCE, LARGE_WAITING = 8, 64
 WATCHES, WATCHED_ROUTES = 32, 5_000_000
 
 
-class Backend:
+class Quota:
+    """A limited amount, of which each request takes a share for as long as it runs."""
+
+    def __init__(self, what: str, most: int) -> None:
+        self._what, self._most, self._taken = what, most, 0
+
+    @contextmanager
+    def share(self, amount: int = 1) -> Iterator[None]:
+        if self._taken + amount > self._most:
+            raise ResourceLimitError(f"there would be over {self._most:,} {self._what} at once")
+        self._taken += amount
+        try:
+            yield
+        finally:
+            self._taken -= amount
+
+
+class RequestQueue:
+    """Admits `width` requests at once, lets `queue` more wait their turn, and refuses the rest."""
+
+    def __init__(self, what: str, width: int, queue: int) -> None:
+        self._present, self._places = Quota(what, width + queue), asyncio.Semaphore(width)
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        with self._present.share():
+            async with self._places:
+                yield
+
+
+class WorkerThreads:
+    """Runs blocking work, `count` pieces at once. A thread lasts for one piece, so there is none to stop."""
+
+    def __init__(self, count: int) -> None:
+        self._turns = asyncio.Semaphore(count)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        await self._turns.acquire()
+        outcome: Future[T] = Future()
+        done = asyncio.wrap_future(outcome)
+        # The turn ends with the work, which cannot be interrupted, and not with a request that gave up.
+        done.add_done_callback(lambda _: self._turns.release())
+        try:
+            threading.Thread(target=_work, args=(work, outcome), name="rpki-http-work", daemon=True).start()
+        except RuntimeError as error:
+            outcome.set_exception(ResourceLimitError(str(error)))
+        return await asyncio.shield(done)
+
+    async def iterate(self, chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+        """Produce each chunk as a piece of work of its own, so that a slow reader holds no thread."""
+        while (chunk := await self.run(lambda: next(chunks, None))) is not None:
+            yield chunk
+
+
+class ApiState:
     def __init__(
         self,
         supervisor: Callable[[], SupervisorBase],
@@ -41,11 +108,11 @@ class Backend:
         self.registry.register(metrics)
         self.registry.register(ProcessCollector(registry=None))
         self.max_body_bytes = max_body_bytes
-        self.large = Lane("large requests", LARGE_AT_ONCE, LARGE_WAITING)
+        self.large = RequestQueue("large requests", LARGE_AT_ONCE, LARGE_WAITING)
         self.watches = Quota("route watches", WATCHES)
         self.watched_routes = Quota("watched routes", WATCHED_ROUTES)
-        self.threads = Threads(2)
-        self.side_threads = Threads(2)
+        self.threads = WorkerThreads(2)
+        self.quick_threads = WorkerThreads(2)
         """For short work that must not wait behind large requests, such as a scrape or a page."""
 
     @property
@@ -55,7 +122,7 @@ class Backend:
     async def look_at_files(self) -> None:
         """Have the status tell of an edit to the config files that nothing is watching."""
         if self.engine.files is not None:
-            await self.side_threads.run(self.engine.look_at_files)
+            await self.quick_threads.run(self.engine.look_at_files)
 
     async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:
         """The snapshot that a request asks for. Its id becomes a token; without `retain`, only briefly."""
@@ -65,7 +132,7 @@ class Backend:
         if source is None:
             snapshot = engine.current().snapshot
         else:
-            snapshot = await self.side_threads.run(lambda: self.supervisor().snapshot(source))
+            snapshot = await self.quick_threads.run(lambda: self.supervisor().snapshot(source))
         engine.context.retention.keep(snapshot, engine.publisher.last.world.config.limits, passing=not retain)
         return snapshot
 
@@ -74,7 +141,7 @@ class Backend:
         token: str | None,
         source: str | None,
         query: Callable[[Snapshot], T],
-        threads: Threads | None = None,
+        threads: WorkerThreads | None = None,
         *,
         retain: bool = False,
     ) -> T:
@@ -94,19 +161,19 @@ class Backend:
     @asynccontextmanager
     async def body(
         self, request: Request, *, costly: bool = False
-    ) -> AsyncIterator[tuple[bytes, Threads | None]]:
+    ) -> AsyncIterator[tuple[bytes, WorkerThreads | None]]:
         """The body, and the threads to work on it. A large one is not read until it has a place."""
         declared = request.headers.get("content-length", "")
         size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
         self._check_size(size or 0)
         if size is not None and size <= SMALL_BODY_BYTES:
-            yield await self._read(request), self.side_threads if costly else None
+            yield await self._read(request), self.quick_threads if costly else None
         else:
             async with self.large.place():
                 yield await self._read(request), self.threads
 
     async def stream(self, chunks: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
-        """A large reply, made off the loop."""
+        """Produce the chunks of a large reply on threads, once the request has a place."""
         async with self.large.place():
             async for chunk in self.threads.iterate(chunks):
                 yield chunk
@@ -127,6 +194,22 @@ class Backend:
             raise BodyTooLarge(f"the body is over max_body_bytes ({self.max_body_bytes}); send it in parts")
 
 
-def backend_of(request: Request) -> Backend:
-    backend: Backend = request.app.state.backend
-    return backend
+def api_state_of(request: Request) -> ApiState:
+    api: ApiState = request.app.state.api
+    return api
+
+
+def without_frames(error: RpkiError) -> RpkiError:
+    """Drop the traceback, whose frames would keep the request's body alive until a garbage collection."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
+def _work(work: Callable[[], T], outcome: Future[T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except RpkiError as error:
+            outcome.set_exception(without_frames(error))
+        except BaseException as error:
+            outcome.set_exception(error)

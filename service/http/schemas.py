@@ -1,8 +1,14 @@
-"""The JSON of requests and replies. These classes read requests, and describe both in OpenAPI."""
+"""The JSON bodies of requests and replies, and the OpenAPI document that describes them.
 
+FastAPI would read bodies with pydantic, which is too slow for a whole routing table. So these msgspec classes
+read them, and the same classes supply the schemas of the OpenAPI document. FastAPI only finds the parameters.
+"""
+
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from fastapi import FastAPI
 from msgspec import Meta, Struct
 
 from rpki_supervisor.model.errors import InvalidInputError
@@ -12,8 +18,11 @@ from rpki_supervisor.model.slurm.rules import PrefixRule
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from rpki_supervisor.remote.error_codec import BodyTooLarge
+from rpki_supervisor.service.http.replies import JSON
 
 T = TypeVar("T")
+_REF = "#/components/schemas/{name}"
+_documented: list[type] = []
 
 MAX_VALUES = 5_000_000
 """A short JSON value takes many times its size as a Python object, so bytes alone are too weak a bound."""
@@ -22,15 +31,15 @@ MAX_VALUES = 5_000_000
 Cell = str | int | float | bool | None
 
 
-def decode(body: bytes, shape: type[T]) -> T:
+def decode(body: bytes, schema: type[T]) -> T:
     """Raises `InvalidInputError`, which says where the body is wrong."""
     if body.count(b",") > MAX_VALUES:
         raise BodyTooLarge(f"the body has over {MAX_VALUES:,} values; send it in parts")
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=schema)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error))
-        raise InvalidInputError(f"the body is not the JSON of a {shape.__name__}: {cause}") from None
+        raise InvalidInputError(f"the body is not the JSON of a {schema.__name__}: {cause}") from None
 
 
 class RouteList(Struct, forbid_unknown_fields=True):
@@ -197,3 +206,44 @@ class SourceComparison(Struct):
     agreed: dict[str, int]
     disputed: dict[str, int]
     disagreements: list[dict[str, Any]]
+
+
+def documented(
+    reply: type | None = None, *, body: type | None = None, media: Iterable[str] = (JSON,)
+) -> dict[str, Any]:
+    """The arguments of a route's decorator that describe its reply and its request."""
+    answer = _content(media, reply)
+    extra: dict[str, Any] = {"responses": {"200": {"description": "The answer.", "content": answer}}}
+    if body is not None:
+        extra["requestBody"] = {"required": True, "content": _content([JSON], body)}
+    return {"openapi_extra": extra}
+
+
+def error_responses() -> dict[int | str, dict[str, Any]]:
+    """Describe the errors. Naming 4XX also keeps FastAPI from listing a 422 that is never sent."""
+    meanings = {
+        "4XX": "400 bad input, 401 the bearer token is missing or wrong, 403 the host or origin is not"
+        " admitted, 410 the snapshot is gone, 413 the body is too large, 429 too much is under way.",
+        "503": "There is no usable data. This is never the same as `not-found`.",
+    }
+    return {
+        code: {"description": text, "content": _content([JSON], Error)} for code, text in meanings.items()
+    }
+
+
+def _content(media: Iterable[str], schema: type | None) -> dict[str, Any]:
+    if schema is None:
+        return {kind: {} for kind in media}
+    _documented.append(schema)
+    return {kind: {"schema": {"$ref": _REF.format(name=schema.__name__)}} for kind in media}
+
+
+class DescribedApp(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        if "components" not in document:
+            _, schemas = msgspec.json.schema_components(
+                _documented, ref_template=_REF, schema_hook=lambda _: {"type": "string"}
+            )
+            document["components"] = {"schemas": schemas}
+        return document

@@ -46,18 +46,18 @@ Shortcut = Callable[[bytes, bytes], bytes | None]
 """Takes bytes that start a request, and the date. Returns the whole reply, or `None` to decline."""
 
 
-class _Connection(H11Protocol):
+class _ClientConnection(H11Protocol):
     """One client. It is parsed by h11, because httptools puts no bound on the size of a request's head."""
 
-    def __init__(self, serving: "Serving", sock: socket.socket) -> None:
-        super().__init__(serving.config, serving.state, {})
+    def __init__(self, server: "AsgiServer", sock: socket.socket) -> None:
+        super().__init__(server.config, server.state, {})
         self.access_log = False  # uvicorn's own switch would silence the access log of a host's uvicorn too
         self.idle_since: float | None = monotonic()
-        self._serving, self._sock = serving, sock
+        self._server, self._sock = server, sock
 
     def data_received(self, data: bytes) -> None:
-        shortcut = self._serving.shortcut
-        if shortcut and self._between_requests() and (reply := shortcut(data, self._serving.date)):
+        shortcut = self._server.shortcut
+        if shortcut and self._between_requests() and (reply := shortcut(data, self._server.date)):
             self.transport.write(reply)
             self._note(busy=False)
             return
@@ -67,11 +67,11 @@ class _Connection(H11Protocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._unset_keepalive_if_required()  # `Serving` closes idle connections
+        self._unset_keepalive_if_required()  # `AsgiServer` closes idle connections
         self._note(busy=self._answering())
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._serving.connections.discard(self)
+        self._server.connections.discard(self)
         super().connection_lost(exc)
 
     def close_if_idle(self, now: float) -> None:
@@ -96,11 +96,11 @@ class _Connection(H11Protocol):
 
     def _note(self, *, busy: bool) -> None:
         self.idle_since = None if busy else monotonic()
-        if self in self._serving.connections:
-            self._serving.connections.note(self, busy=busy)
+        if self in self._server.connections:
+            self._server.connections.note(self, busy=busy)
 
 
-class Serving:
+class AsgiServer:
     """`run` serves `app` on the listening `sockets` until another thread calls `stop`, and closes them."""
 
     def __init__(
@@ -114,7 +114,7 @@ class Serving:
         self.tls = tls
         """Any thread may replace it. Later connections then use the new one."""
         self.shortcut, self.date = shortcut, b""
-        self.connections = ConnectionTable[_Connection](connection_limit("http", MAX_CONNECTIONS))
+        self.connections = ConnectionTable[_ClientConnection](connection_limit("http", MAX_CONNECTIONS))
         self.state = ServerState()
         self.config = uvicorn.Config(
             self._handle,
@@ -171,7 +171,7 @@ class Serving:
                     log.warning("cannot accept an HTTP client: %s", describe(error))
                     asyncio.get_running_loop().remove_reader(listener)
                 return
-            connection = _Connection(self, sock)
+            connection = _ClientConnection(self, sock)
             self.connections.note(connection, busy=False)
             for evicted in self.connections.evict():
                 evicted.drop()
@@ -179,7 +179,7 @@ class Serving:
             self._opening.add(task)
             task.add_done_callback(self._opening.discard)
 
-    async def _open(self, connection: _Connection, sock: socket.socket) -> None:
+    async def _open(self, connection: _ClientConnection, sock: socket.socket) -> None:
         tls = self.tls
         try:
             keep_alive(sock)

@@ -1,4 +1,4 @@
-"""The application: its groups of routes, and every error as one kind of JSON."""
+"""Puts the application together from its groups of routes, and turns every error into the same JSON."""
 
 from http import HTTPStatus
 
@@ -10,9 +10,7 @@ from starlette.responses import Response
 
 from rpki_supervisor.model.errors import InvalidInputError, RpkiError
 from rpki_supervisor.service.http.access import AccessMiddleware
-from rpki_supervisor.service.http.backend import Backend
-from rpki_supervisor.service.http.lanes import without_frames
-from rpki_supervisor.service.http.openapi import DescribedApp
+from rpki_supervisor.service.http.api_state import ApiState, without_frames
 from rpki_supervisor.service.http.page.page_routes import mount_page
 from rpki_supervisor.service.http.replies import error_reply, json_reply
 from rpki_supervisor.service.http.routes import (
@@ -22,9 +20,10 @@ from rpki_supervisor.service.http.routes import (
     state_routes,
     watch_routes,
 )
+from rpki_supervisor.service.http.schemas import DescribedApp
 
 
-def build_app(backend: Backend) -> FastAPI:
+def build_app(api: ApiState) -> FastAPI:
     app = DescribedApp(
         title="rpki-supervisor",
         version="1",
@@ -39,11 +38,11 @@ def build_app(backend: Backend) -> FastAPI:
             HTTPException: _no_such_route,
         },
     )
-    app.state.backend = backend
+    app.state.api = api
     for module in (query_routes, routinator_routes, record_routes, watch_routes, state_routes):
         app.include_router(module.router)
     mount_page(app)
-    app.add_middleware(AccessMiddleware, policy=backend.access)
+    app.add_middleware(AccessMiddleware, policy=api.access)
     return app
 
 

@@ -1,4 +1,4 @@
-"""Answers laid out for a person."""
+"""Lays out the answers of the commands for a person to read."""
 
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -72,7 +72,7 @@ def show_status(status: Status) -> None:
 
 
 def _config_remarks(status: Status) -> list[str]:
-    """What only a running daemon has to say."""
+    """Remarks on the config files, which only the status of a running daemon has."""
     remarks = [
         f"{format_path(part.path)} is left off: {'; '.join(part.problems)}" for part in status.left_off
     ]

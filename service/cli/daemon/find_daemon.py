@@ -1,4 +1,8 @@
-"""Finding the running daemon from a command's options."""
+"""Finding the running daemon from a command's options.
+
+An operator needs the daemon most when the config file is broken. So its address is read from the
+`[service.admin]` table alone if the rest of the file cannot be used.
+"""
 
 import os
 import re
@@ -51,7 +55,7 @@ def _admin_alone(broken: LoadedConfig) -> ServiceConfig | None:
 
 
 def client_for(daemon: AdminService | str, key: Path | None) -> "AdminClient":
-    """One that has not connected yet, for an address or for the best of a config's."""
+    """Make a client for an address, or for the most suitable address of a config. It connects later."""
     from rpki_supervisor.remote.admin_client import AdminClient
 
     if isinstance(daemon, str):

@@ -1,4 +1,11 @@
-"""The daemon's supervisor and listeners, and replacing them so that a failure leaves the old ones."""
+"""The daemon's supervisor and listeners, and how they are replaced while it runs.
+
+Starting a component can fail, for example because its port is taken. The daemon must then go on as it was.
+
+- A new component is started before the old one is stopped, unless both need the same port or store.
+- If any step fails, the earlier steps are undone. A listener that cannot be brought back shows in the status.
+- The RTR server changes last, and outlives a change of supervisor, so that routers keep their sessions.
+"""
 
 import logging
 import time
@@ -40,7 +47,7 @@ log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 45.0
 """The longest that an old supervisor goes on answering while its successor loads. An admin waits 60 s."""
 _DRAIN_SECONDS = 0.2
-"""For requests that picked the old supervisor just before the switch."""
+"""How long the old supervisor stays open for requests that picked it just before the switch."""
 
 
 class _Listener(NamedTuple):
@@ -48,8 +55,8 @@ class _Listener(NamedTuple):
     server: Any
 
 
-class Parts:
-    """For one thread at a time, except `supervisor` and `engine`."""
+class Components:
+    """The running components. Any thread may read `supervisor` and `engine`; the rest needs the lock."""
 
     def __init__(self, config: ClientConfig) -> None:
         """Start the supervisor, with no listeners yet."""
@@ -273,7 +280,7 @@ def _flush(supervisor: Supervisor) -> None:
 
 
 def _close(supervisor: Supervisor) -> None:
-    """Closing alone waits only `cleanup_timeout`, which a large write on a slow disk outlasts."""
+    """Flush and then close, because closing alone may not wait long enough for a slow disk."""
     with supervisor:
         _flush(supervisor)
 

@@ -18,7 +18,7 @@ from rpki_supervisor.config.files.tree import format_path
 from rpki_supervisor.config.schema.section import settings_of, unknown_name
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.service.cli.finding import has_config
+from rpki_supervisor.service.cli.daemon.find_daemon import has_config
 from rpki_supervisor.service.cli.options import UsageError
 from rpki_supervisor.transports.check import check_source
 

@@ -1,0 +1,1 @@
+"""The commands that run, find and administer a daemon."""
