@@ -41,6 +41,8 @@ COLUMNS: Final = {
 REQUIRED: Final = ("asn", "prefix", "max length")
 
 _MEANINGS: Final = {title: column for column, titles in COLUMNS.items() for title in titles}
+_COMMENT: Final = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+"""A row that starts with a spreadsheet's error, such as `#REF!`, is a damaged record and no comment."""
 _UNREADABLE: Final = -1
 _SHORTEST_EXPIRY: Final = 10
 
@@ -235,7 +237,7 @@ class _CsvParser:
     def _is_filler(self, row: list[str]) -> bool:
         """Whether the row is empty, a comment, or the header again because files were joined."""
         joined = "".join(row).strip()
-        return not joined or joined.startswith("#") or _meanings(row) == self._header.meanings
+        return not joined or bool(_COMMENT.match(joined)) or _meanings(row) == self._header.meanings
 
     def _check_last(self, line: str) -> None:
         """Refuse a last line without a line break if it looks cut off. Editors save whole ones that way."""

@@ -96,6 +96,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(name):
         'AS1,"192.0.2.0/24,24,north,',
         'AS1,192.0."2".0/24,24,north,',
         "Total: 99",
+        "#DIV/0!,192.0.2.0/24,24,north,",
+        "#N/A,192.0.2.0/24,24,north,",
     ],
 )
 def test_a_malformed_line_is_named_and_costs_only_itself(line):
