@@ -17,7 +17,7 @@ MAX_LAYERS: Final = 2
 """A web server may compress a file that is compressed already."""
 
 MAX_RATIOS: Final = ((32 << 20, 500), (128 << 20, 100))
-"""Past each size, how many times its packed size the content may be. Real exports shrink about 20 times.
+"""Past each size, how many times its packed size the content may be. Real exports shrink 20 to 30 times.
 
 `max_document_bytes` has to admit ten times the global set, so it would stop a bomb only at gigabytes.
 """

@@ -181,6 +181,15 @@ def test_a_reply_that_is_too_large_is_refused(connect, name):
         connect(server.url, max_reply_bytes=2**20).get_status()
 
 
+def test_a_compression_bomb_is_refused_long_before_max_reply_bytes(connect):
+    bomb = gzip.compress(b" " * 2**23) * 100
+    with (
+        WebServer(lambda request: request.answer(bomb, Content_Encoding="gzip")) as server,
+        pytest.raises(ResourceLimitError, match="times its size"),
+    ):
+        connect(server.url).get_status()
+
+
 def test_a_client_goes_on_after_a_reply_that_was_too_large(api, connect):
     remote = connect(api.url, max_reply_bytes=400)
     with pytest.raises(ResourceLimitError, match="max_reply_bytes"):
