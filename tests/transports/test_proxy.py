@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.processes import find, free_port
 from rpki_supervisor import ConfigurationError, JsonSource, TransportError, load_config
-from rpki_supervisor.config.schema.plain import to_tree
+from rpki_supervisor.config.files.plain_config import to_tree
 from rpki_supervisor.store.identity import fingerprint
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from tests.support.peers import Process, needed
