@@ -23,11 +23,12 @@ def written_bytes(count: int, dtype: np.dtype[Any], write: Callable[[NDArray[Any
     return stream.getvalue()
 
 
-def return_free_memory() -> None:
+def return_free_memory(run: Callable[[Callable[[], object]], object] = lambda work: work()) -> None:
     """Call it on the thread that did the work. Blocks for milliseconds, and changes no setting.
 
     glibc gives each thread a heap, and keeps up to 64 MiB of what was freed in each: for a global source,
-    twice the size of the data. With another C library this does nothing.
+    twice the size of the data. With another C library this does nothing. A thread that must not block passes
+    `run`, which is to do the blocking part on another thread.
     """
     if (trim := _malloc_trim()) is None:
         return
@@ -36,7 +37,7 @@ def return_free_memory() -> None:
         # So reach past that end with memory that is never touched, and hold only the last piece.
         ballast = [np.empty(LARGE, np.uint8) for _ in range(_BALLAST_PIECES)]
         del ballast[:-1]
-        trim(0)
+        run(lambda: (trim(0), len(ballast)))  # the ballast is held until the trim is done
 
 
 @cache

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rpki_supervisor.actors.messages import SourceCommand
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.rtr.framing import ends_amid_prefixes
-from rpki_supervisor.transports.cancel import Cancel
+from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.stream import Stream
 
 _READS_AHEAD = 4
@@ -34,6 +35,7 @@ class CacheLink:
         self._cancel, self._spawn = cancel, spawn
         self._stream: Stream | None = None
         self._credit = threading.Semaphore(_READS_AHEAD)
+        self._pause: threading.Event | None = None
         self._lock = threading.Lock()
         self._unsent = bytearray()
         self._writing = self._closing = False
@@ -58,7 +60,7 @@ class CacheLink:
 
     def _relay(self, stream: Stream, tell: Callable[[SourceCommand], None]) -> None:
         size = 0
-        while self._credit.acquire() and not self._cancel.cancelled and (data := stream.read()):
+        while self._may_read() and (data := stream.read()):
             tell(Received(data))
             size += len(data)
             large_response_ended = size > LARGE and not ends_amid_prefixes(data)
@@ -67,6 +69,18 @@ class CacheLink:
                 size = 0
                 self._wait_until_consumed()
                 return_free_memory()
+
+    def _may_read(self) -> bool:
+        """Wait until the actor and the supervisor actor have caught up. False once cancelled."""
+        self._credit.acquire()
+        if (pause := self._pause) is not None and not pause.is_set():
+            with suppress(Cancelled), self._cancel.waking(pause.set):
+                pause.wait()
+        return not self._cancel.cancelled
+
+    def pause_until(self, event: threading.Event) -> None:
+        """Start no further read until `event` is set."""
+        self._pause = event
 
     def _wait_until_consumed(self) -> None:
         for _ in range(_READS_AHEAD):

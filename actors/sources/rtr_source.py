@@ -1,9 +1,16 @@
-"""The actor of an RTR source: it puts a connection, the clock and the protocol's state machine in order."""
+"""The actor of an RTR source: it puts a connection, the clock and the protocol's state machine in order.
+
+The supervisor actor's inbox has no bound, and a cache can send updates faster than they are published. The
+actor never waits for that. Instead each read causes only a few reports, and the connection's thread stops
+reading whenever the supervisor actor has fallen too far behind.
+"""
 
 import math
+import threading
+from functools import partial
 from typing import assert_never
 
-from rpki_supervisor.actors.messages import EndOfData, SourceCommand
+from rpki_supervisor.actors.messages import EndOfData, PublishBarrier, SourceCommand
 from rpki_supervisor.actors.sources.cache_link import CacheLink, Connected, Received
 from rpki_supervisor.actors.sources.source_actor import (
     Attempt,
@@ -23,10 +30,14 @@ from rpki_supervisor.transports.connect import connect
 from rpki_supervisor.transports.custom import ConnectedTransport
 from rpki_supervisor.transports.stream import Stream
 
+_REPORTS_UNSEEN = 64
+"""How far a source may run ahead of the supervisor actor."""
+
 
 class RtrSourceActor(SourceActor[RtrSource]):
     _link: CacheLink
     _connected = False
+    _reports_seen = 0
 
     def begin(self) -> None:
         source = self.source
@@ -83,15 +94,22 @@ class RtrSourceActor(SourceActor[RtrSource]):
         elif attempt is not None and self._connected:
             match order:
                 case Received(data):
-                    actions = client.received(data, now)
-                    self._perform(actions, now)
-                    self._link.consumed()
-                    if any(isinstance(action, Synced) and action.size > LARGE for action in actions):
-                        return_free_memory()
+                    self._receive(data, now)
                 case Timer():
                     self._perform(client.tick(now), now)
                 case Refresh():
                     self._perform(client.refresh(now), now)
+
+    def _receive(self, data: bytes, now: float) -> None:
+        actions = self._client.received(data, now)
+        self._perform(_without_superseded(actions), now)
+        if self.reports - self._reports_seen >= _REPORTS_UNSEEN:
+            self._reports_seen, seen = self.reports, threading.Event()
+            self._link.pause_until(seen)
+            self.context.report(PublishBarrier(seen))
+        self._link.consumed()
+        if any(isinstance(action, Synced) and action.size > LARGE for action in actions):
+            return_free_memory(partial(self.spawn, "memory trim"))
 
     def attempt_ended(self, ended: Ended, now: float) -> None:
         if not self._connected:
@@ -151,6 +169,12 @@ class RtrSourceActor(SourceActor[RtrSource]):
 
     def wakeup(self) -> float:
         return self._client.next_wakeup if self._connected else math.inf
+
+
+def _without_superseded(actions: list[Action]) -> list[Action]:
+    """Of the updates and of the failures in one read, only the last matters. Each update is a whole set."""
+    last = {type(action): action for action in actions}
+    return [a for a in actions if not isinstance(a, Synced | Failed) or a is last[type(a)]]
 
 
 def _data_of(synced: Synced, now: float) -> SourceData:

@@ -16,7 +16,6 @@ from typing import Any, Generic, TypeVar
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.messages import (
-    PublishBarrier,
     Relay,
     SourceActivity,
     SourceCommand,
@@ -32,9 +31,6 @@ from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.transports.cancel import Cancel
 
 S = TypeVar("S", RtrSource, JsonSource)
-
-_REPORTS_UNSEEN = 64
-"""How far a source may run ahead of the supervisor actor, whose inbox has no bound of its own."""
 
 
 @dataclass(eq=False)
@@ -89,7 +85,8 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
         """When the next attempt begins."""
         self.failures = 0
         self._activity: tuple[str, float | None, int] | None = None
-        self._unseen = 0
+        self.reports = 0
+        """How many were sent to the supervisor actor."""
 
     @abstractmethod
     def start_attempt(self, now: float) -> None: ...
@@ -170,11 +167,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
 
     def report(self, news: SourceReport) -> None:
         self.context.report(news)
-        self._unseen += 1
-        if self._unseen >= _REPORTS_UNSEEN and self.context.publisher.closed is None:
-            self._unseen, seen = 0, threading.Event()
-            self.context.report(PublishBarrier(seen))
-            seen.wait(0.25)
+        self.reports += 1
 
     def report_failure(self, reason: str, *, flush: bool = False) -> None:
         reason = printable(scrubbed(reason, self.source), 600)
