@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rpki_supervisor.actors.keyed_semaphore import KeyedSemaphore
 from rpki_supervisor.actors.messages import SupervisorMessage
+from rpki_supervisor.actors.outputs.rtr_serials import RtrSerials
 from rpki_supervisor.actors.outputs.subscriptions import Subscribers
 from rpki_supervisor.actors.reconfigure.ledger_writer import LedgerWriter
 from rpki_supervisor.actors.scheduler import Scheduler
@@ -37,6 +38,7 @@ class Context:
     semaphores: KeyedSemaphore = field(default_factory=KeyedSemaphore)
     subscribers: Subscribers = field(default_factory=Subscribers)
     ledger: LedgerWriter = field(default_factory=LedgerWriter)
+    rtr_serials: RtrSerials = field(default_factory=RtrSerials)
     meters: dict[str, Meter] = field(default_factory=dict)
     """By source id."""
     sightings: dict[str, DocumentDate] = field(default_factory=dict)

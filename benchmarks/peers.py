@@ -155,11 +155,11 @@ def triples(document: dict[str, Any]) -> set[Triple]:
     return {(roa["prefix"], roa["maxLength"], int(str(roa["asn"]).removeprefix("AS"))) for roa in roas}
 
 
-def rtrclient(port: int) -> set[Triple]:
-    """One full load by RTRlib's client."""
+def rtrclient(port: int, ssh: tuple[str | Path, ...] = ()) -> set[Triple]:
+    """One full load by RTRlib's client. `ssh` is a user, a key file and a known_hosts file."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "dump.csv")
-        run("rtrclient", "-e", "-t", "csv", "-o", output, "tcp", "127.0.0.1", port)
+        run("rtrclient", "-e", "-t", "csv", "-o", output, "ssh" if ssh else "tcp", "127.0.0.1", port, *ssh)
         rows = re.findall(r"(?m)^(\S+), (\d+), (\d+), (-?\d+)", output.read_text())
     # It prints the ASN as a signed number.
     return {(f"{address}/{length}", int(most), int(asn) % 2**32) for address, length, most, asn in rows}

@@ -114,6 +114,27 @@ class RouterInfo:
     queries: int
     bytes_sent: int
     sending: bool
+    ssh: bool = False
+    lag: float = 0.0
+    """Seconds for which it has lacked our newest data while connected. It is 0 for a current router."""
+    changes_behind: int | None = 0
+    """The records that it has yet to add or remove. None if it needs a full load."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RtrServerStatus:
+    """One of our own RTR servers."""
+
+    addresses: tuple[str, ...]
+    session: int
+    """The session id of its highest version."""
+    serial: int | None
+    """The serial of the data that it serves. None while it has no data."""
+    problem: str | None
+    """Why it is not listening, or not serving the newest data. It keeps trying."""
+    accepted: int
+    refused: int
+    """Connections that were turned away by `allow` or for lack of room."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +172,7 @@ class Status:
     """The latest, oldest first."""
     routers: tuple[RouterInfo, ...] = ()
     """Those connected to our RTR servers."""
+    rtr_servers: tuple[RtrServerStatus, ...] = ()
     persisted_revision: ConfigRevision | None = None
     """The newest revision that this start has written to the store."""
     store_error: str | None = None

@@ -1,4 +1,12 @@
-"""What a cache serves: the current records and the way to them from earlier serials, ready to send."""
+"""What a cache serves: the current records and the way to them from earlier serials, ready to send.
+
+A router names the set that it holds by a session id and a serial, and applies our delta blindly. If that pair
+ever named two sets, the router would be wrong until its next full load. Within a process, a serial is never
+used twice. A later process cannot know which serials came after the history that it resumes: the last ones
+may not have been stored, or the store may be an old backup. So it keeps the stored serials for the stored
+sets, and numbers its own sets from a random point far ahead. That is as sure as a new session, whose id and
+serial are random too, and it lets routers resume with a delta.
+"""
 
 import math
 import secrets
@@ -6,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.tables.aspa_table import AspaTable
@@ -18,9 +27,25 @@ Encoding = tuple[tuple[memoryview, ...], ...]
 """By version, the payload PDUs of one response. All routers share it."""
 
 _LEAST_HISTORY_RECORDS = 100_000
+_SHORTEST_LEAP, _LONGEST_LEAP = 2**24, 2**31 - 2**24
+"""Serials wrap around, and one that is 2**31 or more ahead counts as older."""
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class SerialHistory:
+    """All that a later server needs to give routers deltas in the same session."""
+
+    session_id: int
+    """That of version 0. Each higher version has the next."""
+    serial: int
+    records: Dataset
+    deltas: Mapping[int, Delta]
+    """The net change to `records` from each earlier serial that a router was given, oldest first."""
+    useful_until: float
+    """When the data of the last router expires, so that none can resume. UTC, in Unix seconds."""
+
+
+class EncodedDelta(NamedTuple):
     """The net change from one serial to the current one."""
 
     delta: Delta
@@ -29,7 +54,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EncodedSerial:
-    """One serial of a cache. Each query is answered from one edition, whatever is published meanwhile."""
+    """One serial of a cache. Each query is answered from one of these, whatever is published meanwhile."""
 
     max_version: int
     session_id: int
@@ -37,10 +62,12 @@ class EncodedSerial:
     records: Dataset | None = None
     deadline: float = -math.inf
     full: Encoding = ()
-    steps: Mapping[int, Step] = field(default_factory=dict)
+    steps: Mapping[int, EncodedDelta] = field(default_factory=dict)
     """By earlier serial, oldest first."""
     served: set[int] = field(default_factory=set)
-    """The serials that some router was given. The editions of a session share this set."""
+    """The serials that some router was given. All serials of a session share this set."""
+    is_resumed: bool = False
+    """Another process or server gave out this serial, and may have given out those that follow it."""
 
     @classmethod
     def blank(
@@ -52,6 +79,28 @@ class EncodedSerial:
             secrets.randbits(16) if session_id is None else session_id,
             secrets.randbits(30) if serial is None else serial,
         )
+
+    @classmethod
+    def resumed(cls, history: SerialHistory, max_version: int) -> "EncodedSerial":
+        """The session of `history`, without data until the first `successor`."""
+        versions = range(max_version + 1)
+        return cls(
+            max_version,
+            (history.session_id + max_version) % 2**16,
+            history.serial,
+            history.records,
+            steps=_encoded(history.deltas, versions),
+            served={*history.deltas, history.serial},
+            is_resumed=True,
+        )
+
+    def history(self, clock: Clock) -> SerialHistory | None:
+        """What `resumed` takes, or None while there is no data."""
+        if self.records is None or self.deadline == -math.inf:
+            return None
+        deltas = {serial: step.delta for serial, step in self.steps.items() if serial in self.served}
+        until = clock.to_wall(self.deadline) + pdus.TIMER_RANGES["expire"][0]
+        return SerialHistory(self.session(0).session_id, self.serial, self.records, deltas, until)
 
     def has_data(self, now: float) -> bool:
         return now < self.deadline
@@ -69,27 +118,37 @@ class EncodedSerial:
         return self.steps[since].encoding[version] if since in self.steps else None
 
     def successor(self, records: Dataset | None, deadline: float, *, keep: int) -> "EncodedSerial":
-        """The edition that serves `records`, with up to `keep` earlier serials. This does all the work.
+        """The serial that serves `records`, with up to `keep` earlier serials. This does all the work.
 
         Without VRPs there is no data to serve, but the history stays, so that routers get a delta later.
         """
         if records is None or records.vrps is None:
             return replace(self, deadline=-math.inf)
         records, versions = _sendable(records), range(self.max_version + 1)
-        if self.records is None:
-            return replace(self, records=records, deadline=deadline, full=encode(Delta(records), versions))
-        if not (change := self.records.diff(records)):
-            return replace(self, records=records, deadline=deadline)
+        if self.records is None or not (change := self.records.diff(records)):
+            full = self.full or encode(Delta(records), versions)
+            return replace(self, records=records, deadline=deadline, full=full)
         deltas = self._deltas(change, keep, room=max(2 * records.size, _LEAST_HISTORY_RECORDS))
         self.served.difference_update(self.steps.keys() - deltas.keys())
         return replace(
             self,
-            serial=(self.serial + 1) % 2**32,
+            serial=self._next_serial(),
+            is_resumed=False,
             records=records,
             deadline=deadline,
             full=encode(Delta(records), versions),
-            steps={serial: Step(delta, encode(delta, versions)) for serial, delta in deltas.items()},
+            steps=_encoded(deltas, versions),
         )
+
+    def _next_serial(self) -> int:
+        while True:
+            leap = (
+                _SHORTEST_LEAP + secrets.randbelow(_LONGEST_LEAP - _SHORTEST_LEAP) if self.is_resumed else 1
+            )
+            serial = (self.serial + leap) % 2**32
+            # After several leaps the serials have wrapped, and the history must not lie just ahead.
+            if not self.is_resumed or all((old - serial) % 2**32 > _SHORTEST_LEAP for old in self.steps):
+                return serial
 
     def _deltas(self, change: Delta, keep: int, room: int) -> dict[int, Delta]:
         """The net change from each serial that is worth keeping, within `room` records in all."""
@@ -103,6 +162,10 @@ class EncodedSerial:
                 del deltas[serial]
                 break
         return {serial: deltas[serial] for serial in (*self.steps, self.serial) if serial in deltas}
+
+
+def _encoded(deltas: Mapping[int, Delta], versions: range) -> dict[int, EncodedDelta]:
+    return {serial: EncodedDelta(delta, encode(delta, versions)) for serial, delta in deltas.items()}
 
 
 def compose(first: Delta, second: Delta) -> Delta:

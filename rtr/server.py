@@ -1,4 +1,8 @@
-"""The cache's end of one RTR connection, without I/O."""
+"""The cache's end of one RTR connection, without I/O.
+
+Queries are answered in order, each from one serial. Without usable data the answer is No Data Available and
+never an empty set, which would wipe the router's table.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +13,7 @@ from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
 from rpki_supervisor.rtr.serials import EncodedSerial
 
 NOTIFY_INTERVAL = 60
+_MAX_HELD_INPUT = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +56,8 @@ class RouterSession:
         self.serial: int | None = None
         """The last that the router was given."""
         self.queries = 0
+        self.waiting = False
+        """A query has arrived, and its answer is being held back."""
         self._notify_interval = notify_interval
         self._input = bytearray()
         self._knows: int | None = None
@@ -59,67 +66,83 @@ class RouterSession:
     @property
     def expecting(self) -> bool:
         """Whether the router owes us its first query, or the rest of a PDU."""
-        return self.version is None or bool(self._input)
+        return not self.waiting and (self.version is None or bool(self._input))
 
     def feed(self, data: bytes) -> None:
         self._input += data
 
-    def next_reply(self, edition: EncodedSerial, timers: Timers, now: float) -> Reply | None:
-        """The answer to the oldest PDU that has none; None if no whole PDU waits."""
-        query, version = None, edition.max_version if self.version is None else self.version
+    def next_reply(
+        self, current: EncodedSerial, timers: Timers, now: float, *, hold: bool = False
+    ) -> Reply | None:
+        """The answer to the oldest PDU that has none; None if no whole PDU waits.
+
+        With `hold`, a sound query is left for a later call, and only faults are answered.
+        """
+        self.waiting = False
+        query, version = None, current.max_version if self.version is None else self.version
         try:
             if (pdu := pdus.read_pdu(self._input)) is None:
                 return None
-            del self._input[: len(pdu.raw)]
             if pdu.type == PduType.ERROR_REPORT:
                 return Reply(close=f"the router sent {pdus.describe_report(pdu)}")
             query = _query_of(pdu)
-            self._settle(pdu, edition.max_version)
+            if self.version is not None:
+                pdu.check_version(self.version)
+            elif pdu.version > current.max_version:
+                return self._refuse_version(pdu, query, current.max_version)
+            self.version = pdu.version
             version, kind = pdu.version, pdu.checked_type()
             if query is None:
                 raise pdu.fault(ErrorCode.INVALID_REQUEST, f"a router must not send a {kind.label} PDU")
+            if hold and len(self._input) > _MAX_HELD_INPUT:
+                raise pdu.fault(ErrorCode.INVALID_REQUEST, "too many queries before the first answer")
+            if hold:
+                self.waiting = True
+                return None
+            del self._input[: len(pdu.raw)]
             self.queries += 1
-            return Reply(self._answer(pdu, query, edition, timers, now), query=query)
+            return Reply(self._answer(pdu, query, current, timers, now), query=query)
         except ProtocolError as error:
             return Reply((error.report(version),), f"protocol error: {error}", query)
 
-    def _settle(self, pdu: Pdu, highest: int) -> None:
-        if self.version is None and pdu.version > highest:
-            text = f"version {pdu.version} is not supported; the highest is {highest}"
-            raise pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text)
-        if self.version is not None:
-            pdu.check_version(self.version)
-        self.version = pdu.version
+    def _refuse_version(self, pdu: Pdu, query: Query | None, highest: int) -> Reply:
+        """The connection stays open after a query, because RTRTR asks again on it in the lower version."""
+        text = f"version {pdu.version} is not supported; the highest is {highest}"
+        error = pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text)
+        if query is None:
+            raise error
+        del self._input[: len(pdu.raw)]
+        return Reply((error.report(highest),), query=query)
 
     def _answer(
-        self, pdu: Pdu, query: Query, edition: EncodedSerial, timers: Timers, now: float
+        self, pdu: Pdu, query: Query, current: EncodedSerial, timers: Timers, now: float
     ) -> tuple[bytes | memoryview, ...]:
-        session = edition.session(query.version)
-        if not edition.has_data(now):
+        session = current.session(query.version)
+        if not current.has_data(now):
             self._knows = None
             return (pdus.error_report(query.version, ErrorCode.NO_DATA_AVAILABLE, "no usable data"),)
         foreign = query.session_id not in (None, session.session_id)
         if foreign and self.serial is not None:
             text = f"Serial Query has session id {query.session_id}, not {session.session_id}"
             raise pdu.fault(ErrorCode.CORRUPT_DATA, text)
-        self._knows = edition.serial
-        if foreign or (payload := edition.payload(query.version, query.serial)) is None:
+        self._knows = current.serial
+        if foreign or (payload := current.payload(query.version, query.serial)) is None:
             return (pdus.cache_reset(query.version),)
-        self.serial = edition.serial
-        edition.served.add(edition.serial)
-        end = pdus.end_of_data(session, timers_until(timers, edition.deadline - now))
+        self.serial = current.serial
+        current.served.add(current.serial)
+        end = pdus.end_of_data(session, timers_until(timers, current.deadline - now))
         return (pdus.cache_response(session), *payload, end)
 
-    def notify_at(self, edition: EncodedSerial, now: float) -> float:
+    def notify_at(self, current: EncodedSerial, now: float) -> float:
         """When `notify` is due; `math.inf` if the router has no news coming."""
-        if self.version is None or not edition.has_data(now) or self._knows == edition.serial:
+        if self.version is None or self.waiting or not current.has_data(now) or self._knows == current.serial:
             return math.inf
         return self._quiet_until
 
-    def notify(self, edition: EncodedSerial, now: float) -> Reply:
+    def notify(self, current: EncodedSerial, now: float) -> Reply:
         assert self.version is not None
-        self._knows, self._quiet_until = edition.serial, now + self._notify_interval
-        return Reply((pdus.serial_notify(edition.session(self.version)),))
+        self._knows, self._quiet_until = current.serial, now + self._notify_interval
+        return Reply((pdus.serial_notify(current.session(self.version)),))
 
     def farewell(self, code: ErrorCode) -> bytes:
         """An Error Report that only version 2 has. Earlier versions just close."""

@@ -15,8 +15,9 @@ from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload, Record
 from rpki_supervisor.rtr import pdu as pdus
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import Query, Reply
-from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener, Script
+from rpki_supervisor.rtr.server import Query, Reply, RouterSession
+from rpki_supervisor.transports.routers.listener import HUNG_UP, ListenAddress, ListenerOptions, RtrListener
+from rpki_supervisor.transports.routers.router_link import RouterLink
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -63,21 +64,87 @@ class Hold:
         return Reply((data[: self._after],)), self._later
 
 
-class _Script(Script):
+class _Script:
+    """What the test has asked for and what it can observe. It outlasts `stop` and `restart`."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.queries: list[Query] = []
         self.rewrites: deque[_Rewrite] = deque()
 
-    def reply(self, proper: Reply) -> tuple[Reply, Future[Reply] | None]:
-        if proper.query is None:
-            return proper, None
-        self.queries.append(proper.query)
-        return self.rewrites.popleft()(proper) if self.rewrites else (proper, None)
-
     def progressed(self) -> None:
         with self.changed:
             self.changed.notify_all()
+
+
+class _ScriptedSession(RouterSession):
+    """A session whose replies the script can replace, or hold back in part."""
+
+    def __init__(self, script: _Script, wake: Callable[..., None]) -> None:
+        super().__init__(notify_interval=0)
+        self._script, self._wake = script, wake
+        self._rest: Future[Reply] | None = None
+
+    def next_reply(
+        self, current: EncodedSerial, timers: Timers, now: float, *, hold: bool = False
+    ) -> Reply | None:
+        if self._rest is not None:
+            if not self._rest.done():
+                return None
+            rest, self._rest, self.waiting = self._rest.result(), None, False
+            return rest
+        reply = super().next_reply(current, timers, now, hold=hold)
+        if reply is not None and reply.query is not None:
+            self._script.queries.append(reply.query)
+            if self._script.rewrites:
+                reply, self._rest = self._script.rewrites.popleft()(reply)
+        if self._rest is not None:
+            self.waiting = True
+            self._rest.add_done_callback(self._wake)
+        return reply
+
+    def farewell(self, code: pdus.ErrorCode) -> bytes:
+        return b"" if self.waiting else super().farewell(code)
+
+
+class _ScriptedListener(RtrListener):
+    """The daemon's listener with scripted sessions, and with ways for a test to act on its connections."""
+
+    def __init__(
+        self, address: ListenAddress, options: ListenerOptions, current: EncodedSerial, script: _Script
+    ) -> None:
+        self._script = script
+        self._jobs: deque[tuple[Callable[[RouterLink], None], threading.Event]] = deque()
+        super().__init__([address], options, current=current)
+
+    def drop_routers(self) -> None:
+        self._for_each_router(lambda link: self._drop(link, HUNG_UP))
+
+    def broadcast(self, data: bytes) -> None:
+        def send(link: RouterLink) -> None:
+            if link.idle and not link.session.waiting:
+                self._send(link, Reply((data,)))
+
+        self._for_each_router(send)
+
+    def _for_each_router(self, action: Callable[[RouterLink], None]) -> None:
+        """Run `action` on the listener's thread, and wait for that."""
+        self._jobs.append((action, done := threading.Event()))
+        self._wake()
+        while not done.wait(0.05) and self._thread.is_alive():
+            pass
+
+    def _new_session(self) -> RouterSession:
+        return _ScriptedSession(self._script, self._wake)
+
+    def _turn(self) -> None:
+        super()._turn()
+        while self._jobs:
+            action, done = self._jobs.popleft()
+            for link in tuple(self._links):
+                action(link)
+            done.set()
+        self._script.progressed()
 
 
 class RtrCache:
@@ -110,7 +177,7 @@ class RtrCache:
         self.records = Payload(vrps, router_keys, aspas).dataset()
         """What is served, or would be after `no_data`."""
         timers = Timers(int(refresh), int(retry), int(expire))
-        self._options = ListenerOptions(max_version=max_version, timers=timers, notify_interval=0)
+        self._options = ListenerOptions(max_version=max_version, timers=timers)
         self._tls = ssl_context
         self._script = _Script()
         self._earlier_connections = 0
@@ -128,12 +195,12 @@ class RtrCache:
     @property
     def session_id(self) -> int:
         """That of the highest version; each lower version has the one before."""
-        return self._listener.edition.session_id
+        return self._listener.current.session_id
 
     @property
     def serial(self) -> int:
         """Starts at 1, and rises with each change of the records."""
-        return self._listener.edition.serial
+        return self._listener.current.serial
 
     @property
     def connections(self) -> int:
@@ -207,11 +274,12 @@ class RtrCache:
         """Hang up and stop listening, as if killed. With `flush`, version 2 clients get Cache Shutdown."""
         self._listener.close(pdus.ErrorCode.CACHE_SHUTDOWN if flush else None)
         self._running = False
+        self._script.progressed()
 
     def start(self) -> None:
         """Listen again on the same port, with the same session and history. Raises `TransportError`."""
         if not self._running:
-            self._listen_again(self._listener.edition)
+            self._listen_again(self._listener.current)
 
     def restart(self) -> None:
         """Stop, and start with a new session id and no history."""
@@ -237,14 +305,14 @@ class RtrCache:
             self.records, inf, keep=0
         )
 
-    def _listen_again(self, edition: EncodedSerial) -> None:
+    def _listen_again(self, current: EncodedSerial) -> None:
         earlier = self.connections
-        self._listen(edition)
+        self._listen(current)
         self._earlier_connections = earlier
         self._script.progressed()
 
-    def _listen(self, edition: EncodedSerial) -> None:
-        endpoint = ListenAddress(self.host, self.port, self._tls)
-        self._listener = RtrListener([endpoint], self._options, edition=edition, script=self._script)
+    def _listen(self, current: EncodedSerial) -> None:
+        address = ListenAddress(self.host, self.port, self._tls)
+        self._listener = _ScriptedListener(address, self._options, current, self._script)
         self.port = self._listener.addresses[0][1]
         self._running = True

@@ -10,7 +10,10 @@ from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.transports.failures import BadSetting
 
 if TYPE_CHECKING:
-    from rpki_supervisor.config.schema.service import ServiceConfig
+    from ssl import SSLContext
+
+    from rpki_supervisor.config.schema.service import RtrService, ServiceConfig
+    from rpki_supervisor.transports.ssh.ssh_server import SshAccess
 
 _Check = Callable[[], object]
 
@@ -35,17 +38,33 @@ def check_source(source: RtrSource | JsonSource) -> list[Problem]:
 def check_listeners(service: "ServiceConfig") -> list[Problem]:
     """Load the keys and certificates of the listeners, and list what fails. Opens no socket."""
     problems: list[Problem] = []
-    for name in ("http", "rtr"):
-        settings = getattr(service, name)
-        try:
-            if getattr(settings, "cert_file", None) is not None:
-                from rpki_supervisor.transports.certificates import server_context
+    if service.http is not None and service.http.cert_file is not None:
+        from rpki_supervisor.transports.certificates import server_context
 
-                clients = getattr(settings, "client_ca_file", None)
-                server_context(("service", name), settings.cert_file, settings.key_file, clients)
+        try:
+            server_context(("service", "http"), service.http.cert_file, service.http.key_file)
+        except ConfigurationError as error:
+            problems += error.problems
+    if service.rtr is not None:
+        try:
+            load_rtr_credentials(service.rtr)
         except ConfigurationError as error:
             problems += error.problems
     return problems
+
+
+def load_rtr_credentials(service: "RtrService") -> "tuple[SSLContext | None, SshAccess | None]":
+    """What the TLS and SSH addresses need, if there are any. Reads files; raises `ConfigurationError`."""
+    tls = ssh = None
+    if service.cert_file is not None:
+        from rpki_supervisor.transports.certificates import server_context
+
+        tls = server_context(("service", "rtr"), service.cert_file, service.key_file, service.client_ca_file)
+    if service.ssh_listen:
+        from rpki_supervisor.transports.ssh.ssh_server import SshAccess
+
+        ssh = SshAccess.load(service)
+    return tls, ssh
 
 
 def _checks(source: RtrSource | JsonSource) -> Iterator[_Check]:

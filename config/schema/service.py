@@ -118,6 +118,12 @@ class HttpService(Section):
             )
 
 
+_NEEDS_LISTENER = {
+    **dict.fromkeys(("cert_file", "key_file", "client_ca_file"), "tls_listen"),
+    **dict.fromkeys(("host_key_file", "authorized_keys_file", "ssh_password"), "ssh_listen"),
+}
+
+
 @section
 class RtrService(Section):
     """The RTR server, for routers."""
@@ -127,24 +133,54 @@ class RtrService(Section):
     cert_file: v.File | None = _file("PEM file of the server's certificate.")
     key_file: v.File | None = _file("PEM file of its key, if that is not in `cert_file`.")
     client_ca_file: v.File | None = _file("Admit over TLS only routers with a certificate from these CAs.")
+    ssh_listen: tuple[Address, ...] = setting(Effect.SERVICE, "Addresses for SSH.", default=())
+    host_key_file: v.File | None = _file("The server's private SSH key, not encrypted.")
+    authorized_keys_file: v.File | None = _file("The public SSH keys of the routers, as OpenSSH lists them.")
+    ssh_password: v.Credential | None = setting(
+        Effect.SERVICE, "A password with which routers may log in over SSH.", default=None, form=Form.SECRET
+    )
     allow: tuple[Network, ...] | None = setting(
         Effect.SERVICE, "Prefixes that routers may connect from. Unset admits all.", default=None
     )
     max_version: v.Version = setting(Effect.SERVICE, "The highest RTR version to speak.", default=2)
     max_connections: v.Count = setting(Effect.SERVICE, "Routers at once.", default=1024)
+    refresh: Annotated[int, v.Exactly(ge=1, le=86400)] = setting(
+        Effect.SERVICE, "Seconds after which a router asks for changes without being notified.", default=3600
+    )
+    retry: Annotated[int, v.Exactly(ge=1, le=7200)] = setting(
+        Effect.SERVICE, "Seconds that a router waits before it tries again after a failure.", default=30
+    )
+    expire: Annotated[int, v.Exactly(ge=600, le=172800)] = setting(
+        Effect.SERVICE,
+        "Seconds for which a router may use our data without hearing from us. Routers are sent less if the"
+        " data expires sooner.",
+        default=7200,
+    )
 
     @property
     def files(self) -> dict[str, Path]:
-        """Those that TLS needs, by setting."""
-        named = {name: getattr(self, name) for name in ("cert_file", "key_file", "client_ca_file")}
+        """Those that TLS and SSH need, by setting."""
+        named = {name: getattr(self, name) for name in _NEEDS_LISTENER if name.endswith("_file")}
         return {name: Path(file) for name, file in named.items() if file is not None}
 
     def _problems(self) -> Iterator[Problem]:
-        yield from _listening(*self.listen, *self.tls_listen)
+        yield from _listening(*self.listen, *self.tls_listen, *self.ssh_listen)
         if self.tls_listen and self.cert_file is None:
             yield Problem(("cert_file",), "is required with tls_listen")
-        for name in () if self.tls_listen else self.files:
-            yield Problem((name,), "has no effect without tls_listen")
+        if self.ssh_listen and self.host_key_file is None:
+            yield Problem(("host_key_file",), "is required with ssh_listen")
+        if self.ssh_listen and self.authorized_keys_file is None and self.ssh_password is None:
+            yield Problem(
+                ("authorized_keys_file",), "is required with ssh_listen, unless ssh_password is set"
+            )
+        for name, listener in _NEEDS_LISTENER.items():
+            if getattr(self, name) is not None and not getattr(self, listener):
+                yield Problem((name,), f"has no effect without {listener}")
+        for name in ("refresh", "retry"):
+            if getattr(self, name) >= self.expire:
+                yield Problem(
+                    (name,), f"should be less than expire ({self.expire}), and is {getattr(self, name)}"
+                )
         if self.allow == ():
             yield Problem(("allow",), "would admit no router; remove it to admit all")
 

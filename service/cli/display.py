@@ -4,9 +4,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from rpki_supervisor.config.files.tree import format_path
+from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.compare import Comparison
 from rpki_supervisor.model.records import Aspa, RouterKey
-from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.status import RouterInfo, SourceStatus, Status
 from rpki_supervisor.model.validate.aspa import PathExplanation
 from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
 from rpki_supervisor.service.cli.data import cause
@@ -64,8 +65,16 @@ def show_status(status: Status) -> None:
         if all(source.group == source.id for source in status.sources.values()):
             rows = [row[:1] + row[2:] for row in rows]
         show("", table(rows[1:], rows[0]))
+    if status.routers:
+        rows = [_router_row(router, status) for router in status.routers]
+        show("", table(rows, ("router", "via", "serial", "behind", "connected for")))
     remarks = [cause(source) for source in _in_order(status) if not source.healthy]
     remarks += [f"{source.endpoint}: {note}" for source in _in_order(status) for note in source.notes]
+    remarks += [
+        f"The RTR server on {', '.join(server.addresses)} has a problem: {server.problem}"
+        for server in status.rtr_servers
+        if server.problem
+    ]
     remarks += _config_remarks(status)
     if remarks:
         show("", *map(text, remarks))
@@ -105,6 +114,18 @@ def _source_row(source: SourceStatus, status: Status) -> list[Any]:
         span(source.age),
         span(source.time_left),
         via,
+    ]
+
+
+def _router_row(router: RouterInfo, status: Status) -> list[Any]:
+    via = "no query yet" if router.version is None else f"RTR v{router.version}"
+    lacks = "a full load" if router.changes_behind is None else f"{router.changes_behind:,} changes"
+    return [
+        join_address(router.host, router.port),
+        via + " over TLS" * router.tls + " over SSH" * router.ssh,
+        "-" if router.serial is None else str(router.serial),
+        "current" if router.changes_behind == 0 else f"{lacks}, for {span(router.lag)}",
+        span(status.time - router.connected_at),
     ]
 
 

@@ -286,7 +286,7 @@ def _close(supervisor: Supervisor) -> None:
 
 
 def _addresses(service: HttpService | RtrService) -> list[tuple[str, int]]:
-    secure = service.tls_listen if isinstance(service, RtrService) else ()
+    secure = (*service.tls_listen, *service.ssh_listen) if isinstance(service, RtrService) else ()
     return [split_address(address) for address in (*service.listen, *secure)]
 
 

@@ -103,8 +103,20 @@ def _overall(status: Status) -> Rows:
     yield "store_healthy", "0 while the store cannot be opened or written.", [({}, not status.store_error)]
     yield "failovers_total", "Changes of the active group, failbacks included.", [({}, status.failovers)]
     yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
-    yield "retiring_workers", "WorkerThreads told to end that have not.", [({}, len(status.retiring_workers))]
+    yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]
+    yield from _routers(status)
+
+
+def _routers(status: Status) -> Rows:
+    """A router is named by its address alone, because its port changes with each connection."""
     yield "routers", "Routers connected to the RTR server.", [({}, len(status.routers))]
+    if servers := status.rtr_servers:
+        up, refused = not any(each.problem for each in servers), sum(each.refused for each in servers)
+        yield "rtr_up", "0 while the RTR server is down, or cannot serve the newest data.", [({}, up)]
+        yield "rtr_refused_total", "Connections turned away by the allow list or a limit.", [({}, refused)]
+    worst = {router.host: router.lag for router in sorted(status.routers, key=lambda router: router.lag)}
+    lags = [({"router": host}, lag) for host, lag in worst.items()]
+    yield "router_lag_seconds", "For how long the router has lacked our newest data.", lags
 
 
 def _operation(status: Status) -> Rows:

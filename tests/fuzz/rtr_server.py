@@ -42,6 +42,8 @@ def check(data):
         assert all(len(pdu) == int.from_bytes(pdu[4:8]) < 2**16 for pdu in pdus)
         if closed:
             assert [pdu[1] for pdu in pdus] in ([], [10])
+        elif query.version > 2:
+            assert [pdu[:4] for pdu in pdus] == [wire.error(4)[:4]]
         elif pdus[0][1] != 8:
             assert pdus[-1][1] == 7 and {pdu[0] for pdu in pdus} == {query.version}
             unknown = set([KEY, ASPA][query.version :])

@@ -117,7 +117,7 @@ def test_too_many_routers():
         whole = first.ask(wire.reset_query())
         for _ in range(most - 1):
             idle = stack.enter_context(wire.Router(port, small_buffer=True))
-            idle.sock.sendall(b"\2")
+            idle.sock.sendall(wire.serial_query(0, session=0) + b"\2")
         for _ in range(50):
             with wire.Router(port) as extra:
                 assert extra.read() == b""

@@ -1,6 +1,7 @@
 """The listener, through real sockets."""
 
 import errno
+import select
 import socket
 import ssl
 import threading
@@ -18,7 +19,7 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from rpki_supervisor.rtr import serials
 from rpki_supervisor.rtr.pdu import ErrorCode
-from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener, Script
+from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener
 from tests.rtr.wire import SESSION, A, B, C, Router, error, notify, reset_query, response, serial_query
 
 LOCAL = ListenAddress("127.0.0.1", 0)
@@ -34,22 +35,34 @@ def large(asn=1):
     return Dataset(VrpTable.from_rows(v4, VrpTable.EMPTY.rows(6)))
 
 
-class Watch(Script):
+class Watch:
     def __init__(self):
-        self.changed = threading.Condition()
-
-    def progressed(self):
-        with self.changed:
-            self.changed.notify_all()
+        self.changed, self.turns = threading.Condition(), 0
 
     def until(self, predicate):
         with self.changed:
             assert self.changed.wait_for(predicate, 20)
 
+    def two_turns_of(self, listener):
+        """After these, the listener has acted on everything that happened before."""
+        for _ in range(2):
+            seen = self.turns
+            listener._wake()
+            self.until(lambda seen=seen: self.turns > seen)
+
 
 @pytest.fixture
-def watch():
-    return Watch()
+def watch(monkeypatch):
+    made, turn = Watch(), RtrListener._turn
+
+    def watched_turn(listener):
+        turn(listener)
+        with made.changed:
+            made.turns += 1
+            made.changed.notify_all()
+
+    monkeypatch.setattr(RtrListener, "_turn", watched_turn)
+    return made
 
 
 @pytest.fixture
@@ -62,9 +75,7 @@ def stack():
 def listen(stack, watch):
     def start(records=None, endpoints=(LOCAL,), clock=SYSTEM_CLOCK, **options):
         edition = serials.EncodedSerial.blank(2, SESSION, 1)
-        listener = RtrListener(
-            endpoints, ListenerOptions(**options), clock=clock, edition=edition, script=watch
-        )
+        listener = RtrListener(endpoints, ListenerOptions(**options), clock=clock, current=edition)
         stack.enter_context(listener).publish(Dataset.of([A]) if records is None else records)
         return listener
 
@@ -78,7 +89,7 @@ def connect(stack):
 
 def lose_patience(listener):
     listener.options = ListenerOptions(stall_timeout=0.2)
-    listener.broadcast(b"")  # wakes it
+    listener._wake()
 
 
 def tls_pair(*client_names):
@@ -140,7 +151,7 @@ def test_a_port_in_use_is_a_clear_error_and_holds_nothing(listen):
         RtrListener([LOCAL, ListenAddress(host, port)])
 
 
-def test_a_notify_within_a_minute_of_the_last_is_delayed(listen, connect):
+def test_a_notify_within_a_minute_of_the_last_is_delayed(listen, connect, watch):
     clock = ManualClock()
     listener = listen(clock=clock)
     router, mute = connect(listener), connect(listener)
@@ -150,9 +161,8 @@ def test_a_notify_within_a_minute_of_the_last_is_delayed(listen, connect):
     listener.publish(Dataset.of([C]))
     listener.publish(Dataset.of([A]))
     clock.advance(59)
-    listener.broadcast(error(2))  # passes through the listener's thread, behind any notify
-    listener.broadcast(error(2))
-    assert router.read() == router.read() == mute.read() == error(2)
+    watch.two_turns_of(listener)
+    assert select.select([router.sock, mute.sock], [], [], 0)[0] == []
     clock.advance(1)
     assert router.read() == notify(4)
 
@@ -256,3 +266,36 @@ def test_closing_tells_version_2_routers_and_waits_for_none(listen, connect, how
     old.ask(serial_query(1, 1, SESSION - 1))
     listener.close(*how)
     assert (new.read(), new.read(), old.read(), listener.routers()) == (error(code), b"", b"", ())
+
+
+def test_each_router_is_listed_with_how_far_behind_it_is(listen, connect, watch):
+    clock = ManualClock()
+    listener = listen(clock=clock)
+
+    def behind():
+        watch.two_turns_of(listener)
+        return [(router.lag, router.changes_behind) for router in listener.routers()]
+
+    router = connect(listener)
+    assert behind() == [(0, None)]
+    clock.advance(5)
+    assert behind() == [(5, None)]
+    router.ask(reset_query())
+    clock.advance(100)
+    assert behind() == [(0, 0)]
+    listener.publish(Dataset.of([B]))
+    assert router.read() == notify(2)
+    clock.advance(10)
+    listener.publish(Dataset.of([B, C]))
+    clock.advance(20)
+    assert behind() == [(30, 3)]
+    router.ask(serial_query(1))
+    assert behind() == [(0, 0)]
+
+
+def test_a_connection_that_sent_no_query_makes_way_for_a_router(listen, connect):
+    listener = listen(max_connections=2)
+    settled, silent = connect(listener), connect(listener)
+    settled.ask(reset_query())
+    assert connect(listener).ask(reset_query()) == response(A)
+    assert (silent.read(), settled.ask(serial_query(1))) == (b"", response())

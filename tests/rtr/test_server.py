@@ -153,8 +153,26 @@ def test_the_expire_interval_follows_the_deadline(left, timers):
 
 
 def test_a_higher_version_is_refused_naming_our_highest():
-    assert code_of(ask(editions([A], max_version=1), reset_query(2))) == (1, 4, True)
-    assert code_of(ask(editions([A]), serial_query(1, version=9))) == (2, 4, True)
+    assert code_of(ask(editions([A], max_version=1), reset_query(2))) == (1, 4, False)
+    assert code_of(ask(editions([A]), serial_query(1, version=9))) == (2, 4, False)
+    assert code_of(ask(editions([A]), pdu(9, 77))) == (2, 4, True)
+
+
+@pytest.mark.parametrize("refused", [reset_query(2), serial_query(1)])
+def test_a_router_may_ask_again_in_a_lower_version_on_the_same_connection(refused):
+    edition, session = editions([A], max_version=1), RouterSession()
+    ask(edition, refused, session)
+    assert ask(edition, reset_query(1), session) == (response(A, version=1), False)
+
+
+def test_held_queries_are_answered_later_and_cannot_pile_up():
+    edition, session = editions([A]), RouterSession()
+    session.feed(reset_query())
+    assert session.next_reply(edition, Timers(), 0, hold=True) is None
+    assert (session.waiting, session.expecting, session.notify_at(edition, 0)) == (True, False, math.inf)
+    assert ask(edition, b"", session) == (response(A), False) and not session.waiting
+    session.feed(reset_query() * 10_000)
+    assert "too many" in session.next_reply(edition, Timers(), 0, hold=True).close
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_rtrclient_and_rtrdump_follow_deltas(start, cache, stack):
         rtrlib.wait_for(rf"^\{sign} +{address} +{length} - +{vrp.max_length} +{vrp.asn}", timeout=20)
 
     announced("+", A), announced("+", B)
-    session = server._listener.edition.session(1)
+    session = server._listener.current.session(1)
     upstream.update(add=[C], remove=[A])
     announced("+", C), announced("-", A)
     assert sum(line.startswith(("+", "-")) for line in rtrlib.lines) == 4 and server._listener.accepted == 1
@@ -141,11 +141,13 @@ def test_routers_are_told_the_time_that_is_left_and_then_that_there_is_no_data(s
 
 
 def test_the_highest_version_the_allow_list_and_the_connection_limit_reach_the_listener(start):
-    sup = start(ClientConfig())
+    sup = start(ClientConfig(startup_timeout=0))
     port = sup.serve_rtr("127.0.0.1:0", max_version=1, max_connections=1).addresses[0][1]
-    with Router(port) as first, Router(port) as second:
-        assert second.read() == b""
+    with Router(port) as first:
         assert first.ask(reset_query(2))[:4] == bytes([1, 10, 0, 4])
+        assert first.ask(reset_query(1))[:4] == bytes([1, 10, 0, 2])
+        with Router(port) as second:
+            assert second.read() == b""
     with Router(sup.serve_rtr("127.0.0.1:0", allow=["192.0.2.0/24"]).addresses[0][1]) as stranger:
         assert stranger.read() == b""
 
@@ -166,7 +168,7 @@ def test_a_supervisor_feeds_another_over_tls_and_says_so_when_it_has_no_data(sta
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     files = {"cert_file": tmp_path / "both.pem", "client_ca_file": tmp_path / "ca.pem"}
-    upper = start(ClientConfig())
+    upper = start(ClientConfig(startup_timeout=0))
     port = upper.serve_rtr(tls_listen=["127.0.0.1:0"], **files).addresses[0][1]
 
     def source(id, **identity):

@@ -1,14 +1,20 @@
-"""The RTR server: one thread that answers every router from one shared, prepared edition."""
+"""The RTR listener: one thread that answers every router from the same prepared bytes.
 
+- The thread never waits for a router, so a slow or stalled one delays no other. Comparing and encoding
+  happen in `publish`, on the caller's thread.
+- Connections and buffers are bounded. A router's input is read only when all before it has been answered.
+- Whatever goes wrong with one router costs only that router. If the listener itself fails, it closes its
+  sockets and binds them again, with the same session and history, until it is closed.
+"""
+
+import errno
 import ipaddress
 import logging
 import math
 import selectors
 import socket
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -17,32 +23,39 @@ from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.text.printable import describe_failure
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
 from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.descriptors import connection_limit
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.routers.router_link import IpAddress, RouterLink
+from rpki_supervisor.transports.routers.router_link import SSH_DESCRIPTORS, IpAddress, RouterLink
 from rpki_supervisor.transports.tcp import keep_alive, listen_on
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
+    from rpki_supervisor.transports.ssh.ssh_server import Gateway, SshAccess
+
 log = logging.getLogger(__name__)
 
 _WHOLE_REPLY_TIMEOUTS = 20
 _MAX_OLD_ENCODINGS = 8
-_ACCEPT_PAUSE = 0.1
 _REPLIES_PER_TURN = 8
-_HUNG_UP, _CLOSING, _ON_REQUEST = "it closed the connection", "the listener is closing", "on request"
+_ACCEPT_PAUSE = 0.1
+_SOCKET_IS_DEAD = errno.EBADF, errno.EINVAL, errno.ENOTSOCK
+_FIRST_RESTART_DELAY, _LONGEST_RESTART_DELAY = 0.1, 10.0
+_SSH_FAREWELL_SECONDS = 0.3
+HUNG_UP, _CLOSING = "it closed the connection", "the listener is closing"
 
 
 class ListenAddress(NamedTuple):
-    """Where to listen. Port 0 is any free one. With `tls`, a server context, routers speak TLS there."""
+    """Where to listen, and whether routers speak TLS or SSH there. Port 0 is any free one."""
 
     host: str
     port: int
     tls: "SSLContext | None" = None
+    ssh: "SshAccess | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,61 +72,50 @@ class ListenerOptions:
     notify_interval: float = NOTIFY_INTERVAL
 
 
-class Script:
-    """A way into the listener's thread, for `RtrCache`. Its methods must not block."""
-
-    def reply(self, proper: Reply) -> tuple[Reply, "Future[Reply] | None"]:
-        """What to send in place of `proper`, and what is to follow it later."""
-        return proper, None
-
-    def progressed(self) -> None:
-        """Something that can be observed may have changed."""
-
-
 class RtrListener:
     """Listens from construction until `close`, and answers No Data Available until the first `publish`.
 
-    Raises `TransportError` if an endpoint cannot be bound, and then holds none. Every method is thread-safe.
-    `edition` continues a session that another listener served.
+    Raises `TransportError` if an address cannot be bound, and then holds none. Every method is thread-safe.
+    `current` continues a session that was served before. `hold_until` is as in `hold_queries`.
+    `on_problem` is called on the listener's thread whenever `problem` has changed.
     """
 
     def __init__(
         self,
-        endpoints: Iterable[ListenAddress],
+        addresses: Iterable[ListenAddress],
         options: ListenerOptions | None = None,
         *,
         clock: Clock = SYSTEM_CLOCK,
-        edition: EncodedSerial | None = None,
-        script: Script | None = None,
+        current: EncodedSerial | None = None,
+        hold_until: float = -math.inf,
+        on_problem: Callable[[], object] = lambda: None,
     ) -> None:
         self.options = options or ListenerOptions()
         """May be replaced while running. A new `max_version` needs a new listener."""
-        self.edition = edition or EncodedSerial.blank(self.options.max_version)
+        self.current = current or EncodedSerial.blank(self.options.max_version)
+        """The serial from which queries are answered."""
+        self.problem: str | None = None
+        """Why it is not listening, while it is being started again."""
         self.accepted = 0
         self.refused = 0
-        """Connections turned away by the allow list or by `max_connections`."""
-        self._clock = clock
-        self._script = script or Script()
+        """Connections turned away by the allow list or for lack of room."""
+        self._clock, self._on_problem = clock, on_problem
+        self._hold_until, self._holding = hold_until, clock.now() < hold_until
         self._publishing = threading.Lock()
         self._links: set[RouterLink] = set()
         self._backlog: set[RouterLink] = set()
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._stopping = False
-        self._farewell: ErrorCode | None = None
-        self._review_at = self._notify_at = self._accept_at = math.inf
+        self._ending_gateways: list[Gateway] = []
+        self._stopping = threading.Event()
+        self._farewell: ErrorCode | None = ErrorCode.CACHE_RESTART
+        self._wanted = list(addresses)
         with ExitStack() as stack:
-            self._selector = stack.enter_context(selectors.DefaultSelector())
             self._bell, self._ear = (stack.enter_context(end) for end in socket.socketpair())
-            self._servers = {
-                stack.enter_context(listen_on(endpoint.host, endpoint.port)): endpoint
-                for endpoint in endpoints
-            }
-            for sock in (self._bell, self._ear, *self._servers):
-                sock.setblocking(False)
-            for sock in (self._ear, *self._servers):
-                self._selector.register(sock, selectors.EVENT_READ)
-            self.addresses: tuple[tuple[str, int], ...] = tuple(s.getsockname()[:2] for s in self._servers)
-            """The host and port of each endpoint, as bound."""
+            for end in self._bell, self._ear:
+                end.setblocking(False)
+            self.addresses: tuple[tuple[str, int], ...] = tuple(each[:2] for each in self._wanted)
+            """The host and port of each address, as bound."""
+            self._sockets = stack.enter_context(ExitStack())
+            self._bind()
             stack.callback(clock.listen(self._wake))
             self._resources = stack.pop_all()
         self._thread = threading.Thread(target=self._run, name="rpki-rtr-listener", daemon=True)
@@ -122,39 +124,36 @@ class RtrListener:
     def publish(self, records: Dataset | None, deadline: float = math.inf) -> None:
         """Serve `records` until `deadline` on the clock. None, or a set without VRPs supplied, is no data.
 
-        Blocks while it compares and encodes; routers are served the previous edition meanwhile.
-        The serial only rises if the records differ.
+        Blocks while it compares and encodes. Routers are served the previous serial meanwhile, and also if
+        this raises. The serial only rises if the records differ.
         """
         with self._publishing:
-            self.edition = self.edition.successor(records, deadline, keep=self.options.history)
+            self.current = self.current.successor(records, deadline, keep=self.options.history)
         self._wake()
 
-    def renew_tls(self, context: "SSLContext") -> None:
-        """Use `context` for later connections to the endpoints that speak TLS."""
-        for server, endpoint in self._servers.items():
-            if endpoint.tls is not None:
-                self._servers[server] = endpoint._replace(tls=context)
+    def hold_queries(self, until: float) -> None:
+        """Leave queries unanswered until this time on the clock. A time in the past releases them."""
+        self._hold_until = until
+        self._wake()
+
+    def renew(self, tls: "SSLContext | None", ssh: "SshAccess | None") -> None:
+        """Use these for later connections to the addresses that speak TLS and SSH."""
+        self._wanted = [each._replace(tls=each.tls and tls, ssh=each.ssh and ssh) for each in self._wanted]
 
     def routers(self) -> tuple[RouterInfo, ...]:
         """The routers connected now, oldest first."""
-        listed = (link.info() for link in self._links.copy())
+        current, now = self.current, self._clock.now()
+        listed = (link.info(current, now) for link in self._links.copy())
         return tuple(sorted(listed, key=lambda router: (router.connected_at, router.host, router.port)))
-
-    def drop_routers(self) -> None:
-        """Close every connection, and go on listening. Blocks until that is done."""
-        self._each_router(lambda link: self._drop(link, _ON_REQUEST))
-
-    def broadcast(self, data: bytes) -> None:
-        """Send raw bytes to every router that is between replies. Blocks until they are queued."""
-        self._each_router(lambda link: self._send(link, Reply((data,))) if link.idle else None)
 
     def close(self, farewell: ErrorCode | None = ErrorCode.CACHE_RESTART) -> None:
         """Stop at once, and wait for the thread. May be called again.
 
         Routers on version 2 are told to keep their data, or with `CACHE_SHUTDOWN` to flush it.
         """
-        if not self._stopping:
-            self._farewell, self._stopping = farewell, True
+        if not self._stopping.is_set():
+            self._farewell = farewell
+            self._stopping.set()
         self._wake()
         self._thread.join()
 
@@ -168,33 +167,62 @@ class RtrListener:
         with suppress(OSError):  # it is ringing already, or closed
             self._bell.send(b"\0")
 
-    def _each_router(self, action: Callable[[RouterLink], None]) -> None:
-        done = threading.Event()
-
-        def job() -> None:
-            for link in tuple(self._links):
-                action(link)
-            done.set()
-
-        self._jobs.append(job)
-        self._wake()
-        while not done.wait(0.05) and self._thread.is_alive():
-            pass
+    def _bind(self) -> None:
+        self._selector = self._sockets.enter_context(selectors.DefaultSelector())
+        self._servers = [self._sockets.enter_context(listen_on(*address)) for address in self.addresses]
+        self.addresses = tuple(server.getsockname()[:2] for server in self._servers)
+        for sock in (self._ear, *self._servers):
+            sock.setblocking(False)
+            self._selector.register(sock, selectors.EVENT_READ)
+        self._review_at, self._clock_due_at, self._accept_at = -math.inf, math.inf, math.inf
 
     def _run(self) -> None:
+        delay = 0.0
         with self._resources:
-            try:
-                while not self._stopping:
-                    self._turn()
-                    self._script.progressed()
-            finally:
-                for link in tuple(self._links):
-                    self._drop(link, _CLOSING, self._farewell)
-        self._script.progressed()
+            while not self._stopping.wait(delay):
+                started = monotonic()
+                try:
+                    self._listen()
+                except Exception as error:
+                    with suppress(Exception):  # memory may still be short
+                        self._note_failure(error)
+                    soon_again = monotonic() - started < _LONGEST_RESTART_DELAY
+                    delay = min(max(2 * delay * soon_again, _FIRST_RESTART_DELAY), _LONGEST_RESTART_DELAY)
+                self._hang_up()
+            self._hang_up()
+        deadline = monotonic() + _SSH_FAREWELL_SECONDS
+        for gateway in self._ending_gateways:
+            gateway.join(max(deadline - monotonic(), 0))
+            gateway.close(at_once=True)
+        for gateway in self._ending_gateways:
+            gateway.join(_SSH_FAREWELL_SECONDS)
+
+    def _listen(self) -> None:
+        if self.problem is not None:
+            self._bind()
+            self._turn()
+            self.problem = None
+            log.warning("the RTR listener is up again")
+            self._on_problem()
+        while not self._stopping.is_set():
+            self._turn()
+
+    def _note_failure(self, error: Exception) -> None:
+        before, self.problem = self.problem, "the listener is down, and is being started again"
+        self.problem += f": {describe(error) if isinstance(error, OSError) else describe_failure(error)}"
+        if before is None:
+            log.error("RTR: %s", self.problem, exc_info=error)
+        self._on_problem()
+
+    def _hang_up(self) -> None:
+        for link in tuple(self._links):
+            with suppress(Exception):
+                self._drop(link, _CLOSING, self._farewell)
+        self._sockets.close()
 
     def _turn(self) -> None:
         waits = [min(self._review_at, self._accept_at) - monotonic(), 0 if self._backlog else math.inf]
-        if (nap := self._clock.nap(self._notify_at - self._clock.now())) is not None:
+        if (nap := self._clock.nap(self._clock_due_at - self._clock.now())) is not None:
             waits.append(nap)
         ready = self._selector.select(None if min(waits) == math.inf else max(0, min(waits)))
         links, self._backlog = self._backlog, set()
@@ -209,75 +237,85 @@ class RtrListener:
                 links.add(key.data)
         for link in links:
             self._serve(link)
-        while self._jobs:
-            self._jobs.popleft()()
         if monotonic() >= self._accept_at:
             self._accept_at = math.inf
             for server in self._servers:
                 self._selector.register(server, selectors.EVENT_READ)
-        if monotonic() >= self._review_at or self._clock.now() >= self._notify_at:
+        if monotonic() >= self._review_at or self._clock.now() >= self._clock_due_at:
             self._review()
 
     def _accept(self, server: socket.socket) -> None:
-        for _ in range(64 if self._accept_at == math.inf else 0):
+        wanted = self._wanted[self._servers.index(server)]
+        # Starting SSH takes a thread, which is slow enough to keep the routers that are here waiting.
+        for _ in range(0 if self._accept_at < math.inf else 4 if wanted.ssh else 64):
             try:
                 sock, address = server.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
+                if error.errno in _SOCKET_IS_DEAD:
+                    raise
                 # Out of descriptors, most likely. The connection stays queued, so going on would spin.
                 log.warning("cannot accept a router: %s", describe(error))
                 for paused in self._servers:
                     self._selector.unregister(paused)
                 self._accept_at = monotonic() + _ACCEPT_PAUSE
                 return
-            self._admit(sock, ipaddress.ip_address(address[0]), address[1], self._servers[server])
+            self._admit(sock, ipaddress.ip_address(address[0]), address[1], wanted)
 
-    def _admit(self, sock: socket.socket, peer: IpAddress, port: int, endpoint: ListenAddress) -> None:
+    def _new_session(self) -> RouterSession:
+        return RouterSession(self.options.notify_interval)
+
+    def _admit(self, sock: socket.socket, peer: IpAddress, port: int, address: ListenAddress) -> None:
         options = self.options
-        link = RouterLink(sock, peer, port, RouterSession(options.notify_interval), self._clock.wall())
+        link = RouterLink(sock, peer, port, self._new_session(), self._clock)
         try:
+            sock.setblocking(False)
             if options.allow is not None and not any(peer in network for network in options.allow):
                 raise PermissionError("it is not on the allow list")
-            self._make_room()
-            sock.setblocking(False)
+            self._make_room(SSH_DESCRIPTORS if address.ssh else 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(sock)
-            if endpoint.tls is not None:
-                link.start_tls(endpoint.tls)
+            if address.tls is not None:
+                link.start_tls(address.tls)
+            elif address.ssh is not None:
+                link.start_ssh(address.ssh)
             self._selector.register(link.sock, link.events, link)
-        except (OSError, ValueError) as error:
+        except Exception as error:
             self.refused += 1
+            link.close()
             log.warning("router %s refused: %s", link, error)
-            link.sock.close()
             return
         self.accepted += 1
         self._links.add(link)
-        self._review_at = min(self._review_at, link.progressed + options.stall_timeout)
+        self._schedule(link)
         log.info("router %s connected", link)
 
-    def _make_room(self) -> None:
-        """At the limit, drop the oldest connection that has sent no query, or raise `PermissionError`."""
-        wanted = self.options.max_connections
-        if len(self._links) < (limit := connection_limit("rtr", wanted)):
-            return
-        reached = f"max_connections ({wanted}) is reached"
-        if limit < wanted:
-            reached = f"the limit on open files allows only {limit} routers"
-        while silent := [link for link in self._links if link.session.version is None]:
-            self._serve(oldest := min(silent, key=lambda link: link.reply_started))  # its query may be unread
+    def _make_room(self, descriptors: int) -> None:
+        """Drop the oldest connections that have sent no query until there is room, or raise."""
+        while full := self._why_full(descriptors):
+            silent = [link for link in self._links if link.session.version is None]
+            if not silent:
+                raise PermissionError(full)
+            oldest = min(silent, key=lambda link: link.reply_started)
+            self._serve(oldest)  # its query may be waiting to be read
             if oldest in self._links and oldest.session.version is None:
-                self._drop(oldest, f"it has sent no query, and {reached}")
-            if oldest not in self._links:
-                return
-        raise PermissionError(reached)
+                self._drop(oldest, f"it has sent no query, and {full}")
+
+    def _why_full(self, descriptors: int) -> str | None:
+        if len(self._links) >= self.options.max_connections:
+            return f"max_connections ({self.options.max_connections}) is reached"
+        needed = descriptors + sum(link.descriptors for link in self._links)
+        if connection_limit("rtr", needed) < needed:
+            return f"the limit on open files allows only {len(self._links)} routers"
+        return None
 
     def _send(self, link: RouterLink, reply: Reply) -> None:
         link.queue(reply)
         self._serve(link)
 
     def _serve(self, link: RouterLink) -> None:
-        """Do what can be done for one router without waiting. Whatever goes wrong costs only that router."""
+        """Do what can be done for one router without waiting."""
         if link not in self._links:
             return
         try:
@@ -288,7 +326,7 @@ class RtrListener:
             if events != link.events:
                 link.events = self._selector.modify(link.sock, events, link).events
         except (ConnectionResetError, BrokenPipeError):
-            self._drop(link, _HUNG_UP)
+            self._drop(link, HUNG_UP)
         except OSError as error:
             self._drop(link, str(error))
         except Exception:
@@ -298,38 +336,30 @@ class RtrListener:
             self._schedule(link)
 
     def _converse(self, link: RouterLink) -> int:
-        """Input is only read once all before it is answered and sent, which bounds both buffers."""
-        if link.postponed is not None and not link.sending:
-            if link.postponed.done():
-                link.queue(link.postponed.result())
-                link.postponed = None
-            elif not link.read():
-                link.closing = _HUNG_UP
+        """Write, answer and read in turn. Returns the event to wait for."""
         for _ in range(_REPLIES_PER_TURN):
             link.write()
             if not link.idle:
                 return selectors.EVENT_WRITE if link.sending else selectors.EVENT_READ
             if not self._answer(link):
                 if not link.read():
-                    link.closing = _HUNG_UP
+                    link.closing = (link.gateway and link.gateway.failure) or HUNG_UP
                 elif not self._answer(link):
                     return selectors.EVENT_READ
         self._backlog.add(link)
         return selectors.EVENT_READ
 
     def _answer(self, link: RouterLink) -> bool:
-        edition = self.edition
-        if (proper := link.session.next_reply(edition, self.options.timers, self._clock.now())) is None:
+        current = self.current
+        reply = link.session.next_reply(current, self.options.timers, self._clock.now(), hold=self._holding)
+        if reply is None:
             return False
-        reply, link.postponed = self._script.reply(proper)
-        if link.postponed is not None:
-            link.postponed.add_done_callback(self._wake)
         link.queue(reply)
-        link.loading = edition.serial
+        link.loading = current.serial
         return True
 
     def _stalls_at(self, link: RouterLink) -> float:
-        if link.postponed is not None or not (link.sending or link.session.expecting):
+        if not (link.sending or link.session.expecting):
             return math.inf
         timeout = self.options.stall_timeout
         return min(
@@ -338,16 +368,18 @@ class RtrListener:
         )
 
     def _schedule(self, link: RouterLink) -> None:
+        current, now = self.current, self._clock.now()
+        link.note_lag(current, now)
         self._review_at = min(self._review_at, self._stalls_at(link))
-        if link.postponed is not None and link.postponed.done() and not link.sending:
-            self._backlog.add(link)
         if link.idle:
-            self._notify_at = min(self._notify_at, link.session.notify_at(self.edition, self._clock.now()))
+            self._clock_due_at = min(self._clock_due_at, link.session.notify_at(current, now))
 
     def _review(self) -> None:
-        """Look at every router: drop the stalled, notify those that are due, and note when to look again."""
-        self._review_at = self._notify_at = math.inf
-        edition, now, real_now = self.edition, self._clock.now(), monotonic()
+        """Look at every router: drop the stalled, serve those that are due, and plan the next look."""
+        now, real_now, hold_until = self._clock.now(), monotonic(), self._hold_until
+        self._holding = now < hold_until
+        self._review_at, self._clock_due_at = math.inf, hold_until if self._holding else math.inf
+        current = self.current
         loading = sorted(
             (k for k in self._links if k.loading is not None), key=lambda link: -link.reply_started
         )
@@ -357,14 +389,21 @@ class RtrListener:
                 self._drop(link, "it has stalled", ErrorCode.TRANSPORT_FAILURE)
             elif link.loading is not None and link.loading not in kept:
                 self._drop(link, "it is still loading a set that was replaced long ago")
-            elif link.idle and now >= link.session.notify_at(edition, now):
-                self._send(link, link.session.notify(edition, now))
+            elif link.session.waiting:
+                self._serve(link)
+            elif link.idle and now >= link.session.notify_at(current, now):
+                link.note_lag(current, now)
+                self._send(link, link.session.notify(current, now))
             else:
                 self._schedule(link)
 
     def _drop(self, link: RouterLink, reason: str, farewell: ErrorCode | None = None) -> None:
-        self._selector.unregister(link.sock)
-        link.close(b"" if farewell is None else link.session.farewell(farewell))
         self._links.remove(link)
-        level = logging.INFO if reason in (_HUNG_UP, _CLOSING, _ON_REQUEST) else logging.WARNING
+        try:
+            self._selector.unregister(link.sock)
+        finally:
+            link.close(b"" if farewell is None else link.session.farewell(farewell))
+        if link.gateway is not None:
+            self._ending_gateways = [each for each in (*self._ending_gateways, link.gateway) if each.running]
+        level = logging.INFO if reason in (HUNG_UP, _CLOSING) else logging.WARNING
         log.log(level, "router %s disconnected: %s", link, reason)

@@ -4,19 +4,23 @@ import ipaddress
 import selectors
 import socket
 from collections import deque
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.status import RouterInfo
+from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.rtr.server import Reply, RouterSession
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
+    from rpki_supervisor.transports.ssh.ssh_server import Gateway, SshAccess
+
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
+SSH_DESCRIPTORS = 3
+"""An SSH connection takes a pair of local sockets beside its own."""
 _TURN = 1 << 20
 """Bytes written to one router before the next gets its turn."""
 _SMALL = 1 << 14
@@ -26,7 +30,7 @@ class RouterLink:
     """Queues views of shared buffers, never copies. Its I/O raises `OSError` when the connection is lost."""
 
     def __init__(
-        self, sock: socket.socket, peer: IpAddress, port: int, session: RouterSession, connected_at: float
+        self, sock: socket.socket, peer: IpAddress, port: int, session: RouterSession, clock: Clock
     ) -> None:
         self.sock = sock
         self.peer = peer
@@ -35,12 +39,16 @@ class RouterLink:
         self.progressed = self.reply_started = monotonic()
         self.closing: str | None = None
         """Why the connection ends once its output is written."""
-        self.postponed: Future[Reply] | None = None
+        self.gateway: Gateway | None = None
+        self.descriptors = 1
         self.loading: int | None = None
         """The serial whose encoding the queued output keeps alive."""
         self.events = selectors.EVENT_READ
         self.handshaking = False
-        self._connected_at = connected_at
+        self._connected_at = clock.wall()
+        self._delivered: int | None = None
+        """The serial of the last response that was written whole."""
+        self._behind_since: float | None = clock.now()
         self._output: deque[memoryview] = deque()
         self._bytes_sent = 0
         self._tls = False
@@ -56,10 +64,18 @@ class RouterLink:
     @property
     def idle(self) -> bool:
         """Whether a PDU may be queued now."""
-        return not (self._output or self.postponed or self.closing or self.handshaking)
+        return not (self._output or self.closing or self.handshaking)
 
-    def info(self) -> RouterInfo:
-        session = self.session
+    def note_lag(self, current: EncodedSerial, now: float) -> None:
+        """Call this after each write and each new serial, so that `info` knows since when it is behind."""
+        if not self.sending and self._delivered != self.session.serial:
+            self._delivered, self._behind_since = self.session.serial, None
+        if self._delivered != current.serial and self._behind_since is None:
+            self._behind_since = now
+
+    def info(self, current: EncodedSerial, now: float) -> RouterInfo:
+        session, held, since = self.session, self._delivered, self._behind_since
+        step = None if held is None else current.steps.get(held)
         return RouterInfo(
             str(self.peer),
             self.port,
@@ -70,7 +86,17 @@ class RouterLink:
             session.queries,
             self._bytes_sent,
             self.sending,
+            ssh=self.gateway is not None,
+            lag=0.0 if since is None else max(now - since, 0.0),
+            changes_behind=0 if held == current.serial else step and step.delta.size,
         )
+
+    def start_ssh(self, access: "SshAccess") -> None:
+        from rpki_supervisor.transports.ssh.ssh_server import Gateway
+
+        self.gateway, self.descriptors = Gateway(self.sock, access), SSH_DESCRIPTORS
+        self.sock = self.gateway.socket
+        self.sock.setblocking(False)
 
     def start_tls(self, context: "SSLContext") -> None:
         import ssl
@@ -136,8 +162,10 @@ class RouterLink:
                 self.sock.send(last_words)
             # Closing on unread input would reset the connection, and could cost the peer our last PDU.
             self.sock.recv(_TURN)
-        self._output.clear()
         self.sock.close()
+        if self.gateway is not None:
+            self.gateway.close(at_once=self.sending)
+        self._output.clear()
 
 
 def _same_address(text: str, address: IpAddress) -> bool:

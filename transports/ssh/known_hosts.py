@@ -1,7 +1,9 @@
-"""Which SSH host keys to believe: pinned ones, and those of a known_hosts file."""
+"""Which SSH public keys to believe: pinned ones, and those of known_hosts and authorized_keys files."""
 
 import hashlib
 import hmac
+import os
+import re
 from base64 import b64decode, b64encode
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -14,14 +16,14 @@ from rpki_supervisor.transports.failures import BadSetting, bad_file, read_setti
 _KNOWN_HOSTS = ("ssh", "known_hosts")
 
 
-class HostKey(NamedTuple):
+class PublicKey(NamedTuple):
     """A public key by its fingerprint. `kind` is empty if only the fingerprint is known."""
 
     kind: str
     fingerprint: str
 
     @classmethod
-    def of(cls, kind: str, blob: bytes) -> "HostKey":
+    def of(cls, kind: str, blob: bytes) -> "PublicKey":
         return cls(kind, "SHA256:" + b64encode(hashlib.sha256(blob).digest()).decode().rstrip("="))
 
 
@@ -29,10 +31,10 @@ class HostKey(NamedTuple):
 class TrustedKeys:
     """The keys that one server may show."""
 
-    keys: list[HostKey] = field(default_factory=list)
+    keys: list[PublicKey] = field(default_factory=list)
     revoked: set[str] = field(default_factory=set)
 
-    def accepts(self, shown: HostKey) -> bool:
+    def accepts(self, shown: PublicKey) -> bool:
         known = any(key.fingerprint == shown.fingerprint for key in self.keys)
         return known and shown.fingerprint not in self.revoked
 
@@ -48,7 +50,7 @@ def trusted_keys(ssh: Ssh, host: str, port: int) -> TrustedKeys:
         return trusted
     names = [host.lower()] if port == 22 else [f"[{host.lower()}]:{port}", host.lower()]
     # As with OpenSSH, an entry without a port serves only if there is none with it.
-    found: dict[str, list[HostKey]] = {name: [] for name in names}
+    found: dict[str, list[PublicKey]] = {name: [] for name in names}
     hint = ""
     for number, line in enumerate(read_setting(_KNOWN_HOSTS, ssh.known_hosts).splitlines(), 1):
         words = line.split()
@@ -76,10 +78,35 @@ def trusted_keys(ssh: Ssh, host: str, port: int) -> TrustedKeys:
     return trusted
 
 
-def _pin(text: str) -> HostKey:
+def authorized_keys(setting: tuple[str, ...], file: str | os.PathLike[str]) -> frozenset[PublicKey]:
+    """The keys of a file in OpenSSH's authorized_keys format. Raises `BadSetting`.
+
+    Options that forbid what we never offer are skipped. Any other, such as `from=`, is refused, because to
+    ignore it would let in more than its author meant to.
+    """
+    keys = set()
+    for number, line in enumerate(read_setting(setting, file).splitlines(), 1):
+        words = line.split()
+        if not words or words[0].startswith("#"):
+            continue
+        if re.fullmatch(r"(?i)((restrict|no-(pty|user-rc|\w+-forwarding))(,|$))+", words[0]):
+            del words[0]
+        if (key := _public_key(words)) is None:
+            has_key = any(_public_key(words[start:]) for start in range(len(words)))
+            fault = "has options that are not supported" if has_key else "has no OpenSSH public key"
+            raise bad_file(setting, file, f"{fault} on line {number}")
+        if not re.fullmatch(r"ssh-(ed25519|rsa)|ecdsa-sha2-nistp\d+", key.kind):
+            raise bad_file(setting, file, f"has a key on line {number} that is not Ed25519, ECDSA or RSA")
+        keys.add(key)
+    if not keys:
+        raise bad_file(setting, file, "holds no key")
+    return frozenset(keys)
+
+
+def _pin(text: str) -> PublicKey:
     words = text.split()
     if len(words) == 1 and words[0].startswith("SHA256:"):
-        return HostKey("", words[0].rstrip("="))
+        return PublicKey("", words[0].rstrip("="))
     # ssh-keyscan puts the host first.
     key = _public_key(words) or _public_key(words[1:])
     if key is None:
@@ -87,12 +114,12 @@ def _pin(text: str) -> HostKey:
     return key
 
 
-def _public_key(words: list[str]) -> HostKey | None:
+def _public_key(words: list[str]) -> PublicKey | None:
     try:
         kind, blob = words[0], b64decode(words[1], validate=True)
     except (IndexError, ValueError):
         return None
-    return HostKey.of(kind, blob) if blob[4:].startswith(kind.encode()) else None
+    return PublicKey.of(kind, blob) if blob[4:].startswith(kind.encode()) else None
 
 
 def _matches(patterns: str, name: str) -> bool:

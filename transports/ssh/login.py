@@ -45,7 +45,7 @@ def gather_login(ssh: Ssh) -> Login:
         raise BadSetting(_PROVIDER, f"must return SshCredentials, not {type(given).__name__}")
     key_password = _secret(given.key_password) or ssh.key_password
     text = _secret(given.private_key)
-    key = _private_key(text.reveal(), key_password) if text else _key_from_file(ssh, key_password)
+    key = private_key(text.reveal(), key_password) if text else _key_from_file(ssh, key_password)
     if isinstance(key, str):
         raise BadSetting(_PROVIDER, f"its private_key {key}")
     login = Login(given.username or ssh.username, key, _secret(given.password) or ssh.password)
@@ -72,13 +72,15 @@ def check_key_file(ssh: Ssh) -> None:
 def _key_from_file(ssh: Ssh, password: Secret | None) -> paramiko.PKey | None:
     if ssh.key_file is None:
         return None
-    key = _private_key(read_setting(_KEY_FILE, ssh.key_file), password)
+    key = private_key(read_setting(_KEY_FILE, ssh.key_file), password)
     if isinstance(key, str):
         raise bad_file(_KEY_FILE, ssh.key_file, key)
     return key
 
 
-def _private_key(text: str, password: Secret | None) -> paramiko.PKey | str:
+def private_key(
+    text: str, password: Secret | None, if_encrypted: str = "is encrypted, and ssh.key_password is not set"
+) -> paramiko.PKey | str:
     """The key, or what is wrong with it. paramiko's own readers refuse PKCS#8, and do not say why."""
     openssh = "BEGIN OPENSSH PRIVATE KEY" in text
     load = serialization.load_ssh_private_key if openssh else serialization.load_pem_private_key
@@ -88,7 +90,7 @@ def _private_key(text: str, password: Secret | None) -> paramiko.PKey | str:
         return "is not a private key in OpenSSH or PEM format"
     except TypeError:
         if password is None:
-            return "is encrypted, and ssh.key_password is not set"
+            return if_encrypted
     try:
         return _for_paramiko(load(text.encode(), password.reveal().encode()))
     except UnsupportedAlgorithm:

@@ -3,7 +3,6 @@
 A bare `Transport` is used, not `SSHClient`: it knows nothing of agents, `~/.ssh` or the local user.
 """
 
-import logging
 import socket
 import threading
 from dataclasses import replace
@@ -13,31 +12,17 @@ import paramiko
 from rpki_supervisor.config.schema.client import Ssh
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.ssh.channel_stream import ChannelStream, describe_ssh_error, end_transport
-from rpki_supervisor.transports.ssh.known_hosts import HostKey, TrustedKeys, trusted_keys
+from rpki_supervisor.transports.ssh.known_hosts import PublicKey, TrustedKeys, trusted_keys
 from rpki_supervisor.transports.ssh.login import Login, NoSecondTry, gather_login, log_in
+from rpki_supervisor.transports.ssh.paramiko_setup import SUBSYSTEM, set_up
 from rpki_supervisor.transports.stream import watchdog
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
 
-log = logging.getLogger(__name__)
-
-SUBSYSTEM = "rpki-rtr"
-_PARAMIKO_LOG = f"{__name__}.paramiko"
-
-
-def _demote(record: logging.LogRecord) -> bool:
-    """paramiko logs a traceback as errors for each failure, which the source reports once anyway."""
-    log.debug("paramiko: %s", printable(record.getMessage()))
-    return False
-
-
-logging.getLogger(_PARAMIKO_LOG).addFilter(_demote)
-
 
 class _UnknownHostKey(TransportError):
-    def __init__(self, shown: HostKey, trusted: TrustedKeys) -> None:
+    def __init__(self, shown: PublicKey, trusted: TrustedKeys) -> None:
         revoked = shown.fingerprint in trusted.revoked
         verdict = "is revoked in ssh.known_hosts" if revoked else "is not in ssh.known_hosts or ssh.host_keys"
         super().__init__(f"SSH host key refused: the server's {shown.kind} key {shown.fingerprint} {verdict}")
@@ -70,15 +55,10 @@ def _kind(algorithm: str) -> str:
     return "ssh-rsa" if algorithm.startswith("rsa-") else algorithm
 
 
-def _choose_algorithms(transport: paramiko.Transport, wanted: set[str], refused: set[str]) -> None:
+def _choose_key_types(transport: paramiko.Transport, wanted: set[str], refused: set[str]) -> None:
     options = transport.get_security_options()
-    ciphers = [name for name in options.ciphers if not name.endswith("-cbc")]
-    options.ciphers = sorted(ciphers, key=lambda name: "gcm" not in name)
-    options.digests = [name for name in options.digests if "sha2" in name]
-    options.kex = [name for name in options.kex if not name.endswith("sha1")]
     # Types that we hold no key of stay, last, so that the error can show the key that the server has.
-    usable = [name for name in options.key_types if name not in ("ssh-rsa", "ssh-dss")]
-    untried = [name for name in usable if _kind(name) not in refused]
+    untried = [name for name in options.key_types if _kind(name) not in refused]
     options.key_types = sorted(untried, key=lambda name: _kind(name) not in wanted)
 
 
@@ -91,9 +71,8 @@ class _Attempt:
         self._channel: paramiko.Channel | None = None
         self._step = "handshake"
         self.verified = False
-        transport = self._transport = paramiko.Transport(sock, disabled_algorithms={"pubkeys": ["ssh-rsa"]})
-        transport.name = "rpki-ssh"
-        transport.set_log_channel(_PARAMIKO_LOG)
+        transport = self._transport = paramiko.Transport(sock)
+        set_up(transport)
         # One watchdog covers every step; paramiko's own limits must not come first.
         transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = self._seconds + 1
 
@@ -116,10 +95,10 @@ class _Attempt:
             raise
 
     def _verify(self, trusted: TrustedKeys, refused: set[str]) -> None:
-        _choose_algorithms(self._transport, trusted.kinds(), refused)
+        _choose_key_types(self._transport, trusted.kinds(), refused)
         self._transport.start_client()
         key = self._transport.get_remote_server_key()
-        shown = HostKey.of(key.get_name(), key.asbytes())
+        shown = PublicKey.of(key.get_name(), key.asbytes())
         if not trusted.accepts(shown):
             raise _UnknownHostKey(shown, trusted)
         self.verified = True

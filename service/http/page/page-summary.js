@@ -61,6 +61,7 @@ function concernsOf(status) {
   return [
     ...returning.map(({ id, failback_at }) => about(`Group ${id}`, `healthy again; it takes over in ${duration(failback_at - status.time)}`)),
     status.store_error && about("Store", status.store_error),
+    ...status.rtr_servers.map(({ problem }) => problem && about("RTR server", problem)),
     status.pending_reload && about("Config", "the files have changes that are not in effect"),
     ...status.left_off.map(({ path, problems }) => about(`${path.join(".")} is left off`, problems.join("; "))),
     ...[...byProblem].map(([problem, ids]) => about(listed(ids), problem)),

@@ -33,8 +33,9 @@ async def status(request: Request) -> Response:
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", **documented())
 async def liveness(request: Request) -> Response:
-    """200 while the supervisor runs, with or without data."""
-    api_state_of(request).engine.publisher.read()
+    """200 while the supervisor runs, with or without data. 503 while its RTR server has failed."""
+    if any(server.problem for server in api_state_of(request).engine.status().rtr_servers):
+        return json_reply({"live": False, "problem": "the RTR server has failed; the status says why"}, 503)
     return json_reply({"live": True})
 
 
