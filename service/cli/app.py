@@ -17,7 +17,6 @@ import typer
 
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.service.cli import (
-    check_command,
     config_commands,
     data_commands,
     nagios,
@@ -25,6 +24,7 @@ from rpki_supervisor.service.cli import (
 )
 from rpki_supervisor.service.cli.daemon import daemon_commands
 from rpki_supervisor.service.cli.history.command import history
+from rpki_supervisor.service.cli.route_files import route_commands
 
 FAILED, MISUSED = 1, 2
 
@@ -79,7 +79,7 @@ def demo(
 
 app.command()(data_commands.validate)
 app.command()(data_commands.verify_path)
-app.command()(check_command.check)
+app.command()(route_commands.check)
 app.command()(data_commands.export)
 app.command()(history)
 app.command()(data_commands.compare)

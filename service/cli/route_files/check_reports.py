@@ -1,4 +1,8 @@
-"""What `check` writes: a summary, a row for each route, the routes that would change, or one line."""
+"""What `check` writes: a summary, a row for each route, the routes that would change, or one line.
+
+A table can have millions of routes, so a report takes one batch at a time and keeps only counts and a few
+examples. The rows of a batch are written with one formatting call.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,7 +27,7 @@ _ORIGIN = b"ORIGIN"
 
 
 @dataclass(frozen=True)
-class Setting:
+class ReportOptions:
     data: Data
     role: Role | None
     what_if: bool
@@ -31,21 +35,21 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Judged:
-    """The `rows` of a batch that count, with the verdicts of the whole batch."""
+class CheckedBatch:
+    """A batch with the verdicts of all its routes. `rows` selects the routes that are to be reported."""
 
     batch: RouteRows
     rows: NDArray[np.intp]
     validity: Verdicts[Validity]
-    second: Verdicts[Any] | None
-    """The verdicts of the paths, or those that the routes would get."""
+    extra: Verdicts[Any] | None
+    """With `--role`, the verdicts of the paths. With a ROA added or removed, those the routes would get."""
 
-    def where(self, mask: NDArray[np.bool_]) -> "Judged":
+    def where(self, mask: NDArray[np.bool_]) -> "CheckedBatch":
         return replace(self, rows=self.rows[mask[self.rows]])
 
-    def changed(self) -> "Judged":
-        assert self.second is not None
-        return self.where(self.validity.codes != self.second.codes)
+    def changed(self) -> "CheckedBatch":
+        assert self.extra is not None
+        return self.where(self.validity.codes != self.extra.codes)
 
     def counts(self, verdicts: Verdicts[Any]) -> dict[str, int]:
         return Verdicts(verdicts.kind, verdicts.codes[self.rows], verdicts.snapshot_id).counts()
@@ -64,10 +68,10 @@ class Judged:
                 batch.as_sets[int(rows[at])].encode(),
             )
         columns = [batch.prefix_bytes(rows), origins, self._labels(self.validity)]
-        if self.second is not None and self.second.kind is PathValidity:
+        if self.extra is not None and self.extra.kind is PathValidity:
             columns.append([" ".join(path.split()).encode() for path in batch.path_texts(rows) or ()])
-        if self.second is not None:
-            columns.append(self._labels(self.second))
+        if self.extra is not None:
+            columns.append(self._labels(self.extra))
         cells = [b""] * (len(rows) * len(columns))
         for index, column in enumerate(columns):
             cells[index :: len(columns)] = column
@@ -80,116 +84,116 @@ class Judged:
 
 
 class Report(ABC):
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, options: ReportOptions) -> None:
+        self.options = options
 
     @abstractmethod
-    def add(self, judged: Judged) -> None: ...
+    def add(self, checked: CheckedBatch) -> None: ...
 
     @abstractmethod
     def finish(self, skipped: int) -> int:
         """Write what is left, and return the exit status."""
 
 
-def report_for(name: str, setting: Setting) -> Report:
+def report_for(name: str, options: ReportOptions) -> Report:
     if name in ("csv", "jsonl"):
-        return _Rows(setting, as_json=name == "jsonl")
+        return _Rows(options, as_json=name == "jsonl")
     if name == "nagios":
-        return _Nagios(setting)
-    return (_Changes if setting.what_if else _Summary)(setting, as_json=name == "json")
+        return _Nagios(options)
+    return (_Changes if options.what_if else _Summary)(options, as_json=name == "json")
 
 
-def _names(setting: Setting) -> list[str]:
-    if setting.what_if:
+def _names(options: ReportOptions) -> list[str]:
+    if options.what_if:
         return ["prefix", "origin", "before", "after"]
-    return ["prefix", "origin", "validity", *(["path", "path_validity"] if setting.role else [])]
+    return ["prefix", "origin", "validity", *(["path", "path_validity"] if options.role else [])]
 
 
-def _json_template(setting: Setting) -> bytes:
-    members = (f'"{name}": ' + (_ORIGIN.decode() if name == "origin" else '"%s"') for name in _names(setting))
+def _json_template(options: ReportOptions) -> bytes:
+    members = (f'"{name}": ' + (_ORIGIN.decode() if name == "origin" else '"%s"') for name in _names(options))
     return ("{" + ", ".join(members) + "}").encode()
 
 
 class _Rows(Report):
-    def __init__(self, setting: Setting, *, as_json: bool) -> None:
-        super().__init__(setting)
+    def __init__(self, options: ReportOptions, *, as_json: bool) -> None:
+        super().__init__(options)
         if as_json:
-            self.template = _json_template(setting) + b"\n"
+            self.template = _json_template(options) + b"\n"
         else:
             special = {"origin": _ORIGIN, "path": b'"%s"'}
-            self.template = b",".join(special.get(name, b"%s") for name in _names(setting)) + b"\n"
-            output.write(",".join(_names(setting)) + "\n")
+            self.template = b",".join(special.get(name, b"%s") for name in _names(options)) + b"\n"
+            output.write(",".join(_names(options)) + "\n")
 
-    def add(self, judged: Judged) -> None:
-        if self.setting.what_if:
-            judged = judged.changed()
-        if self.setting.only:
-            looked_at = [judged.second] if self.setting.what_if else [judged.validity, judged.second]
+    def add(self, checked: CheckedBatch) -> None:
+        if self.options.what_if:
+            checked = checked.changed()
+        if self.options.only:
+            looked_at = [checked.extra] if self.options.what_if else [checked.validity, checked.extra]
             masks = [
-                np.isin(verdicts.codes, [v.code for v in verdicts.kind if v.value in self.setting.only])
+                np.isin(verdicts.codes, [v.code for v in verdicts.kind if v.value in self.options.only])
                 for verdicts in looked_at
                 if verdicts is not None
             ]
-            judged = judged.where(np.logical_or.reduce(masks))
-        output.write(judged.lines(self.template))
+            checked = checked.where(np.logical_or.reduce(masks))
+        output.write(checked.lines(self.template))
 
     def finish(self, skipped: int) -> int:
         return 0
 
 
 class _Counting(Report):
-    def __init__(self, setting: Setting, *, as_json: bool = False) -> None:
-        super().__init__(setting)
+    def __init__(self, options: ReportOptions, *, as_json: bool = False) -> None:
+        super().__init__(options)
         self.as_json = as_json
         self.total = 0
         self.validity = Counter({verdict.value: 0 for verdict in Validity})
-        self.second = Counter({verdict.value: 0 for verdict in (PathValidity if setting.role else Validity)})
+        self.extra = Counter({verdict.value: 0 for verdict in (PathValidity if options.role else Validity)})
 
-    def add(self, judged: Judged) -> None:
-        self.total += len(judged.rows)
-        self.validity.update(judged.counts(judged.validity))
-        if judged.second is not None:
-            self.second.update(judged.counts(judged.second))
+    def add(self, checked: CheckedBatch) -> None:
+        self.total += len(checked.rows)
+        self.validity.update(checked.counts(checked.validity))
+        if checked.extra is not None:
+            self.extra.update(checked.counts(checked.extra))
 
     def facts(self, skipped: int) -> dict[str, Any]:
-        return {"routes": self.total, "skipped": skipped, **self.setting.data.provenance()}
+        return {"routes": self.total, "skipped": skipped, **self.options.data.provenance()}
 
     def heading(self) -> str:
-        return f"{output.counted(self.total, 'route')} against {self.setting.data.describe()}"
+        return f"{output.counted(self.total, 'route')} against {self.options.data.describe()}"
 
 
 class _Summary(_Counting):
-    def __init__(self, setting: Setting, *, as_json: bool = False) -> None:
-        super().__init__(setting, as_json=as_json)
+    def __init__(self, options: ReportOptions, *, as_json: bool = False) -> None:
+        super().__init__(options, as_json=as_json)
         self.invalid_routes: list[dict[str, Any]] = []
         self.invalid_paths: list[dict[str, Any]] = []
 
-    def add(self, judged: Judged) -> None:
-        super().add(judged)
-        self.unit = judged.batch.unit
-        batch, snapshot, role = judged.batch, self.setting.data.snapshot, self.setting.role
-        for row in _first_invalid(judged, judged.validity, self.invalid_routes):
+    def add(self, checked: CheckedBatch) -> None:
+        super().add(checked)
+        self.unit = checked.batch.unit
+        batch, snapshot, role = checked.batch, self.options.data.snapshot, self.options.role
+        for row in _first_invalid(checked, checked.validity, self.invalid_routes):
             example = _example(batch, row)
             reason = snapshot.explain(example["prefix"], example["origin"]).reason
             self.invalid_routes.append(example | {"reason": reason})
-        if role is not None and judged.second is not None:
-            for row in _first_invalid(judged, judged.second, self.invalid_paths):
+        if role is not None and checked.extra is not None:
+            for row in _first_invalid(checked, checked.extra, self.invalid_paths):
                 path = "".join(batch.path_texts(np.array([row])) or ())
                 neighbor = None if batch.peer_asns is None else batch.peer_asns[row]
                 reason = snapshot.explain_path(path, role, neighbor).reason
                 self.invalid_paths.append(_example(batch, row) | {"path": path, "reason": reason})
 
     def finish(self, skipped: int) -> int:
-        role = self.setting.role
+        role = self.options.role
         if self.as_json:
             summary = {"validity": self.validity, "first_invalid": self.invalid_routes}
             if role:
-                summary |= {"path_validity": self.second, "first_invalid_paths": self.invalid_paths}
+                summary |= {"path_validity": self.extra, "first_invalid_paths": self.invalid_paths}
             output.write_json(self.facts(skipped) | summary)
             return 0
         self._show(self.heading(), self.validity, self.invalid_routes)
         if role:
-            self._show(f"Their paths, as received from a {role}", self.second, self.invalid_paths, gap=True)
+            self._show(f"Their paths, as received from a {role}", self.extra, self.invalid_paths, gap=True)
         return 0
 
     def _show(
@@ -208,7 +212,7 @@ class _Summary(_Counting):
 
 class _Nagios(_Summary):
     def finish(self, skipped: int) -> int:
-        validity, bad_paths = self.validity, self.second["invalid"] if self.setting.role else 0
+        validity, bad_paths = self.validity, self.extra["invalid"] if self.options.role else 0
         findings = [
             (nagios.CRITICAL, validity["invalid"], f"invalid ({_listed(self.invalid_routes)})"),
             (nagios.CRITICAL, bad_paths, f"with an invalid path ({_listed(self.invalid_paths)})"),
@@ -218,11 +222,11 @@ class _Nagios(_Summary):
         ]
         state = max(level for level, count, _ in findings if count)
         text = ", ".join(f"{count} {what}" for _, count, what in findings if count)
-        if trouble := self.setting.data.trouble():
+        if trouble := self.options.data.trouble():
             state, text = max(state, nagios.WARNING), f"{text}; the data is not healthy: {trouble}"
         figures = {name.replace("-", "_"): count for name, count in validity.items()}
         output.write(
-            nagios.line(state, text, figures | ({"invalid_paths": bad_paths} if self.setting.role else {}))
+            nagios.line(state, text, figures | ({"invalid_paths": bad_paths} if self.options.role else {}))
         )
         return state
 
@@ -230,12 +234,12 @@ class _Nagios(_Summary):
 class _Changes(_Counting):
     changed = 0
 
-    def add(self, judged: Judged) -> None:
-        super().add(judged)
-        changes = judged.changed()
+    def add(self, checked: CheckedBatch) -> None:
+        super().add(checked)
+        changes = checked.changed()
         if self.as_json and len(changes.rows):
             # The list is written as it grows, since one ROA can change a whole table.
-            items = changes.lines(b",\n    " + _json_template(self.setting))
+            items = changes.lines(b",\n    " + _json_template(self.options))
             output.write(items if self.changed else b'{\n  "changes": [' + items[1:])
         elif not self.as_json:
             output.write(changes.lines(b"%-20s ORIGIN %9s -> %s\n", number=b"AS%-10d", as_set=b"%-12s"))
@@ -246,13 +250,13 @@ class _Changes(_Counting):
             rest = self.facts(skipped) | {
                 "changed": self.changed,
                 "before": self.validity,
-                "after": self.second,
+                "after": self.extra,
             }
             output.write(
                 ("\n  ]," if self.changed else '{\n  "changes": [],') + json.dumps(rest, indent=2)[1:] + "\n"
             )
             return 0
-        rows = [(output.state(v), f"{n:,}", f"{self.second[v]:,}") for v, n in self.validity.items()]
+        rows = [(output.state(v), f"{n:,}", f"{self.extra[v]:,}") for v, n in self.validity.items()]
         title = output.text(f"{self.changed:,} would change, of {self.heading()}")
         output.show(
             *[""] * bool(self.changed), title, output.table(rows, ("", "before", "after"), right=(1, 2))
@@ -260,8 +264,8 @@ class _Changes(_Counting):
         return 0
 
 
-def _first_invalid(judged: Judged, verdicts: Verdicts[Any], found: Sequence[object]) -> list[int]:
-    rows: list[int] = judged.where(verdicts.codes == INVALID_CODE).rows[: EXAMPLES - len(found)].tolist()
+def _first_invalid(checked: CheckedBatch, verdicts: Verdicts[Any], found: Sequence[object]) -> list[int]:
+    rows: list[int] = checked.where(verdicts.codes == INVALID_CODE).rows[: EXAMPLES - len(found)].tolist()
     return rows
 
 

@@ -1,4 +1,4 @@
-"""The options of `check`."""
+"""The options of the commands. Their work is imported only when one runs, which keeps `--help` quick."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -92,10 +92,10 @@ def check(
     if only and format not in (Format.CSV, Format.JSONL):
         raise UsageError("--only chooses rows, so it needs --format csv or --format jsonl")
 
-    from rpki_supervisor.service.cli.checking import Check, run_check
-    from rpki_supervisor.service.cli.route_input import RouteInput
+    from rpki_supervisor.service.cli.route_files.checking import CheckJob, run_check
+    from rpki_supervisor.service.cli.route_files.route_input import RouteInput
 
-    job = Check(
+    job = CheckJob(
         routes=RouteInput(file, columns, local_as, skip_bad_rows),
         role=role,
         add=add_roa or [],

@@ -1,4 +1,4 @@
-"""The work of `check`: read routes, judge them, and hand each batch to a report."""
+"""The work of `check`: read the routes, validate them, and hand each batch to a report."""
 
 import re
 import sys
@@ -15,16 +15,16 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.aspa import Role
 from rpki_supervisor.model.validate.verdicts import ERROR_CODE, Verdicts
 from rpki_supervisor.readers.routes.route_rows import RouteRows
-from rpki_supervisor.service.cli.check_reports import Judged, Setting, report_for
 from rpki_supervisor.service.cli.data import load_data
 from rpki_supervisor.service.cli.options import DataOptions
-from rpki_supervisor.service.cli.route_input import RouteInput
+from rpki_supervisor.service.cli.route_files.check_reports import CheckedBatch, ReportOptions, report_for
+from rpki_supervisor.service.cli.route_files.route_input import RouteInput
 
 _ROA = re.compile(r"\s*([^\s,=-]+)(?:-([0-9]{1,3}))?(?:\s*=>\s*|[\s,]+)([^\s,]+)\s*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
+class CheckJob:
     routes: RouteInput
     role: str | None
     add: Sequence[str]
@@ -42,7 +42,7 @@ def parse_roa(text: str) -> Vrp:
     return vrp_of_roa(prefix, asn, None if max_length is None else int(max_length))
 
 
-def run_check(job: Check, options: DataOptions) -> int:
+def run_check(job: CheckJob, options: DataOptions) -> int:
     """Write the report and return the exit status."""
     role = None if job.role is None else Role.parse(job.role)
     add, remove = list(map(parse_roa, job.add)), list(map(parse_roa, job.remove))
@@ -51,25 +51,25 @@ def run_check(job: Check, options: DataOptions) -> int:
         need = {RecordClass.VRPS, RecordClass.ASPAS} if role else {RecordClass.VRPS}
         data = load_data(options, need=need, monitoring=job.report == "nagios")
         changed = data.snapshot.with_changes(add, remove) if add or remove else None
-        report = report_for(job.report, Setting(data, role, changed is not None, job.only))
+        report = report_for(job.report, ReportOptions(data, role, changed is not None, job.only))
         for batch in batches:
-            report.add(_judge(batch, data.snapshot, changed, role, job.routes))
+            report.add(_check_batch(batch, data.snapshot, changed, role, job.routes))
     return report.finish(job.routes.skipped)
 
 
-def _judge(
+def _check_batch(
     batch: RouteRows, snapshot: Snapshot, changed: Snapshot | None, role: Role | None, routes: RouteInput
-) -> Judged:
+) -> CheckedBatch:
     validity = snapshot.validate_many(batch.routes)
     rows = np.arange(len(batch))
-    second: Verdicts[Any] | None = None
+    extra: Verdicts[Any] | None = None
     if changed is not None:
-        second = changed.validate_many(batch.routes)
+        extra = changed.validate_many(batch.routes)
     elif role is not None:
         if batch.paths is None:
             raise InvalidInputError(f"{routes.name}: there are origins, but no AS paths to verify")
-        second = snapshot.verify_paths(batch.paths, role, batch.peer_asns, errors="mark")
-        for row, why in sorted(second.errors.items()):
+        extra = snapshot.verify_paths(batch.paths, role, batch.peer_asns, errors="mark")
+        for row, why in sorted(extra.errors.items()):
             routes.refuse(f"{batch.unit} {batch.positions[row]}: {why}")
-        rows = rows[second.codes != ERROR_CODE]
-    return Judged(batch, rows, validity, second)
+        rows = rows[extra.codes != ERROR_CODE]
+    return CheckedBatch(batch, rows, validity, extra)
