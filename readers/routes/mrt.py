@@ -345,4 +345,5 @@ def _peer_asns(table: bytes) -> list[int]:
         at += 5 + (16 if flags & 1 else 4)
         asns += struct.unpack_from(">I" if flags & 2 else ">H", table, at)
         at += 4 if flags & 2 else 2
-    return asns
+    # GoBGP 3 lists a first peer with AS0 for its own routes, and then gives them the index after the last.
+    return [*asns, 0] if asns[:1] == [0] else asns

@@ -135,7 +135,7 @@ def record_routes(kind, subtype, body, peers):
             flags = body.number(1)
             body.take(20 if flags & 1 else 8)
             found.append(body.number(4 if flags & 2 else 2))
-        peers += found
+        peers += found + [0] * (found[:1] == [0])
     elif kind == 13 and subtype in (2, 4, 8, 10):
         body.take(4)
         prefix = body.prefix(4 if subtype in (2, 8) else 16)

@@ -116,6 +116,8 @@ def test_many_records_and_long_records_give_the_same_routes():
 
 def test_the_routers_own_routes_take_the_local_as():
     assert read(peer_table([0]) + rib(A, [(0, b"")]), local_asn=64496) == [(A, 64496)]
+    as_gobgp_writes_it = peer_table([0, 64500]) + rib(A, [(2, attribute(1, b"\2"))], add_path=True)
+    assert read(as_gobgp_writes_it, local_asn=64496) == [(A, 64496)]
 
 
 def test_a_dump_that_is_cut_inside_a_record_is_an_error_even_if_bad_rows_are_skipped():
