@@ -25,6 +25,7 @@ SUBJECTS = (
     "json",
     "queries",
     "cli",
+    "routes",
     "memory",
     "changes",
     "admin",
