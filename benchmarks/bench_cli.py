@@ -35,7 +35,7 @@ def whole_table(work: Workload) -> Iterator[Row]:
         check("the counts", json.loads(text)["validity"], counts)
 
     def judge_rows(text: str) -> None:
-        check("verdicts", [LABELS.index(row.rpartition(",")[2]) for row in text.splitlines()[1:]], work.codes)
+        check("verdicts", [LABELS.index(row.split(",")[2]) for row in text.splitlines()[1:]], work.codes)
 
     command = COMMAND, "check", work.routes_file, "--source", work.cache.url
     theirs = work.rtrlib(lambda run: run.whole)

@@ -22,6 +22,7 @@ from rpki_supervisor.model.text.columns import Column
 from rpki_supervisor.model.text.prefixes import PrefixLike
 from rpki_supervisor.model.validate import aspa
 from rpki_supervisor.model.validate.aspa import PathExplanation, Role
+from rpki_supervisor.model.validate.audit import Audit, audit
 from rpki_supervisor.model.validate.explain import Explanation, explain
 from rpki_supervisor.model.validate.paths import AsPathLike, Paths
 from rpki_supervisor.model.validate.routes import OnError, Routes
@@ -166,6 +167,22 @@ class Snapshot:
         if self._now() >= self._vrp_deadline:
             self._refuse(RecordClass.VRPS)
         return self._view.vrp_index.validate_many(prefixes, origins, errors=errors, snapshot_id=self._id)
+
+    def audit(
+        self,
+        routes: Routes,
+        asn: AsnLike | Iterable[AsnLike] | None = None,
+        within: PrefixLike | Iterable[PrefixLike] | None = None,
+    ) -> Audit:
+        """Find what a network should fix in its ROAs, and propose minimal ones (RFC 9319).
+
+        It audits the routes and ROAs of `asn`, or those inside `within`; given both, those that meet both,
+        and given neither, all. Each may be one value or several. Pass a full table as `routes`, since the
+        routes of other networks show what the proposed ROAs would break. Unless `asn` names its origin,
+        no ROA is proposed for a route that only the ROAs of other networks cover, as it may be a hijack.
+        """
+        self._table(RecordClass.VRPS)
+        return audit(self._view.vrp_index, routes, asn, within, self._id)
 
     def verify_path(
         self, path: AsPathLike, role: Role | str, neighbor: AsnLike | None = None

@@ -76,6 +76,7 @@ from .model.tables.key_table import RouterKeyTable as RouterKeyTable
 from .model.tables.vrp_table import VrpTable as VrpTable
 from .model.validate.aspa import PathExplanation as PathExplanation
 from .model.validate.aspa import Role as Role
+from .model.validate.audit import Audit as Audit
 from .model.validate.explain import Explanation as Explanation
 from .model.validate.paths import Paths as Paths
 from .model.validate.routes import Routes as Routes

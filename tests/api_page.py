@@ -26,7 +26,7 @@ TOPICS = {
     "Running": "Supervisor Client Subscription SnapshotEvent Reason RouteWatch RouteEvent RouteChanges"
     " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
     "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
-    " PathValidity Verdicts Explanation PathExplanation SnapshotId",
+    " PathValidity Verdicts Explanation PathExplanation Audit SnapshotId",
     "The past": "open_journal JournalFile JournalChanges JournalEntry JournalReason Timeline VerdictPeriod"
     " Coverage ImportReport",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm PrefixRule",

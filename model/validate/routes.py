@@ -119,9 +119,8 @@ class Routes:
             address, origins = self.prefixes.addresses(family, rows), self.origins[rows]
             keys = pack_keys(family, Rows(address, self.prefixes.length[rows], origins < 0, origins))
             # A router's table has the routes of a prefix side by side, and most share their origin.
-            new = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
-            order, repeats = sort_order(keys[new])
-            kept.append(rows[new[np.delete(order, repeats)]])
+            new = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+            kept.append(rows[new[np.delete(*sort_order(keys[new]))]] if len(rows) else rows)
         return self.take(np.concatenate(kept))
 
     def pairs(self) -> list[tuple[str, int | None]]:

@@ -56,11 +56,15 @@ def read_routes(
     It blocks until the file is read, and holds only the distinct routes in memory. The formats, the
     options and the errors are those of `iter_routes`.
     """
+    batches = iter_routes(path, columns=columns, local_asn=local_asn, on_bad_row=on_bad_row, on_note=on_note)
+    return distinct_routes(batches)
+
+
+def distinct_routes(batches: Iterator[RouteRows]) -> Routes:
+    """The distinct routes of all `batches`. Repeats are dropped on the way, so that they fill no memory."""
     parts: list[Routes] = []
     waiting = 0
-    for rows in iter_routes(
-        path, columns=columns, local_asn=local_asn, on_bad_row=on_bad_row, on_note=on_note
-    ):
+    for rows in batches:
         parts.append(rows.routes)
         waiting += len(rows)
         if waiting > max(len(parts[0]), 2_000_000):

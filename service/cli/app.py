@@ -80,6 +80,7 @@ def demo(
 app.command()(data_commands.validate)
 app.command()(data_commands.verify_path)
 app.command()(route_commands.check)
+app.command()(route_commands.audit)
 app.command()(data_commands.export)
 app.command()(history)
 app.command()(data_commands.compare)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from benchmarks.mrt_writer import attributes, peer_table, rib
 from rpki_supervisor import Vrp
 from tests.support.cli import run, write_export
 
@@ -37,11 +38,11 @@ def test_the_summary_in_json(check):
 def test_csv_has_a_row_for_each_route_and_can_be_checked_again(check):
     out = check(ROUTES, "--format", "csv").out
     assert list(csv.reader(io.StringIO(out))) == [
-        ["prefix", "origin", "validity"],
-        ["192.0.2.0/24", "64496", "valid"],
-        ["192.0.2.0/25", "64496", "invalid"],
-        ["198.51.100.0/24", "64498", "not-found"],
-        ["2001:db8::/32", "{64497,64498}", "invalid"],
+        ["prefix", "origin", "validity", "reason"],
+        ["192.0.2.0/24", "64496", "valid", ""],
+        ["192.0.2.0/25", "64496", "invalid", "length"],
+        ["198.51.100.0/24", "64498", "not-found", ""],
+        ["2001:db8::/32", "{64497,64498}", "invalid", "as"],
     ]
     assert check(out, "--format", "csv").out == out
 
@@ -49,9 +50,10 @@ def test_csv_has_a_row_for_each_route_and_can_be_checked_again(check):
 def test_rows_can_be_chosen_by_verdict(check):
     out = check(ROUTES, "--format", "jsonl", "--only", "invalid").out
     assert list(map(json.loads, out.splitlines())) == [
-        {"prefix": "192.0.2.0/25", "origin": 64496, "validity": "invalid"},
-        {"prefix": "2001:db8::/32", "origin": "{64497,64498}", "validity": "invalid"},
+        {"prefix": "192.0.2.0/25", "origin": 64496, "validity": "invalid", "reason": "length"},
+        {"prefix": "2001:db8::/32", "origin": "{64497,64498}", "validity": "invalid", "reason": "as"},
     ]
+    assert check(VALID, "--format", "jsonl").json["reason"] is None
 
 
 def test_a_compressed_file_of_several_batches(cache, tmp_path):
@@ -60,6 +62,26 @@ def test_a_compressed_file_of_several_batches(cache, tmp_path):
     assert run("check", path, "-s", cache.url, "--json").json["validity"]["valid"] == 71_000
     changes = run("check", path, "-s", cache.url, "--remove-roa", "192.0.2.0/24 64496", "--json").json
     assert len(changes["changes"]) == changes["changed"] == 72_000
+
+
+def test_an_mrt_dump(check):
+    entries = [(0, attributes("64500 64496")), (0, attributes("64500 {1,2}")), (1, b"")]
+    dump = peer_table([64500, 0]) + rib("192.0.2.0/24", entries)
+    out = check(dump, "--role", "customer", "--local-as", "AS64496", "--format", "csv").out
+    assert out.splitlines()[1:] == [
+        '192.0.2.0/24,64496,valid,"64500 64496",valid,',
+        '192.0.2.0/24,"{1,2}",invalid,"64500 {1,2}",invalid,as',
+        '192.0.2.0/24,64496,valid,"",invalid,',
+    ]
+    status, out, err = check(dump)
+    assert (status, "record 2  192.0.2.0/24 {1,2}" in out, "--local-as" in err) == (0, True, True)
+    assert check(dump[:-1]).status == 1
+
+
+@pytest.mark.parametrize("text", ["", "error: no such prefix list\n", '{"routes": []}'])
+def test_input_without_a_route_is_an_error(check, text):
+    status, out, err = check(text)
+    assert (status, out, "no route found" in err) == (1, "", True)
 
 
 def test_a_bad_row_stops_the_check_unless_it_may_be_skipped(check):

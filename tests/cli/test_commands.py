@@ -148,7 +148,7 @@ def test_a_closed_pipe_is_quiet(cache, tmp_path):
     routes.write_text("192.0.2.0/24 64496\n" * 100_000)
     words = [*COMMAND, "check", routes, "-s", cache.url, "--format", "csv"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"prefix,origin,validity\n"
+        assert process.stdout.readline() == b"prefix,origin,validity,reason\n"
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
@@ -181,5 +181,5 @@ def test_a_terminal_gets_progress_and_the_pipe_only_results(cache):
     finally:
         os.close(ours)
         os.close(theirs)
-    assert out == b"prefix,origin,validity\n192.0.2.0/24,64496,valid\n"
+    assert out == b"prefix,origin,validity,reason\n192.0.2.0/24,64496,valid,\n"
     assert b"1 routes" in shown

@@ -208,6 +208,8 @@ def test_read_routes_gives_each_route_once_and_names_the_file(tmp_path):
     path = tmp_path / "routes.txt"
     path.write_text(f"{B} 2\n{A} 4294967295\n{A} {{1}}\n{A} 1\n{B} 2\n{A} {{2}}\n{A} 1\n")
     assert read_routes(path).pairs() == [(A, 1), (A, 4294967295), (A, None), (B, 2)]
+    path.write_text(f"{A} 1")
+    assert read_routes(path).pairs() == [(A, 1)]
     path.write_text("")
     with pytest.raises(InvalidInputError, match=r"routes\.txt: no route found"):
         read_routes(str(path))

@@ -15,7 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.validate.aspa import Role
-from rpki_supervisor.model.validate.verdicts import INVALID_CODE, PathValidity, Validity, Verdicts
+from rpki_supervisor.model.validate.verdicts import (
+    INVALID_CODE,
+    TOO_LONG_CODE,
+    WRONG_AS_CODE,
+    PathValidity,
+    Validity,
+    Verdicts,
+)
 from rpki_supervisor.readers.routes.route_rows import RouteRows
 from rpki_supervisor.service.cli import nagios, output
 from rpki_supervisor.service.cli.data import Data
@@ -54,10 +61,18 @@ class CheckedBatch:
     def counts(self, verdicts: Verdicts[Any]) -> dict[str, int]:
         return Verdicts(verdicts.kind, verdicts.codes[self.rows], verdicts.snapshot_id).counts()
 
-    def lines(self, template: bytes, *, number: bytes = b"%d", as_set: bytes = b'"%s"') -> bytes:
-        """`template` for each row, filled with prefix, origin, verdict, any path, and any second verdict.
+    def lines(
+        self,
+        template: bytes,
+        *,
+        number: bytes = b"%d",
+        as_set: bytes = b'"%s"',
+        reasons: Sequence[bytes] = (),
+    ) -> bytes:
+        """`template` for each row, filled with prefix, origin, verdict, any path, and any extra verdict.
 
-        All of these have been parsed, so none can hold a quote, a control character or a formula.
+        `reasons` spells no reason, "as" and "length", for a last cell. All cells have been parsed, so none
+        can hold a quote, a control character or a formula.
         """
         batch, rows = self.batch, self.rows
         origins = batch.routes.origins[rows].tolist()
@@ -72,6 +87,10 @@ class CheckedBatch:
             columns.append([" ".join(path.split()).encode() for path in batch.path_texts(rows) or ()])
         if self.extra is not None:
             columns.append(self._labels(self.extra))
+        if reasons:
+            names = np.full(TOO_LONG_CODE + 1, reasons[0], object)
+            names[[WRONG_AS_CODE, TOO_LONG_CODE]] = reasons[1:]
+            columns.append(names[self.validity.detailed_codes[rows]].tolist())
         cells = [b""] * (len(rows) * len(columns))
         for index, column in enumerate(columns):
             cells[index :: len(columns)] = column
@@ -106,17 +125,20 @@ def report_for(name: str, options: ReportOptions) -> Report:
 def _names(options: ReportOptions) -> list[str]:
     if options.what_if:
         return ["prefix", "origin", "before", "after"]
-    return ["prefix", "origin", "validity", *(["path", "path_validity"] if options.role else [])]
+    return ["prefix", "origin", "validity", *(["path", "path_validity"] if options.role else []), "reason"]
 
 
 def _json_template(options: ReportOptions) -> bytes:
-    members = (f'"{name}": ' + (_ORIGIN.decode() if name == "origin" else '"%s"') for name in _names(options))
+    unquoted = {"origin": _ORIGIN.decode(), "reason": "%s"}
+    members = (f'"{name}": ' + unquoted.get(name, '"%s"') for name in _names(options))
     return ("{" + ", ".join(members) + "}").encode()
 
 
 class _Rows(Report):
     def __init__(self, options: ReportOptions, *, as_json: bool) -> None:
         super().__init__(options)
+        reasons = (b"null", b'"as"', b'"length"') if as_json else (b"", b"as", b"length")
+        self.reasons = () if options.what_if else reasons
         if as_json:
             self.template = _json_template(options) + b"\n"
         else:
@@ -135,7 +157,7 @@ class _Rows(Report):
                 if verdicts is not None
             ]
             checked = checked.where(np.logical_or.reduce(masks))
-        output.write(checked.lines(self.template))
+        output.write(checked.lines(self.template, reasons=self.reasons))
 
     def finish(self, skipped: int) -> int:
         return 0

@@ -31,6 +31,12 @@ class Format(StrEnum):
     JSONL = "jsonl"
 
 
+class AuditFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    CSV = "csv"
+
+
 class Verdict(StrEnum):
     VALID = "valid"
     INVALID = "invalid"
@@ -104,3 +110,39 @@ def check(
         only=only or [],
     )
     raise typer.Exit(run_check(job, options))
+
+
+@takes_data
+def audit(
+    options: DataOptions,
+    file: RouteFileName,
+    asn: Annotated[
+        list[str] | None,
+        typer.Option("--asn", metavar="ASN", help="Audit the routes and ROAs of this AS. Repeatable."),
+    ] = None,
+    within: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Audit the routes and ROAs inside this prefix. Repeatable."),
+    ] = None,
+    format: Annotated[
+        AuditFormat, typer.Option(case_sensitive=False, help="How to write the findings.")
+    ] = AuditFormat.TEXT,
+    as_json: AsJson = False,
+    columns: ColumnNames = None,
+    local_as: LocalAs = None,
+    skip_bad_rows: SkipBadRows = False,
+) -> None:
+    """Tell a network what to fix in its ROAs.
+
+    It lists routes without a ROA, invalid routes, and ROAs that match nothing or allow too much, and it
+    proposes minimal ROAs. FILE is any file that 'check' reads. With a full table it also shows which routes
+    of other networks the proposed ROAs would turn invalid.
+    """
+    if as_json and format is AuditFormat.CSV:
+        raise UsageError("give --json or --format csv, not both")
+
+    from rpki_supervisor.service.cli.route_files.audit_report import run_audit
+    from rpki_supervisor.service.cli.route_files.route_input import RouteInput
+
+    routes = RouteInput(file, columns, local_as, skip_bad_rows)
+    run_audit(routes, asn or [], within or [], "json" if as_json else format.value, options)
