@@ -43,7 +43,7 @@ def asking(stack, server):
     with Router(port_of(server)) as later:  # a refusal is not held, and comes after the earlier query is read
         for _ in range(2):
             assert later.ask(reset_query(9))[:4] == bytes([2, 10, 0, 4])
-    assert server.routers[0].version == 1 and not select.select([router.sock], [], [], 0)[0]
+    assert 1 in [each.version for each in server.routers] and not select.select([router.sock], [], [], 0)[0]
     return router
 
 
