@@ -1,5 +1,6 @@
 """The manual is true: its examples run or load, its links lead somewhere, and it lists every public name."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -73,6 +74,9 @@ def test_every_public_name_can_be_imported_and_no_other():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")], ids=lambda page: page.name)
 def test_the_config_files_of_a_page_load(page, tmp_path):
+    filters, assertions = ({f"prefix{kind}": [], f"bgpsec{kind}": []} for kind in ("Filters", "Assertions"))
+    no_rules = {"slurmVersion": 1, "validationOutputFilters": filters, "locallyAddedAssertions": assertions}
+    (tmp_path / "slurm.json").write_text(json.dumps(no_rules))
     for block in blocks(page, "toml"):
         whole = block if "[groups" in block else "groups = {}\n" + block
         (tmp_path / "page.toml").write_text(whole, encoding="utf-8")

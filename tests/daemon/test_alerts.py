@@ -37,7 +37,7 @@ sources.b = {{ kind = "json", location = "spare.json" }}
 """
 DAYS_8 = 8 * 86400
 
-# For each alert: metrics with a value a minute, a minute at which it is still quiet, and one at which it fires.
+# For each alert: metrics with a value a minute, a minute at which it is quiet, and one at which it fires.
 FAULTS = {
     "RpkiSupervisorDown": ({"up": "1x9 0x20"}, 11, 12),
     "RpkiNoData": ({"ready": "0x20"}, 4, 5),

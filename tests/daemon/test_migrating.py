@@ -103,7 +103,7 @@ def test_every_setting_that_the_guide_names_exists(tmp_path):
         assert field_at(tuple(path.split("."))), path
     assert set(re.findall(r"`sources\.([a-z_]+)`", GUIDE)) <= set(settings_of(JsonSource))
     (tmp_path / "c.toml").write_text(
-        'groups.g = { priority = 1, sources.s = { kind = "json", location = "x" } }'
+        'groups.g = { priority = 1, sources.s = { kind = "json", location = "http://x/" } }'
     )
     values = [f"groups.g.sources.s.{each}" for each in ("max_age=never", "headers.Accept=text/json")]
     source = load_config(tmp_path / "c.toml", assignments=values).client.sources["s"]

@@ -78,7 +78,7 @@ def require_daemon(configs: Sequence[Path] | None, address: str | None, key: Pat
 def why_not_alive(service: ServiceConfig, cannot_ask: str) -> str | None:
     """For a daemon that cannot be asked: `None` if its HTTP or RTR port takes a connection, else why not."""
     listeners = [part.listen for part in (service.http, service.rtr) if part]
-    listeners += [service.rtr.tls_listen] if service.rtr else []
+    listeners += [service.rtr.tls_listen, service.rtr.ssh_listen] if service.rtr else []
     address = next((a for listen in listeners for a in listen if not a.endswith(":0")), None)
     if address is None:
         return cannot_ask
