@@ -71,6 +71,11 @@ def _check_size(size: int, max_bytes: int) -> None:
         raise ResourceLimitError(f"unpacked, the document is larger than max_document_bytes ({max_bytes:,})")
 
 
+def is_packed(head: bytes) -> bool:
+    """Whether a file that starts with `head` is compressed."""
+    return _MAGIC.match(head) is not None
+
+
 def unpacked(file: io.BufferedIOBase) -> Iterator[bytes]:
     """The content of `file` in pieces of a few MiB at most, some empty; plain data passes through.
 

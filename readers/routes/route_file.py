@@ -11,8 +11,10 @@ import logging
 import os
 import re
 import select
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from itertools import chain
 from typing import IO, TypeAlias, cast
 
@@ -21,7 +23,7 @@ from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.routes import Routes
-from rpki_supervisor.readers.compression import unpacked
+from rpki_supervisor.readers.compression import is_packed, unpacked
 from rpki_supervisor.readers.routes.column_names import meanings
 from rpki_supervisor.readers.routes.mrt import is_mrt, read_mrt
 from rpki_supervisor.readers.routes.route_json import read_json
@@ -34,6 +36,7 @@ RouteFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
 BLOCK_BYTES = 1 << 20
 _PIPE_PATIENCE = 0.05
 """The longest that lines from a pipe wait for others to fill their block, in seconds."""
+_BLOCKS_AHEAD = 32
 _HEAD_BYTES = 8
 _PARQUET_MAGIC = b"PAR1"
 _FIRST_LINES = re.compile(rb"[\s\[{]*+.+\n")
@@ -87,7 +90,8 @@ def iter_routes(
     or xz. `columns` names the columns in order, in place of the file's own names. `local_asn` is the
     origin of the routes that a router made itself, for which its dump names no AS.
 
-    Iterating blocks on the file. It raises `OSError` if the file cannot be read, `ResourceLimitError` past
+    Iterating blocks on the file. A packed file is unpacked by a thread, which ends with the iterator.
+    It raises `OSError` if the file cannot be read, `ResourceLimitError` past
     a limit, and `InvalidInputError` for a file that is truncated, ambiguous or without a route, and for a
     bad row. The batches before an error are then not the whole file. With `on_bad_row`, a bad row is
     skipped, and the function gets the message. `on_note` hears of what else is passed over, such as a
@@ -113,7 +117,7 @@ def iter_routes(
             file = io.BufferedReader(file)
             stack.callback(file.detach)
         try:
-            yield from _checked(_read(cast(io.BufferedIOBase, file), options), options)
+            yield from _checked(_read(cast(io.BufferedIOBase, file), options, stack), options)
         except (InvalidInputError, ResourceLimitError) as error:
             raise type(error)(f"{name}{error}") from None
 
@@ -134,18 +138,21 @@ def _checked(batches: Iterator[RouteRows], options: ReadOptions) -> Iterator[Rou
         )
 
 
-def _read(file: io.BufferedIOBase, options: ReadOptions) -> Iterator[RouteRows]:
-    start = file.tell() if file.seekable() else None
-    head, blocks = _peek(_blocks(file), lambda head: len(head) >= _HEAD_BYTES)
+def _read(file: io.BufferedIOBase, options: ReadOptions, stack: ExitStack) -> Iterator[RouteRows]:
+    blocks = _blocks(file)
+    if file.seekable():
+        start, magic = file.tell(), file.read(_HEAD_BYTES)
+        file.seek(start)
+        if start == 0 and magic.startswith(_PARQUET_MAGIC):
+            return read_parquet(cast(IO[bytes], file), options)
+        if is_packed(magic):
+            blocks = stack.enter_context(closing(_ahead(blocks)))
+    head, blocks = _peek(blocks, lambda head: len(head) >= _HEAD_BYTES)
     if is_mrt(head):
         return read_mrt(blocks, options)
     if head.startswith(_PARQUET_MAGIC):
         # Parquet has its table of contents at the end, so one that is piped or packed is read into memory.
-        in_place = start == 0 and file.seek(0) == 0 and file.read(4) == _PARQUET_MAGIC
-        if start == 0 and not in_place:
-            file.seek(0)
-            blocks = _blocks(file)
-        return read_parquet(cast(IO[bytes], file) if in_place else io.BytesIO(gathered(blocks)), options)
+        return read_parquet(io.BytesIO(gathered(blocks)), options)
     text = _as_utf8(blocks, json.detect_encoding(head))
     head, text = _peek(text, lambda head: len(head) > MAX_LINE or _FIRST_LINES.match(head))
     return read_json(head, text, options) if _JSON_START.match(head) else read_route_list(text, options)
@@ -183,6 +190,18 @@ def _blocks(file: io.BufferedIOBase) -> Iterator[bytes]:
             deadline = monotonic() + _PIPE_PATIENCE
     if held:
         yield bytes(held)
+
+
+def _ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """The same blocks, made by another thread. Unpacking takes longer than decoding, and needs no GIL."""
+    pool = ThreadPoolExecutor(1, "rpki-unpack")
+    try:
+        coming = deque(pool.submit(next, blocks, b"") for _ in range(_BLOCKS_AHEAD))
+        while block := coming.popleft().result():
+            coming.append(pool.submit(next, blocks, b""))
+            yield block
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _has_more(pipe: io.BufferedIOBase, deadline: float) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.tables.vrp_keys import Indices
 from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.model.text.columns import shown
@@ -26,11 +26,14 @@ from rpki_supervisor.readers.routes.route_rows import (
     RouteRows,
     RowParser,
     gathered,
+    path_text,
 )
 
 _LISTS = frozenset(("routes", "validated_routes", "advertisedRoutes", "receivedRoutes"))
 _MAX_WRAPPERS = 3
 """FRR wraps its routes in an object for each VRF, and in one for each address family."""
+_MAX_PATH_TEXT = 16 << 20
+"""A message of RIS Live names its path once, but each of its prefixes gets that path."""
 _ROWS_AT_ONCE = 20_000
 _FIRST_LINE = re.compile(rb"\s*(\{.*)")
 
@@ -97,11 +100,11 @@ def _ris_live(value: dict[str, Any], place: str, options: ReadOptions) -> list[d
     data = msgspec.convert(value.get("data") or {}, _RisMessage)
     if value["type"] == "ris_error":
         options.on_note(f"{place}: RIS Live reports an error: {shown(data.message)}")
-    return [
-        {"prefix": prefix, "path": data.path, "peer_asn": data.peer_asn}
-        for announcement in data.announcements
-        for prefix in announcement.prefixes
-    ]
+    prefixes = [prefix for announcement in data.announcements for prefix in announcement.prefixes]
+    path = path_text(data.path)
+    if len(prefixes) * len(path or "") > _MAX_PATH_TEXT:
+        raise ResourceLimitError(f"{place}: the message has too long a path for so many prefixes")
+    return [{"prefix": prefix, "path": path, "peer_asn": data.peer_asn} for prefix in prefixes]
 
 
 def _wrapped(cursor: JsonCursor, depth: int) -> Iterator[Any]:

@@ -4,6 +4,7 @@ import io
 import ipaddress
 import lzma
 import os
+import threading
 import tracemalloc
 
 import pytest
@@ -213,6 +214,14 @@ def test_read_routes_gives_each_route_once_and_names_the_file(tmp_path):
     path.write_text("")
     with pytest.raises(InvalidInputError, match=r"routes\.txt: no route found"):
         read_routes(str(path))
+
+
+def test_the_thread_that_unpacks_ends_with_an_iterator_that_is_given_up():
+    before = threading.active_count()
+    found = iter_routes(io.BytesIO(gzip.compress(f"{A} 1\n".encode() * 200_000)))
+    assert (len(next(found)) < 200_000, threading.active_count()) == (True, before + 1)
+    found.close()
+    assert threading.active_count() == before
 
 
 def test_lines_from_a_slow_pipe_are_answered_as_they_come():

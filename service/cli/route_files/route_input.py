@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO
@@ -46,7 +46,7 @@ class RouteInput:
             raise InvalidInputError("standard input is closed")
         with ExitStack() as stack:
             stream = sys.stdin.buffer if self.file == "-" else stack.enter_context(open(self.file, "rb"))
-            batches = self._read(stream)
+            batches = stack.enter_context(closing(self._read(stream)))
             first = next(batches)
 
             def with_progress() -> Iterator[RouteRows]:
@@ -59,7 +59,7 @@ class RouteInput:
         if self.skipped:
             output.warn(f"{self.name}: skipped {output.counted(self.skipped, 'malformed row')}")
 
-    def _read(self, stream: IO[bytes]) -> Iterator[RouteRows]:
+    def _read(self, stream: IO[bytes]) -> Generator[RouteRows, None, None]:
         try:
             yield from iter_routes(
                 stream,
