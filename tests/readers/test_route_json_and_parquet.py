@@ -138,7 +138,7 @@ def test_json_lines_from_a_slow_pipe_are_answered_as_they_come():
 def test_limits(monkeypatch):
     with pytest.raises(ResourceLimitError, match="nested"):
         read("[" * 100_000)
-    with pytest.raises(ResourceLimitError, match="line 1: .*too long a path"):
+    with pytest.raises(ResourceLimitError, match=r"line 1: .*too long a path"):
         read(lines(ris([64500] * 2000, *[A] * 2000)))
     monkeypatch.setattr(route_rows, "MAX_DOCUMENT", 50)
     with pytest.raises(ResourceLimitError, match="use JSON lines or MRT"):
