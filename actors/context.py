@@ -13,7 +13,7 @@ from rpki_supervisor.actors.state_publisher import StatePublisher
 from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.model.clock import Clock
-from rpki_supervisor.model.source_state import DocumentDate
+from rpki_supervisor.state.freshness import DocumentDates
 
 
 @dataclass
@@ -41,5 +41,5 @@ class Context:
     rtr_serials: RtrSerials = field(default_factory=RtrSerials)
     meters: dict[str, Meter] = field(default_factory=dict)
     """By source id."""
-    sightings: dict[str, DocumentDate] = field(default_factory=dict)
-    """Those of `PendingUpdates`, which alone changes them once the actors run. The store copies them."""
+    document_dates: DocumentDates = field(default_factory=dict)
+    """Once the actors run, only `PendingUpdates` changes these. The store copies them."""

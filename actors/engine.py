@@ -16,7 +16,7 @@ from weakref import WeakSet, ref
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.logbook import Logbook, log_safely
-from rpki_supervisor.actors.messages import PublishBarrier, RefreshSources, SupervisorMessage, Wake
+from rpki_supervisor.actors.messages import Accept, PublishBarrier, RefreshSources, SupervisorMessage, Wake
 from rpki_supervisor.actors.outputs.announcer import Announce, Announcer
 from rpki_supervisor.actors.outputs.subscriptions import Feed
 from rpki_supervisor.actors.reconfigure.changes import (
@@ -32,21 +32,24 @@ from rpki_supervisor.actors.reconfigure.preparation import plan, prepare_start
 from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.actors.supervisor.builder import ViewBuilder
-from rpki_supervisor.actors.supervisor.publishing import snapshot_of
+from rpki_supervisor.actors.supervisor.publishing import numbered_snapshot
 from rpki_supervisor.actors.supervisor.readiness import state_of
-from rpki_supervisor.actors.supervisor.reporting import status_of
 from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
-from rpki_supervisor.actors.supervisor.world import SupervisorState, before_start, reconfigured
 from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError, RpkiError
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice, Status, Worker
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.model.view import NO_VIEW
+from rpki_supervisor.state.derivation import Step, derive, expiries_due
+from rpki_supervisor.state.reporting import incidents_of, status_of
+from rpki_supervisor.state.selection import Selection
+from rpki_supervisor.state.supervisor_state import SupervisorState, before_start, reconfigured
+from rpki_supervisor.state.table_work import TableWork
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.outputs.store_actor import StoreActor
@@ -90,21 +93,21 @@ class Engine:
     ) -> None:
         """Validate and start. If it raises, nothing is running."""
         require_config(config)
-        world = before_start(config, ConfigRevision(os.urandom(4).hex(), os.urandom(4).hex(), 1), clock.now())
-        self.publisher = StatePublisher(self._unloaded(world, clock))
+        state = before_start(config, ConfigRevision(os.urandom(4).hex(), os.urandom(4).hex(), 1))
+        self.publisher = StatePublisher(Published(state, numbered_snapshot(state, 0, clock)))
         scheduler, workers = Scheduler(clock), Workers(self.publisher.notify)
         self.context = Context(
             clock, self.publisher, scheduler, workers, Retention(clock, scheduler), self._report
         )
-        start = ApplyConfig(config, world.revision, transports=transports, readers=readers)
-        world = reconfigured(world, prepare_start(start, world, self.context), 1, clock.now())
+        start = ApplyConfig(config, state.revision, transports=transports, readers=readers)
+        state, _ = reconfigured(state, prepare_start(start, state, self.context), 1, Step.at(clock))
         self._store: StoreActor | None = None
         if config.persistence is not None:
             from rpki_supervisor.actors.outputs import store_actor
 
             self._store = store_actor.StoreActor(self.context, config.persistence)
-            world = self._store.open(world)
-        self.publisher.post(self._unloaded(world, clock))
+            state = self._store.open(state)
+        self.publisher.post(_first_published(state, clock))
         self._slot = threading.Lock()
         self._pending: Callable[[], PendingChange | None] = lambda: None
         """The latest, held weakly: a refusal's traceback holds its caller's frames."""
@@ -118,12 +121,6 @@ class Engine:
         ]
         """How the store and the listeners add their part to the status. Each is quick, on any thread."""
         self._launch()
-        if world.active is not None:
-            self._settle()  # stored data answers as soon as the start returns
-
-    @staticmethod
-    def _unloaded(world: SupervisorState, clock: Clock) -> Published:
-        return Published(world, snapshot_of(world, NO_VIEW, 1, clock))
 
     def _launch(self) -> None:
         context = self.context
@@ -168,24 +165,36 @@ class Engine:
 
     def _settle(self, *, fully: bool = False) -> None:
         done = threading.Event()
+        self._await(PublishBarrier(done, fully), done)
+
+    def _await(self, message: SupervisorMessage, done: threading.Event) -> None:
         with self.publisher.listening(lambda: done.set() if self.publisher.closed else None):
             if self.publisher.closed is None:
-                self._report(PublishBarrier(done, fully))
+                self._report(message)
                 done.wait(_SETTLE_TIMEOUT)
 
     def current(self) -> Published:
         """The published state. If its snapshot has just expired, waits the instant until it is replaced."""
-        state = self.publisher.read()
-        while state.snapshot.deadline <= self.context.clock.now():
+        published = self.publisher.read()
+        while published.snapshot.deadline <= self.context.clock.now():
             self._settle()
-            expired, state = state, self.publisher.read()
-            if state.snapshot is expired.snapshot:
+            expired, published = published, self.publisher.read()
+            if published.snapshot is expired.snapshot:
                 break
-        return state
+        return published
 
     def status(self) -> Status:
-        state = self.current()
-        status = _with_transports(status_of(state, self.context), state.world)
+        return self.status_of(self.current())
+
+    def status_of(self, published: Published) -> Status:
+        state = published.state
+        status = replace(
+            _with_transports(status_of(state, published.snapshot, self.context.clock), state),
+            dropped_messages=published.dropped_messages,
+            failovers=published.failovers,
+            retiring_workers=tuple(self.context.workers.retiring(state.incarnations).values()),
+            notices=published.notices,
+        )
         for annotate in self.annotations.copy():
             status = annotate(status)
         return status if self.files is None else self.files.annotate(status)
@@ -270,16 +279,36 @@ class Engine:
         return pending.future
 
     def plan(self, change: ApplyConfig) -> ConfigReceipt:
-        return plan(change, self.current().world, self.context)
+        return plan(change, self.current(), self.context)
 
     def refresh(self, source_id: str | None) -> None:
-        world = self.publisher.read().world
+        state = self.publisher.read().state
         if source_id is not None:
-            state_of(world, source_id)
+            state_of(state, source_id)
         self._report(RefreshSources(source_id))
 
+    def accept(self, source_id: str) -> tuple[Incident, ...]:
+        """Take a source as it is, and block until that is published. Returns the incidents that this ends."""
+        published, done = self.current(), threading.Event()
+        state_of(published.state, source_id)
+        self._await(Accept(source_id, self.context.clock.now(), done), done)
+        left = {incident.key for incident in self.publisher.read().incidents}
+        return tuple(incident for incident in published.incidents if incident.key not in left)
+
+    def without_past(self) -> Published:
+        """The present data as if all sources had loaded at the same moment. Its work grows with the tables.
+
+        A supervisor stays with the group that answers until it has a reason to leave. A command that starts
+        one for a single answer should not depend on which source happened to be quicker.
+        """
+        published = self.current()
+        state = replace(published.state, selection=Selection())
+        return _first_published(
+            state, self.context.clock, TableWork(published.results), published.snapshot.snapshot_id.sequence
+        )
+
     def flush(self, timeout: float | None) -> ConfigRevision | None:
-        settings = self.current().world.config.persistence
+        settings = self.current().state.config.persistence
         if self._store is None or settings is None:
             return None
         return self._store.flush(settings.flush_timeout if timeout is None else timeout)
@@ -300,11 +329,11 @@ class Engine:
 
     def snapshot_for_token(self, token: str) -> Snapshot:
         """The snapshot that `token` names, now retained; or `SnapshotGone`."""
-        state = self.current()
-        if token != state.snapshot.snapshot_id:
+        published = self.current()
+        if token != published.snapshot.snapshot_id:
             return self.context.retention.get(token)
-        self.context.retention.keep(state.snapshot, state.world.config.limits)
-        return state.snapshot
+        self.context.retention.keep(published.snapshot, published.state.config.limits)
+        return published.snapshot
 
     def own(self, close: Callable[[], object]) -> None:
         """Have `close`, which bears being called twice, called when the supervisor closes."""
@@ -322,7 +351,7 @@ class Engine:
         if self.publisher.forked:
             return ()
         self._stop("the supervisor is closed", None)
-        deadline = monotonic() + self.publisher.last.world.config.cleanup_timeout
+        deadline = monotonic() + self.publisher.last.state.config.cleanup_timeout
         for close in reversed(self._owned.copy()):
             close()
         left = self.context.workers.join(deadline - monotonic())
@@ -350,6 +379,16 @@ class Engine:
                 actor.dismiss()
 
 
-def _with_transports(status: Status, world: SupervisorState) -> Status:
-    used = {id: world.bindings.transport_of(source) for id, source in world.config.sources.items()}
+def _first_published(
+    state: SupervisorState, clock: Clock, work: TableWork | None = None, sequence: int = 1
+) -> Published:
+    """Derive `state` on the caller's thread, so that stored data answers as soon as the start returns."""
+    step, work = Step.at(clock), work or TableWork()
+    state = derive(state, step._replace(updates=expiries_due(state, step.now)), work)
+    snapshot = numbered_snapshot(state, sequence, clock)
+    return Published(state, snapshot, (state.view,), work.used, incidents_of(state, clock))
+
+
+def _with_transports(status: Status, state: SupervisorState) -> Status:
+    used = {id: state.bindings.transport_of(source) for id, source in state.config.sources.items()}
     return replace(status, sources={id: replace(s, transport=used[id]) for id, s in status.sources.items()})

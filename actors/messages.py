@@ -8,11 +8,10 @@ import threading
 from dataclasses import dataclass
 
 from rpki_supervisor.actors.reconfigure.changes import PendingChange
-from rpki_supervisor.actors.supervisor.views import ViewSpec
-from rpki_supervisor.actors.supervisor.world import Candidate
-from rpki_supervisor.model.freshness import Arrival
-from rpki_supervisor.model.source_state import SourceData
-from rpki_supervisor.model.view import View
+from rpki_supervisor.state.freshness import Arrival
+from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.supervisor_state import Candidate
+from rpki_supervisor.state.table_work import Results
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +68,20 @@ class Relay(SourceReport):
 
 
 @dataclass(frozen=True, slots=True)
-class Pruned(SourceReport):
-    before: SourceData
-    after: SourceData
-
-
-@dataclass(frozen=True, slots=True)
 class Built:
-    views: tuple[tuple[ViewSpec, View], ...]
+    """The builder's answer: the work on the tables for one derivation, and whose data went into it."""
+
+    results: Results
+    incarnations: set[int]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Accept:
+    """The operator says that a source is right as it is. `done` is set once the effect is published."""
+
+    source_id: str
+    time: float
+    done: threading.Event
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,4 +113,6 @@ class Reconcile:
     """The supervisor actor's note to itself. It waits behind the news that came meanwhile."""
 
 
-SupervisorMessage = SourceReport | Built | Commit | RefreshSources | PublishBarrier | Wake | Reconcile
+SupervisorMessage = (
+    SourceReport | Built | Accept | Commit | RefreshSources | PublishBarrier | Wake | Reconcile
+)

@@ -1,24 +1,29 @@
 """Where the supervisor actor posts its state, for everyone else to read without a lock."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rpki_supervisor.actors.listeners import Listeners
-from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice
 from rpki_supervisor.model.view import NO_VIEW, View
+from rpki_supervisor.state.supervisor_state import SupervisorState
+from rpki_supervisor.state.table_work import Results
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Published:
     """One consistent state. It never changes."""
 
-    world: SupervisorState
+    state: SupervisorState
     snapshot: Snapshot
     views: tuple[View, ...] = ()
-    """Those of all groups, as far as they are built."""
+    """The views of all usable groups, as far as they are built."""
+    results: Results = field(default_factory=dict)
+    """The work on the tables behind this state, from which a plan can start."""
+    incidents: tuple[Incident, ...] = ()
     dropped_messages: int = 0
     failovers: int = 0
     notices: tuple[Notice, ...] = ()
@@ -30,7 +35,7 @@ class StatePublisher(Listeners):
     def __init__(self, first: Published) -> None:
         super().__init__()
         self._lock = threading.Lock()
-        self._state = first
+        self._published = first
         self.snapshot = first.snapshot
         """For the fast path of queries. Once closed it is one without data, which sends them to `read`."""
         self.closed: str | None = None
@@ -40,20 +45,23 @@ class StatePublisher(Listeners):
 
     def read(self) -> Published:
         """Raises `ClosedError` once closed."""
-        state = self._state
+        published = self._published
         if self.closed is not None:
             raise ClosedError(self.closed) from self.cause
-        return state
+        return published
 
     @property
     def last(self) -> Published:
         """The newest state, also after closing."""
-        return self._state
+        return self._published
 
-    def post(self, state: Published) -> None:
+    def post(self, published: Published) -> None:
         with self._lock:
             # No call stands between these two stores, so no other thread runs between them.
-            self._state, self.snapshot = state, (state.snapshot if self.closed is None else self.snapshot)
+            self._published, self.snapshot = (
+                published,
+                (published.snapshot if self.closed is None else self.snapshot),
+            )
         self.notify()
 
     def close(self, why: str, cause: BaseException | None = None) -> bool:
@@ -76,4 +84,4 @@ class StatePublisher(Listeners):
 
     def _seal(self, why: str) -> None:
         self.closed = why
-        self.snapshot = Snapshot(NO_VIEW, self._state.snapshot.snapshot_id)
+        self.snapshot = Snapshot(NO_VIEW, self._published.snapshot.snapshot_id)

@@ -10,6 +10,7 @@ from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset, Record
 from rpki_supervisor.model.tables.key_table import RouterKeyTable
+from rpki_supervisor.model.tables.vrp_counts import count_by_trust_anchor
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 
 
@@ -21,6 +22,8 @@ class Disagreement:
     holders: tuple[str, ...]
     missing: tuple[str, ...]
     records: VrpTable | RouterKeyTable | AspaTable
+    trust_anchors: Mapping[str, int]
+    """How many of these VRPs each trust anchor has, as far as any source names it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,9 @@ def compare(sources: Mapping[str, Dataset]) -> Comparison:
             agreed[name.value] = len(parts.pop(tuple(tables), ()))
             for holders in sorted(parts, key=lambda holders: (-len(parts[holders]), holders)):
                 missing = tuple(source for source in tables if source not in holders)
-                disagreements.append(Disagreement(name, holders, missing, parts[holders]))
+                namers = (tables[holder] for holder in holders)
+                anchors = count_by_trust_anchor(parts[holders], namers) if name is RecordClass.VRPS else {}
+                disagreements.append(Disagreement(name, holders, missing, parts[holders], anchors))
     return Comparison(
         {source: data.counts() for source, data in sources.items()}, agreed, tuple(disagreements)
     )
@@ -89,6 +94,7 @@ def plain_comparison(comparison: Comparison, status: Status, limit: int | None) 
                 "holders": part.holders,
                 "missing": part.missing,
                 "count": len(part.records),
+                "trust_anchors": part.trust_anchors,
                 "records": list(map(record_to_dict, islice(cast(Any, part.records), limit))),
             }
             for part in comparison.disagreements

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
@@ -19,6 +20,10 @@ class Reason(StrEnum):
     EXPIRED = "expired"
     FAILOVER = "failover"
     """Another group is active; a failback too."""
+    HOLD_ENDED = "hold_ended"
+    """Records that the guard was holding have been withdrawn."""
+    INCIDENT = "incident"
+    """The records are the same, but an incident has begun or ended."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,6 +45,8 @@ class SnapshotEvent:
     """Classes that came or went whole: every verdict that rests on one has to be made again."""
     expires_at: float | None
     delta: Delta
+    incidents: tuple[Incident, ...] = ()
+    """The losses, collapses, short groups and frozen sources at the time of the new snapshot."""
 
     @property
     def added(self) -> DeltaSide:
@@ -72,12 +79,19 @@ class SnapshotEvent:
         return self.previous_snapshot_id.config_revision
 
 
-def event_between(before: Snapshot, after: Snapshot, reason: Reason, time: float) -> SnapshotEvent:
+def event_between(
+    before: Snapshot,
+    after: Snapshot,
+    reason: Reason,
+    time: float,
+    incidents: tuple[Incident, ...] = (),
+    has_incident_news: bool = False,
+) -> SnapshotEvent:
     """Its work grows with the tables, unless the two share them."""
     delta = before.view.records.diff(after.view.records)
     revalidate = before.capabilities ^ after.capabilities
     if reason is Reason.DATA_CHANGED and not delta and not revalidate:
-        reason = Reason.RENEWED
+        reason = Reason.INCIDENT if has_incident_news else Reason.RENEWED
     return SnapshotEvent(
         reason=reason,
         time=time,
@@ -89,4 +103,5 @@ def event_between(before: Snapshot, after: Snapshot, reason: Reason, time: float
         revalidate=revalidate,
         expires_at=after.expires_at,
         delta=delta,
+        incidents=incidents,
     )

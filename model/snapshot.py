@@ -5,7 +5,8 @@ records first. Pickles name this module and `Snapshot.from_bytes`, so neither ma
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
@@ -50,7 +51,11 @@ class Snapshot:
         why_empty: str = "",
         generated_at: float | None = None,
         skipped: int = 0,
+        confirmed_until: float = math.inf,
+        held: Mapping[str, VrpTable] | None = None,
     ) -> None:
+        self._confirmed_until = min(confirmed_until, deadline)
+        self._held = MappingProxyType(dict(held or {}))
         self._skipped = skipped
         self._view = view
         self._id = SnapshotId(snapshot_id)
@@ -96,6 +101,20 @@ class Snapshot:
     def deadline(self) -> float:
         """When it stops answering, on the scale of its clock's `now()`."""
         return self._deadline
+
+    @property
+    def confirmed_until(self) -> float:
+        """Until when a validator stands behind all its records, on the scale of its clock's `now()`.
+
+        This is the deadline that routers are told. It is before `deadline` only while records are held, or
+        if the data came from another supervisor shortly before it expired there.
+        """
+        return self._confirmed_until
+
+    @property
+    def held(self) -> Mapping[str, VrpTable]:
+        """By source id, the VRPs that the source has withdrawn and the guard is holding."""
+        return self._held
 
     @property
     def expires_at(self) -> float | None:
@@ -155,7 +174,7 @@ class Snapshot:
         """A route's verdict, the reason, and the covering VRPs with the sources of each."""
         self._table(RecordClass.VRPS)
         sources = dict(zip(self._source_ids, self._view.inputs, strict=False))
-        return explain(self._view.vrp_index, sources, self._view.slurm, prefix, origin, self._id)
+        return explain(self._view.vrp_index, sources, self._view.slurm, prefix, origin, self._id, self._held)
 
     def validate_many(
         self, prefixes: Routes | Column, origins: Column | None = None, *, errors: OnError = "raise"
@@ -272,12 +291,14 @@ class Snapshot:
             why_empty=self._why_empty,
             generated_at=self._generated_at,
             skipped=self._skipped,
+            held=self._held,
         )
 
     def to_bytes(self) -> bytes:
         """The whole snapshot, for another process or machine. The deadline is written as UTC."""
         head = [str(self._id), self._expires_at, list(self._source_ids), self._group, self._why_empty]
-        optional = [self._skipped] if self._skipped else []
+        held = {id: vrps.to_plain() for id, vrps in self._held.items()}
+        optional = [self._skipped, held] if self._skipped or held else []
         return pack("snapshot", [*head, self._generated_at, self._view.to_plain(), *optional])
 
     @classmethod
@@ -286,7 +307,7 @@ class Snapshot:
         with checking("snapshot"):
             parts = expect(unpack("snapshot", data), list)
             name, expires_at, source_ids, group, why_empty, generated_at, view, *optional = parts
-            (skipped,) = optional or [0]
+            skipped, held = optional or [0, {}]
             if not all(time is None or math.isfinite(time) for time in (expires_at, generated_at)):
                 raise ValueError("the deadline or the date is not a time")
             snapshot = cls(
@@ -299,9 +320,20 @@ class Snapshot:
                 why_empty=expect(why_empty, str),
                 generated_at=generated_at,
                 skipped=expect(skipped, int),
+                held={expect(id, str): VrpTable.from_plain(vrps) for id, vrps in expect(held, dict).items()},
             )
         snapshot._expires_at = expires_at
         return snapshot
+
+    def answers_as(self, other: "Snapshot") -> bool:
+        """Whether the two differ in their names alone. It does not look at the records, so it is quick."""
+
+        def traits(snapshot: Snapshot) -> tuple[object, ...]:
+            held = [(source, len(vrps)) for source, vrps in snapshot.held.items()]
+            times = snapshot.deadline, snapshot.confirmed_until
+            return snapshot.view, snapshot.config_revision, snapshot.group, snapshot.source_ids, times, held
+
+        return traits(self) == traits(other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot.from_bytes, (self.to_bytes(),)

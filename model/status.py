@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.ledger import Ledger, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 
@@ -31,7 +32,13 @@ class SourceStatus:
     handover: bool
     """The data is still its predecessor's."""
     counts: Mapping[str, int]
-    """Records by class. A class that the source does not supply is absent."""
+    """Records by class. A class that the source does not supply is absent, and held records count."""
+    held: int = 0
+    """How many of those records the source has withdrawn, and the guard is holding."""
+    trust_anchors: Mapping[str, int] = field(default_factory=dict)
+    """Its own VRPs by trust anchor, if it names them. RTR does not."""
+    supplement: bool = False
+    """It adds records to its group, but cannot make the group usable."""
     version: int | None = None
     session: int | None = None
     serial: int | None = None
@@ -83,6 +90,11 @@ class GroupStatus:
     sources: tuple[str, ...]
     usable: bool
     healthy: bool
+    problem: str | None = None
+    """Why it is not healthy."""
+    count: int = 0
+    """The VRPs by which it is compared with other groups: before SLURM, and without AS0 and supplements."""
+    quorum: int = 1
     failback_at: float | None
     """When it takes over, if it is preferred to the active group and stays healthy."""
 
@@ -154,6 +166,8 @@ class Status:
     config_revision: ConfigRevision
     snapshot_id: SnapshotId
     active_group: str | None
+    active_reason: str | None = None
+    """Why the most preferred group does not answer. It is `None` if it does."""
     ready: bool
     """Queries are answered."""
     healthy: bool
@@ -163,6 +177,8 @@ class Status:
     groups: Mapping[str, GroupStatus]
     """Most preferred first."""
     sources: Mapping[str, SourceStatus]
+    incidents: tuple[Incident, ...] = ()
+    """The sources and groups whose data the guard does not believe."""
     dropped_messages: int
     """Messages of retired incarnations."""
     failovers: int

@@ -1,14 +1,18 @@
-"""A group's view: the union of its sources' records, then SLURM, with the indexes that queries need."""
+"""A group's view: the union or the quorum of its sources' records, then SLURM, with the indexes for queries.
 
+A view never depends on which views existed before it. Those only save work and memory: after a small delta
+just the changed records are voted on again, and tables that are equal share their memory.
+"""
+
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from rpki_supervisor.model.errors import ConfigurationError, InvalidInputError
 from rpki_supervisor.model.packing import checking, expect
-from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.records import Aspa, RecordClass
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import TABLE_TYPES, Dataset, Delta
@@ -16,6 +20,24 @@ from rpki_supervisor.model.tables.vrp_block import Block
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.validate.aspa_index import AspaIndex
 from rpki_supervisor.model.validate.rov import VrpIndex
+
+
+class Voting(NamedTuple):
+    """How many inputs must have a record for it to be in the view."""
+
+    quorum: int = 1
+    supplements: frozenset[int] = frozenset()
+    """The positions of the inputs that have no vote, and whose own records need none."""
+
+
+UNION = Voting()
+
+
+class _Ballot(NamedTuple):
+    """One input's table of one class."""
+
+    table: Any
+    is_supplement: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +51,7 @@ class View:
     aspa_index: AspaIndex
     derived: bool = True
     """Whether `records` is just what `inputs` and `slurm` give, so that the next view may start from it."""
+    voting: Voting = UNION
 
     @property
     def nbytes(self) -> int:
@@ -79,78 +102,130 @@ class _ReceivedInputs(Sequence[Dataset]):
 NO_VIEW = View(Dataset(), (), None, VrpIndex(VrpTable.EMPTY), AspaIndex(AspaTable.EMPTY))
 
 
-def build_view(inputs: Sequence[Dataset], slurm: Slurm | None, known: Sequence[View] = ()) -> View:
+def build_view(
+    inputs: Sequence[Dataset], slurm: Slurm | None, known: Sequence[View] = (), voting: Voting = UNION
+) -> View:
     """The view of `inputs`. A class that no input supplies stays `None`, whatever SLURM asserts.
 
-    `known` are views that exist, the group's previous one first. They save work and memory, never
-    change the result, and are not kept. A VRP has the `ta` and `expires` of the first input that holds
-    it and states such things at all; a local assertion has neither.
+    `known` are views that exist, with the group's previous one first. They are not kept. A VRP has the `ta`
+    and `expires` of the first input that holds it and states such things. A local assertion has none.
     """
-    alike = [view for view in known if view.derived and view.slurm == slurm]
+    alike = [v for v in known if v.derived and v.slurm == slurm and v.voting.quorum == voting.quorum]
     tables = {}
     for name in RecordClass:
-        if supplied := _supplied(inputs, name):
-            tables[name] = _merged(name, supplied, slurm, alike)
+        if ballots := _ballots(inputs, name, voting):
+            tables[name] = _merged(name, ballots, voting.quorum, slurm, alike)
     if RecordClass.VRPS in tables:
-        existing = _supplied([*inputs, *(view.records for view in known)], RecordClass.VRPS)
+        existing = [r.vrps for r in (*inputs, *(view.records for view in known)) if r.vrps is not None]
         tables[RecordClass.VRPS] = _shared(tables[RecordClass.VRPS], existing)
     records = Dataset.of_tables(tables)
-    return View(records, tuple(inputs), slurm, *_indexes(records, known))
+    return View(records, tuple(inputs), slurm, *_indexes(records, known), voting=voting)
 
 
-def _supplied(inputs: Iterable[Dataset], name: RecordClass) -> list[Any]:
-    return [table for records in inputs if (table := getattr(records, name)) is not None]
+def _ballots(inputs: Iterable[Dataset], name: RecordClass, voting: Voting) -> list[_Ballot]:
+    """Of VRP tables, those that state `ta` or `expires` come first, since the first one's are kept."""
+    tables = ((at, getattr(records, name)) for at, records in enumerate(inputs))
+    ballots = [_Ballot(table, at in voting.supplements) for at, table in tables if table is not None]
+    return sorted(ballots, key=lambda ballot: name is RecordClass.VRPS and _is_bare(ballot.table))
 
 
-def _same_objects(ours: Sequence[object], theirs: Sequence[object]) -> bool:
-    return len(ours) == len(theirs) and all(map(is_, ours, theirs))
-
-
-def _merged(name: RecordClass, tables: list[Any], slurm: Slurm | None, alike: list[View]) -> Any:
+def _merged(
+    name: RecordClass, ballots: list[_Ballot], quorum: int, slurm: Slurm | None, alike: list[View]
+) -> Any:
     for view in alike:
-        if _same_objects(tables, _supplied(view.inputs, name)):
+        old = _ballots(view.inputs, name, view.voting)
+        if _same_roles(old, ballots) and all(a.table is b.table for a, b in zip(old, ballots, strict=True)):
             return getattr(view.records, name)
-    if name is RecordClass.VRPS:
-        if alike and (slurm or len(tables) > 1) and (followed := _followed(alike[0], tables)) is not None:
-            return followed
-        annotated, bare = _by_annotation(tables)
-        tables = annotated + bare
-    union = TABLE_TYPES[name].union(tables)
-    return union if slurm is None else slurm.apply(name, union, alike[0].records.vrps if alike else None)
+    is_worth_following = name is RecordClass.VRPS and alike and (slurm or len(ballots) > 1)
+    if is_worth_following and (followed := _followed(alike[0], ballots, quorum)) is not None:
+        return followed
+    if quorum == 1:
+        table = TABLE_TYPES[name].union(ballot.table for ballot in ballots)
+    elif name is RecordClass.VRPS:
+        # The sources agree on nearly all, so only their differences from the first are counted.
+        first = min(ballots, key=lambda ballot: ballot.is_supplement).table
+        disputed = VrpTable.union(
+            side
+            for other, is_supplement in ballots
+            for side in ([other] if is_supplement else first.diff(other))
+        )
+        table = _recounted(first, disputed, _elected(disputed, ballots, quorum))
+    else:
+        table = _elected_objects(name, ballots, quorum)
+    return table if slurm is None else slurm.apply(name, table, alike[0].records.vrps if alike else None)
+
+
+def _same_roles(ours: Sequence[_Ballot], theirs: Sequence[_Ballot]) -> bool:
+    return [ballot.is_supplement for ballot in ours] == [ballot.is_supplement for ballot in theirs]
 
 
 def _is_annotated(block: Block) -> bool:
     return block.ta is not None or block.expires is not None
 
 
-def _by_annotation(tables: list[VrpTable]) -> tuple[list[VrpTable], list[VrpTable]]:
-    """The tables that state `ta` or `expires`, and those that do not."""
-    annotated = [table for table in tables if any(map(_is_annotated, table.blocks))]
-    return annotated, [table for table in tables if not any(map(_is_annotated, table.blocks))]
+def _is_bare(table: VrpTable) -> bool:
+    return not any(map(_is_annotated, table.blocks))
 
 
-def _followed(previous: View, tables: list[VrpTable]) -> VrpTable | None:
-    """The VRPs of the next view, by looking only at what its inputs changed; `None` if that cannot be done.
+def _elected(candidates: VrpTable, ballots: Sequence[_Ballot], quorum: int) -> VrpTable:
+    """Those of `candidates` that `quorum` voters have, or that a supplement has."""
+    shares = [ballot.table.intersection(candidates) for ballot in ballots]
+    if quorum == 1:
+        return VrpTable.union(shares)
+    # After each voter, `at_least[n]` holds the candidates that have more than `n` votes so far.
+    at_least = [VrpTable.EMPTY] * quorum
+    for share, ballot in zip(shares, ballots, strict=True):
+        gains = [
+            share,
+            *(share if ballot.is_supplement else share.intersection(had) for had in at_least[:-1]),
+        ]
+        at_least = [VrpTable.union(pair) for pair in zip(at_least, gains, strict=True)]
+    return at_least[0].intersection(at_least[-1])
 
-    It cannot when an input with `ta` or `expires` changed, since those change outside any delta.
+
+def _recounted(table: VrpTable, candidates: VrpTable, elected: VrpTable) -> VrpTable:
+    return table.apply(elected, candidates.difference(elected))
+
+
+def _elected_objects(name: RecordClass, ballots: Sequence[_Ballot], quorum: int) -> Any:
+    """The router keys, or the ASPAs, that have a quorum. An ASPA is voted on provider by provider."""
+    kind, voters = TABLE_TYPES[name], [table for table, is_supplement in ballots if not is_supplement]
+    agreed = [table for table in voters if table == voters[0]]
+    if len(agreed) >= quorum and len(voters) - len(agreed) < quorum:
+        elected = voters[0]
+    elif name is RecordClass.ROUTER_KEYS:
+        votes = Counter(key for table in voters for key in table)
+        elected = kind.of(key for key, count in votes.items() if count >= quorum)
+    else:
+        votes = Counter((aspa.customer, p) for table in voters for aspa in table for p in aspa.providers)
+        lists = (
+            (a, [p for p in (*a.providers, 0) if votes[a.customer, p] >= quorum]) for a in kind.union(voters)
+        )
+        elected = kind.of(
+            Aspa(aspa.customer, providers, aspa.expires) for aspa, providers in lists if providers
+        )
+    return kind.union([elected, *(table for table, is_supplement in ballots if is_supplement)])
+
+
+def _followed(previous: View, ballots: list[_Ballot], quorum: int) -> VrpTable | None:
+    """The next view's VRPs, by looking only at what its inputs changed, or `None` if that cannot be done.
+
+    It cannot be done when an input with `ta` or `expires` changed, since those change outside any delta.
     """
-    was_annotated, was_bare = _by_annotation(_supplied(previous.inputs, RecordClass.VRPS))
-    annotated, bare = _by_annotation(tables)
-    if (
-        previous.records.vrps is None
-        or len(bare) != len(was_bare)
-        or not _same_objects(annotated, was_annotated)
-    ):
+    old = _ballots(previous.inputs, RecordClass.VRPS, previous.voting)
+    if previous.records.vrps is None or not _same_roles(old, ballots):
         return None
-    deltas = list(map(VrpTable.diff, was_bare, bare))
-    added = VrpTable.union(added for added, _ in deltas)
-    removed = VrpTable.union(removed for _, removed in deltas)
-    for table in tables:
-        removed = removed.difference(table)
+    pairs = [
+        (was.table, new.table) for was, new in zip(old, ballots, strict=True) if was.table is not new.table
+    ]
+    if not all(_is_bare(was) and _is_bare(new) for was, new in pairs):
+        return None
+    changed = VrpTable.union(side for was, new in pairs for side in was.diff(new))
+    elected = _elected(changed, ballots, quorum)
     if previous.slurm is not None:
-        added = added.difference(previous.slurm.filtered_vrps(added))
-        removed = removed.difference(previous.slurm.assertions.table(RecordClass.VRPS))
-    return previous.records.vrps.apply(added, removed)
+        elected = elected.difference(previous.slurm.filtered_vrps(elected))
+        changed = changed.difference(previous.slurm.assertions.table(RecordClass.VRPS))
+    return _recounted(previous.records.vrps, changed, elected)
 
 
 def _shared(table: VrpTable, existing: list[VrpTable]) -> VrpTable:

@@ -31,6 +31,7 @@ from rpki_supervisor.model.errors import (
     RpkiError,
 )
 from rpki_supervisor.model.events import SnapshotEvent
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.packing import checking, expect, from_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
@@ -93,6 +94,10 @@ class AdminClient:
     def plan_reload(self, *, handover: float | None = None) -> ConfigReceipt:
         """What `reload` would change, or the error that it would raise. No store is opened."""
         return self._receipt("plan_reload", None, handover=handover)
+
+    def accept(self, source: str) -> tuple[Incident, ...]:
+        """As `Supervisor.accept`. The other side logs who asked for it."""
+        return from_plain(self._link.call("accept", self.timeout, source=source), tuple[Incident, ...])
 
     def get_config(self) -> CurrentConfig:
         """The config and its revision. Secrets are placeholders, which mean "unchanged" when sent back."""

@@ -24,6 +24,7 @@ from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import format_path, parse_path
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.packing import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.text.printable import describe_failure, printable
@@ -87,6 +88,8 @@ class Requests:
             given = from_plain(arguments, Arguments)
             if operation in self._changes:
                 return pack_result(to_plain(self._audited(operation, given, who))), True
+            if operation == "accept":
+                return pack_result(to_plain(self._accept(given.source or "", who))), False
             if operation == "tell":
                 self._tell(given, who)
                 return pack_result(None), True
@@ -114,6 +117,13 @@ class Requests:
         log.info("%s by %s: %s", operation, who, summary(receipt))
         return receipt
 
+    def _accept(self, source_id: str, who: str) -> tuple[Incident, ...]:
+        with _refusal_logged("accept", who):
+            ended = self._engine().accept(source_id)
+        what = ", ".join(" ".join(incident.key) for incident in ended) or "nothing"
+        log.info("accept of source %s by %s: it ended %s", source_id, who, what)
+        return ended
+
     def _tell(self, given: Arguments, who: str) -> None:
         with _refusal_logged(given.change, who):
             patch = given.change == "patch"
@@ -124,19 +134,19 @@ class Requests:
         return self._engine().submit(change, has_callbacks=False).result()
 
     def _apply_config(self, given: Arguments, revision: ConfigRevision | None) -> ApplyConfig:
-        world = self._engine().publisher.read().world
+        state = self._engine().publisher.read().state
         # Placeholders must not be filled from another config than the one that the sender has seen.
-        check_revision(revision or world.revision, world.revision)
-        config = from_tree(given.config or {}, current=world.config)
-        return ApplyConfig(config, world.revision, handover=given.handover)
+        check_revision(revision or state.revision, state.revision)
+        config = from_tree(given.config or {}, current=state.config)
+        return ApplyConfig(config, state.revision, handover=given.handover)
 
     def _plan(self, given: Arguments) -> object:
         revision = None if given.revision is None else _revision(given)
         return to_plain(self._engine().plan(self._apply_config(given, revision)))
 
     def _get_config(self, _: Arguments) -> object:
-        world = self._engine().publisher.read().world
-        return [to_tree(world.config), str(world.revision)]
+        state = self._engine().publisher.read().state
+        return [to_tree(state.config), str(state.revision)]
 
     def _get_status(self, _: Arguments) -> object:
         self._engine().look_at_files()
@@ -144,10 +154,10 @@ class Requests:
 
     def _snapshot(self, given: Arguments) -> bytes:
         engine = self._engine()
-        state = engine.current()
+        published = engine.current()
         if given.source is None:
-            return state.snapshot.to_bytes()
-        return source_snapshot(state, given.source, engine.context).to_bytes()
+            return published.snapshot.to_bytes()
+        return source_snapshot(published, given.source, engine.context).to_bytes()
 
     def _subscribe(self, _: Arguments) -> object:
         feed, snapshot = self._engine().open_feed(with_snapshots=False)

@@ -14,21 +14,21 @@ from rpki_supervisor.actors.logbook import log_safely
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError
-from rpki_supervisor.model.freshness import PRUNE_INTERVAL
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.remote.shared_state import (
-    Copy,
     ReaderState,
+    StoreCopy,
     adopt,
+    brought_up_to_date,
     copy_of,
-    judged,
     nothing_yet,
-    status_of,
+    reader_status,
 )
+from rpki_supervisor.state.freshness import PRUNE_INTERVAL
 from rpki_supervisor.store.sqlite import SqliteReader, Stamp
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class SharedSnapshotClient(Queries):
             raise InvalidInputError("poll_interval must be a positive number of seconds")
         self._file, self._interval, self._clock = SqliteReader(path), poll_interval, clock or SYSTEM_CLOCK
         self._now = self._clock.now
-        self._copy: Copy | None = None
+        self._copy: StoreCopy | None = None
         self._stamp: Stamp | None = None
         """Of the file when it was last read without a problem."""
         self._met: Stamp | None = None
@@ -85,7 +85,7 @@ class SharedSnapshotClient(Queries):
 
     def get_status(self) -> Status:
         """The writer's sources as last stored, judged at the present time, and our own `store_error`."""
-        return status_of(self._current(), self._problem, self._clock)
+        return reader_status(self._current(), self._problem, self._clock)
 
     def wait_ready(self, timeout: float | None = None, *, required: Iterable[str] | None = None) -> Status:
         """Block until there is data with the `required` classes, by default those of the writer's config.
@@ -97,10 +97,10 @@ class SharedSnapshotClient(Queries):
 
         def look() -> ReaderState | None:
             adopted = self._current()
-            return adopted if adopted.selection.active and classes <= adopted.snapshot.capabilities else None
+            return adopted if adopted.state.active and classes <= adopted.snapshot.capabilities else None
 
         found = look() or wait_for(look, self._changes.listening, timeout)
-        status = status_of(found or self._current(), self._problem, self._clock)
+        status = reader_status(found or self._current(), self._problem, self._clock)
         if found is None:
             why = status.store_error or status.describe_sources()
             raise TimeoutError(f"no group has the required data after {timeout:g} s: {why}")
@@ -113,7 +113,7 @@ class SharedSnapshotClient(Queries):
 
     def close(self) -> None:
         """End the polling. Snapshots that were handed out keep working. It may be called again."""
-        with self._judging:
+        with self._deriving:
             self._closed = True
             self._set(nothing_yet("the client is closed"))
         self._stop.set()
@@ -129,7 +129,7 @@ class SharedSnapshotClient(Queries):
 
     def _without_thread(self) -> None:
         """At first, and in a forked child, where any lock may be held for ever. The next call starts one."""
-        self._starting, self._polling, self._judging = threading.Lock(), threading.Lock(), threading.Lock()
+        self._starting, self._polling, self._deriving = threading.Lock(), threading.Lock(), threading.Lock()
         self._changes, self._stop = Listeners(), threading.Event()
         self._thread: threading.Thread | None = None
         self._quick = self._adopted.snapshot, -math.inf
@@ -139,7 +139,7 @@ class SharedSnapshotClient(Queries):
             self._start()
         # The thread withdraws expired records; a query does so only if the thread is late.
         if self._now() >= self._quick[1]:
-            self._judge()
+            self._derive()
         adopted = self._adopted
         if self._closed:
             raise ClosedError("the shared snapshot client is closed")
@@ -153,14 +153,14 @@ class SharedSnapshotClient(Queries):
                 thread.start()
                 self._thread = thread
 
-    def _judge(self) -> None:
-        with self._judging:
+    def _derive(self) -> None:
+        with self._deriving:
             adopted = self._adopted
             due = self._now() >= min(adopted.changes_at, adopted.prune_at)
-            self._set(judged(adopted, self._clock) if due else adopted)
+            self._set(brought_up_to_date(adopted, self._clock) if due else adopted)
 
     def _set(self, adopted: ReaderState) -> None:
-        """Under `_judging`."""
+        """Under `_deriving`."""
         if self._closed:
             self._adopted, self._quick = adopted, (adopted.snapshot, -math.inf)
         else:
@@ -180,7 +180,7 @@ class SharedSnapshotClient(Queries):
                 pause = max(pause, _AFTER_A_FAILURE)
                 cause = error.strerror if isinstance(error, OSError) else describe_failure(error)
                 self._report(f"cannot be read: {cause}")
-            self._judge()
+            self._derive()
         return pause
 
     def _look(self) -> bool:
@@ -204,7 +204,7 @@ class SharedSnapshotClient(Queries):
             raise
         if copy is not None and copy is not self._copy:
             adopted = adopt(copy, self._adopted, self._clock)
-            with self._judging:
+            with self._deriving:
                 if not self._closed:
                     self._set(adopted)
                     self._copy = copy
@@ -217,7 +217,7 @@ class SharedSnapshotClient(Queries):
         self._stamp, before, self._problem = None, self._problem, problem
         if problem is not None and problem != before:
             log_safely(log, logging.INFO if self._copy is None else logging.WARNING, problem)
-            with self._judging:
+            with self._deriving:
                 if self._copy is None:
                     self._set(nothing_yet(problem))
 

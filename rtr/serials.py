@@ -66,6 +66,8 @@ class EncodedSerial:
     """By earlier serial, oldest first."""
     served: set[int] = field(default_factory=set)
     """The serials that some router was given. All serials of a session share this set."""
+    confirmed_until: float = math.inf
+    """If this is before the deadline, routers are told that the data expires then."""
     is_resumed: bool = False
     """Another process or server gave out this serial, and may have given out those that follow it."""
 

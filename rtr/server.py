@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.rtr import pdu as pdus
+from rpki_supervisor.rtr.countdown import timers_until
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
 from rpki_supervisor.rtr.serials import EncodedSerial
 
@@ -37,15 +38,6 @@ class Reply:
     close: str | None = None
     query: Query | None = None
     """What this answers, if that was a query, even one in a version that is refused."""
-
-
-def timers_until(timers: Timers, seconds: float) -> Timers:
-    """`timers`, shortened so that a router outlives data that has `seconds` left as little as it can."""
-    least = pdus.TIMER_RANGES["expire"][0]
-    if timers.expire <= max(seconds, least):
-        return timers
-    expire = max(int(seconds), least)
-    return Timers(min(timers.refresh, expire // 2), min(timers.retry, expire // 2), expire)
 
 
 class RouterSession:
@@ -130,7 +122,9 @@ class RouterSession:
             return (pdus.cache_reset(query.version),)
         self.serial = current.serial
         current.served.add(current.serial)
-        end = pdus.end_of_data(session, timers_until(timers, current.deadline - now))
+        end = pdus.end_of_data(
+            session, timers_until(timers, min(current.deadline, current.confirmed_until) - now)
+        )
         return (pdus.cache_response(session), *payload, end)
 
     def notify_at(self, current: EncodedSerial, now: float) -> float:

@@ -5,7 +5,10 @@ from typing import Protocol, runtime_checkable
 
 from rpki_supervisor.model.errors import PersistenceError
 
-FORMAT = 1
+FORMAT = 2
+
+MOST_DATED_NAMES = 4096
+"""The dates of undated documents are kept for this many source ids and locations."""
 
 
 class DamagedStoreError(PersistenceError):

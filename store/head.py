@@ -1,39 +1,40 @@
-"""Format 1 of the head: the one small value that each write replaces, and that names all other parts.
+"""Format 2 of the head: the one small value that each write replaces, and that names all other parts.
 
-These classes are the format. They are apart from those in memory so that the latter are free to change.
-Times are on the scale of the writer's clock, which `Head.written` ties to UTC.
+These classes are the format. They are apart from the classes in memory, so that those are free to change.
+Times are on the scale of the writer's clock, which `Head.written` ties to UTC. A reader ignores fields that
+it does not know, so a field that changes what is served needs a new format number.
 """
 
-import math
 import zlib
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.slurm.rules import Slurm
-from rpki_supervisor.model.source_state import DocumentDate, DocumentInfo, SourceData, SourceState
-from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.store.backend import FORMAT, DamagedStoreError, newer_format
 from rpki_supervisor.store.chains import Chain
+from rpki_supervisor.store.migrate import dates_from_format_1, head_from_format_1
 from rpki_supervisor.store.parts import Read, decoding, read_part
-from rpki_supervisor.store.times import Moment, Shift
-
-T = TypeVar("T")
+from rpki_supervisor.store.times import Moment
 
 HEAD = "head"
-Dated = tuple[str, float, str]
-"""The fields of a `DocumentDate`."""
+
+StoredDate = tuple[str, float, str]
+"""The digest of a document, its date, and where that date comes from."""
+StoredDates = Mapping[str, tuple[StoredDate, ...]]
+"""The dates of the last few undated documents, by source id and by location."""
+StoredBreakdown = tuple[dict[str, int], dict[str, int], dict[str, int]]
+"""The missing VRPs by trust anchor, by family and by origin."""
 
 
 class StoredDocument(Struct, frozen=True):
-    """Without the HTTP validators: they hold a quick hash of the URL, which may have a token in it."""
+    """The HTTP validators are left out. They hold a quick hash of the URL, which may have a token in it."""
 
-    generation: Dated
+    generation: StoredDate
     served_digest: str
     dialect: str
     skipped: int
@@ -50,6 +51,39 @@ class StoredData(Struct, frozen=True):
     session: tuple[int, int, int] | None
     document: StoredDocument | None
     notes: tuple[str, ...]
+    upstream_deadline: float
+
+
+class StoredLoss(Struct, frozen=True):
+    since: float
+    highest: int
+    breakdown: StoredBreakdown
+    held_count: int
+    confirmed_until: float
+
+
+class StoredCollapse(Struct, frozen=True):
+    since: float
+    highest: int
+    count: int
+    breakdown: StoredBreakdown
+
+
+class StoredHistory(Struct, frozen=True):
+    """What the guard remembers of a source. Its sets of records are chains, named `SOURCE/SET`."""
+
+    hour: tuple[tuple[float, int], ...]
+    week: tuple[tuple[float, int], ...]
+    count: int | None = None
+    """It is `None` in a migrated store, whose records have not been counted yet."""
+    trust_anchors: dict[str, int] = {}
+    changed_at: float | None = None
+    accepted_count: int | None = None
+    origins: dict[str, float] = {}
+    """The origin of the times in each set of timed records."""
+    additions: tuple[tuple[float, tuple[tuple[str, int, int], ...]], ...] = ()
+    loss: StoredLoss | None = None
+    collapse: StoredCollapse | None = None
 
 
 class StoredSource(Struct, frozen=True):
@@ -57,21 +91,24 @@ class StoredSource(Struct, frozen=True):
     kind: str
     endpoint: str
     identity: str | None
-    """None if the data is for readers only, and no start may use it."""
+    """It is `None` if the data is for readers only, and no start may use it."""
     freshness: tuple[float | None, float | None, bool] | None
-    """`max_age`, `stale_after` and `ignore_expiry`."""
+    """The settings `max_age`, `stale_after` and `ignore_expiry`."""
     incarnation: int
     allow_empty: bool
+    supplement: bool
+    ageless: bool
     data: StoredData | None
     inherited: bool
     failed: bool
     last_error: str | None
     last_error_at: float | None
-    peaks: tuple[tuple[float, int], ...]
-    health: tuple[float, float, float]
-    """Troubled since, healthy from, healthy until."""
+    troubled_since: float | None
+    history: StoredHistory
     counters: tuple[int, int, int]
-    """Updates, errors, large withdrawals."""
+    """The numbers of updates, of errors and of large withdrawals."""
+    level_with: tuple[str, ...] = ()
+    frozen: tuple[float, str] | None = None
 
 
 class StoredGroup(Struct, frozen=True):
@@ -81,15 +118,22 @@ class StoredGroup(Struct, frozen=True):
     sources: tuple[StoredSource, ...]
     healthy_since: float | None
     start_window: float | None
+    quorum: int = 1
+    partial: bool = False
+    left_out: tuple[str, ...] = ()
+    level_at: dict[str, int] = {}
+    shortfall: tuple[float, str, int] | None = None
 
 
-class State(Struct, frozen=True):
+class StoredState(Struct, frozen=True):
     """What a supervisor has published, but for the large values."""
 
     config_revision: str
     sequence: int
     required: frozenset[RecordClass]
     clock_tolerance: float
+    guard: tuple[float, int, float]
+    """The settings `hold`, `max_loss` and `max_shortfall`."""
     groups: tuple[StoredGroup, ...]
     active_group: str | None
     dropped_messages: int
@@ -107,39 +151,43 @@ class State(Struct, frozen=True):
 class Head(Struct, frozen=True):
     store_id: str
     written: Moment
-    state: State
+    state: StoredState
     chains: dict[str, Chain]
-    """By source id, for each that has data."""
+    """A source's records are under its id. What the guard remembers of it is under `ID/SET`."""
     slurm: str | None
-    sightings: str
+    document_dates: str
 
     @property
     def part_names(self) -> set[str]:
         names = {name for chain in self.chains.values() for name in chain}
-        return names | {self.sightings} | ({self.slurm} if self.slurm else set())
+        return names | {self.document_dates} | ({self.slurm} if self.slurm else set())
 
 
 def encode_head(head: Head) -> bytes:
-    """A checksum, the format, then the body. Later formats keep the first two where they are."""
+    """A checksum, the format, and then the body. Later formats keep the first two where they are."""
     body = FORMAT.to_bytes(4) + msgspec.msgpack.encode(head)
     return zlib.crc32(body).to_bytes(4) + body
 
 
 def decode_head(value: bytes) -> Head:
+    """The head in the present format, whichever released format it was written in."""
     if len(value) < 8 or int.from_bytes(value[:4]) != zlib.crc32(value[4:]):
         raise DamagedStoreError("its head fails its checksum")
     if (version := int.from_bytes(value[4:8])) > FORMAT:
         raise newer_format(version)
-    return _decoded(value[8:], Head)
+    with decoding():
+        plain = msgspec.msgpack.decode(value[8:], type=dict[str, Any])
+        return msgspec.convert(head_from_format_1(plain) if version == 1 else plain, Head)
 
 
-def encode_sightings(sightings: Mapping[str, DocumentDate]) -> bytes:
-    return msgspec.msgpack.encode({name: _dated(seen) for name, seen in sightings.items()})
+def encode_dates(dates: StoredDates) -> bytes:
+    return msgspec.msgpack.encode(dates)
 
 
-def load_sightings(read: Read, name: str) -> dict[str, DocumentDate]:
-    stored = _decoded(read_part(read, name), dict[str, Dated])
-    return {name: DocumentDate(*dated) for name, dated in stored.items()}
+def load_dates(read: Read, name: str) -> dict[str, tuple[StoredDate, ...]]:
+    with decoding():
+        plain = msgspec.msgpack.decode(read_part(read, name), type=dict[str, list[Any]])
+        return msgspec.convert(dates_from_format_1(plain), dict[str, tuple[StoredDate, ...]])
 
 
 def encode_slurm(slurm: Slurm) -> bytes:
@@ -148,88 +196,4 @@ def encode_slurm(slurm: Slurm) -> bytes:
 
 def load_slurm(read: Read, name: str) -> Slurm:
     with decoding():
-        return Slurm.from_document(_decoded(read_part(read, name), dict))
-
-
-def _decoded(value: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(value, type=kind)
-    except msgspec.DecodeError as error:
-        raise DamagedStoreError(f"its content is malformed: {error}") from error
-
-
-def _dated(generation: DocumentDate) -> Dated:
-    return generation.digest, generation.time, generation.basis
-
-
-def stored_data(data: SourceData) -> StoredData:
-    session, info = data.session, data.document
-    return StoredData(
-        data.received_at,
-        data.deadline,
-        data.stale_at,
-        data.prune_at,
-        data.size,
-        None if session is None else (session.version, session.session_id, session.serial),
-        None
-        if info is None
-        else StoredDocument(
-            _dated(info.generation),
-            info.served_digest,
-            info.dialect,
-            info.skipped,
-            info.utc_offset,
-            info.snapshot_id and str(info.snapshot_id),
-        ),
-        data.notes,
-    )
-
-
-def state_from(source: StoredSource, records: Dataset | None, shift: Shift) -> SourceState:
-    """The source as its writer knew it, with the times on our own clock."""
-    troubled_since, healthy_from, healthy_until = (moment + shift.by for moment in source.health)
-    data = None if source.data is None or records is None else _data_from(source.data, records, shift)
-    updates, errors, large_withdrawals = source.counters
-    return SourceState(
-        source.incarnation,
-        source.allow_empty,
-        troubled_since,
-        data=data,
-        inherited=source.inherited,
-        failed=source.failed,
-        last_error=source.last_error,
-        last_error_at=None if source.last_error_at is None else source.last_error_at + shift.by,
-        peaks=tuple((until + shift.by, count) for until, count in source.peaks),
-        healthy_from=healthy_from,
-        healthy_until=healthy_until if data is None else min(healthy_until, data.deadline),
-        activity="stored",
-        updates=updates,
-        errors=errors,
-        large_withdrawals=large_withdrawals,
-    )
-
-
-def _data_from(data: StoredData, records: Dataset, shift: Shift) -> SourceData:
-    deadline, info = data.deadline + shift.by, data.document
-    if min(data.deadline, data.prune_at) < math.inf:
-        deadline = min(deadline, shift.trusted_until)
-    return SourceData(
-        records,
-        data.received_at + shift.by,
-        deadline,
-        stale_at=data.stale_at + shift.by,
-        prune_at=data.prune_at + shift.by,
-        size=data.size,
-        session=None if data.session is None else Session(*data.session),
-        document=None
-        if info is None
-        else DocumentInfo(
-            DocumentDate(*info.generation),
-            info.served_digest,
-            info.dialect,
-            info.skipped,
-            info.utc_offset - shift.by,
-            snapshot_id=None if info.snapshot_id is None else SnapshotId(info.snapshot_id),
-        ),
-        notes=data.notes,
-    )
+        return Slurm.from_document(msgspec.msgpack.decode(read_part(read, name), type=dict))

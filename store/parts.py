@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 # Now, not on first use: a fork while an actor is importing it would leave the child waiting for ever.
 import msgpack  # noqa: F401
+from msgspec import MsgspecError
 
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.store.backend import DamagedStoreError
@@ -37,7 +38,7 @@ def decoding() -> Iterator[None]:
     """Report a value of the wrong shape as damage."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, zlib.error, ConfigurationError) as error:
+    except (ValueError, TypeError, LookupError, zlib.error, MsgspecError, ConfigurationError) as error:
         raise DamagedStoreError(f"its content is malformed: {error}") from error
 
 

@@ -50,6 +50,9 @@ class SqliteBackend:
     def write(self, values: Mapping[str, bytes], keep: Collection[str]) -> None:
         with self._connection() as db:
             db.execute("BEGIN IMMEDIATE")
+            db.execute(
+                f"PRAGMA user_version = {FORMAT}"
+            )  # a store of an older format is migrated by this write
             # Deleting first lets the new values take the freed pages, which bounds the file.
             unwanted = [row for row in db.execute("SELECT name FROM parts") if row[0] not in keep]
             db.executemany("DELETE FROM parts WHERE name = ?", unwanted)

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rpki_supervisor.model.slurm.rules import Slurm
-from rpki_supervisor.model.source_state import SIGHTINGS_KEPT, DocumentDate
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.store.backend import DamagedStoreError, StoreBackend
+from rpki_supervisor.store.backend import MOST_DATED_NAMES, DamagedStoreError, StoreBackend
 from rpki_supervisor.store.chains import Chain, extended, load_chains
 from rpki_supervisor.store.head import (
     HEAD,
     Head,
-    State,
+    StoredDates,
+    StoredState,
     decode_head,
+    encode_dates,
     encode_head,
-    encode_sightings,
     encode_slurm,
-    load_sightings,
+    load_dates,
 )
 from rpki_supervisor.store.parts import add_part
 from rpki_supervisor.store.times import Moment
@@ -27,10 +27,10 @@ _DATE_STEP = 1.0
 
 @dataclass(frozen=True)
 class Content:
-    state: State
+    state: StoredState
     records: Mapping[str, Dataset]
     slurm: Slurm | None
-    sightings: Mapping[str, DocumentDate]
+    document_dates: StoredDates
 
 
 @dataclass
@@ -42,7 +42,7 @@ class StoreContents:
     names: set[str] = field(default_factory=set)
     records: dict[str, Dataset] = field(default_factory=dict)
     slurm: Slurm | None = None
-    sightings: dict[str, DocumentDate] = field(default_factory=dict)
+    document_dates: StoredDates = field(default_factory=dict)
 
 
 class StoreWriter:
@@ -55,7 +55,7 @@ class StoreWriter:
         """That of the store, once one has been found."""
         self.holds = StoreContents()
 
-    def open(self, wanted: Callable[[State], Iterable[str]]) -> None:
+    def open(self, wanted: Callable[[StoredState], Iterable[str]]) -> None:
         """Become the writer, and load into `holds` the head and the records of the `wanted` sources."""
         self._become_writer()
         self._despite_damage(lambda: self._load(wanted))
@@ -84,21 +84,22 @@ class StoreWriter:
             self._warn(f"was damaged ({damage}), and is set aside as {self._backend.set_aside()}")
             work()
 
-    def _load(self, wanted: Callable[[State], Iterable[str]]) -> None:
+    def _load(self, wanted: Callable[[StoredState], Iterable[str]]) -> None:
         read = self._backend.read
         encoded = read([HEAD]).get(HEAD)
         if encoded is None:
             self.holds = StoreContents()
             return
         head = decode_head(encoded)
-        chains = {id: head.chains[id] for id in wanted(head.state) if id in head.chains}
+        ids = set(wanted(head.state))
+        chains = {name: chain for name, chain in head.chains.items() if name.partition("/")[0] in ids}
         loaded = load_chains(chains.values(), {}, read)
         self.holds = StoreContents(
             head,
             encoded,
-            {head.sightings}.union(*chains.values()),
+            {head.document_dates}.union(*chains.values()),
             {id: loaded[chain] for id, chain in chains.items()},
-            sightings=load_sightings(read, head.sightings),
+            document_dates=load_dates(read, head.document_dates),
         )
         self.store_id = head.store_id
 
@@ -108,8 +109,8 @@ class StoreWriter:
             self._load(lambda state: ())
         holds, parts = self.holds, dict[str, bytes]()
         old = holds.head
-        older = [item for item in holds.sightings.items() if item[0] not in content.sightings]
-        sightings = dict([*older, *content.sightings.items()][-SIGHTINGS_KEPT:])
+        older = [item for item in holds.document_dates.items() if item[0] not in content.document_dates]
+        document_dates = dict([*older, *content.document_dates.items()][-MOST_DATED_NAMES:])
         if content.slurm is None:
             slurm = None
         elif old is not None and content.slurm == holds.slurm:
@@ -118,7 +119,7 @@ class StoreWriter:
             slurm = add_part(parts, encode_slurm(content.slurm))
         chains = {id: self._chain(id, records, parts) for id, records in content.records.items()}
         head = Head(
-            self.store_id, at, content.state, chains, slurm, add_part(parts, encode_sightings(sightings))
+            self.store_id, at, content.state, chains, slurm, add_part(parts, encode_dates(document_dates))
         )
 
         values = {name: value for name, value in parts.items() if name not in holds.names}
@@ -128,12 +129,12 @@ class StoreWriter:
             encoded = values[HEAD] = encode_head(head)
             self._backend.write(values, head.part_names - values.keys())
         self.holds = StoreContents(
-            head, encoded, head.part_names, dict(content.records), content.slurm, sightings
+            head, encoded, head.part_names, dict(content.records), content.slurm, document_dates
         )
 
-    def _chain(self, source_id: str, records: Dataset, parts: dict[str, bytes]) -> Chain:
-        head, old = self.holds.head, self.holds.records.get(source_id)
-        chain = () if head is None or old is None else head.chains[source_id]
+    def _chain(self, name: str, records: Dataset, parts: dict[str, bytes]) -> Chain:
+        head, old = self.holds.head, self.holds.records.get(name)
+        chain = () if head is None or old is None else head.chains[name]
         return extended(chain, Dataset() if old is None else old, records, parts, self._backend.read)
 
 

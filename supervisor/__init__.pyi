@@ -10,7 +10,6 @@ from ._route_watch import RouteWatch as RouteWatch
 from ._subscription import AsyncSubscription as AsyncSubscription
 from ._subscription import Subscription as Subscription
 from ._supervisor import Supervisor as Supervisor
-from .actors.reconfigure.bindings import Bindings as Bindings
 from .actors.reconfigure.changes import ApplyConfig as ApplyConfig
 from .actors.reconfigure.changes import ConfigReceipt as ConfigReceipt
 from .actors.reconfigure.changes import CurrentConfig as CurrentConfig
@@ -23,6 +22,7 @@ from .config.live.live_config import LiveConfig as LiveConfig
 from .config.live.live_config import Watcher as Watcher
 from .config.schema.client import ClientConfig as ClientConfig
 from .config.schema.client import Group as Group
+from .config.schema.client import Guard as Guard
 from .config.schema.client import JsonSource as JsonSource
 from .config.schema.client import Limits as Limits
 from .config.schema.client import Persistence as Persistence
@@ -52,6 +52,8 @@ from .model.errors import SnapshotGone as SnapshotGone
 from .model.errors import TransportError as TransportError
 from .model.events import Reason as Reason
 from .model.events import SnapshotEvent as SnapshotEvent
+from .model.incidents import Breakdown as Breakdown
+from .model.incidents import Incident as Incident
 from .model.ledger import Ledger as Ledger
 from .model.ledger import LedgerRecord as LedgerRecord
 from .model.ledger import LeftOff as LeftOff
@@ -97,6 +99,7 @@ from .remote.admin_keys import unpair as unpair
 from .remote.http_client import RemoteClient as RemoteClient
 from .remote.http_watch import RemoteRouteWatch as RemoteRouteWatch
 from .remote.shared import SharedSnapshotClient as SharedSnapshotClient
+from .state.bindings import Bindings as Bindings
 from .store.backend import StoreBackend as StoreBackend
 from .store.journal.changes import JournalChanges as JournalChanges
 from .store.journal.entries import Coverage as Coverage

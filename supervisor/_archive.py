@@ -15,7 +15,6 @@ from typing import IO, Any, TypeAlias
 
 from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError, TransportError
-from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
@@ -25,6 +24,8 @@ from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.formats import premature_warning, read_document
 from rpki_supervisor.readers.exports.parsed import Document
+from rpki_supervisor.state.freshness import outlived
+from rpki_supervisor.state.source_data import supplied
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.fetch import Budget, read_file
 
@@ -70,7 +71,7 @@ def load_snapshot(
                 warnings.warn(f"{name}: {warning}", stacklevel=2)
         documents.append(document)
         parts.append(records)
-    view = build_view(parts, None)
+    view = build_view([supplied(records) for records in parts], None)
     revision = ConfigRevision("archive", hashlib.sha256(view.records.to_bytes()).hexdigest()[:16], 1)
     short = tuple(map(os.path.basename, names))
     return Snapshot(

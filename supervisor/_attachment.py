@@ -18,7 +18,6 @@ from rpki_supervisor.actors.reconfigure.changes import (
     PatchConfig,
     PendingChange,
 )
-from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.live.live_config import LiveConfig
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -27,6 +26,7 @@ from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
 from rpki_supervisor.model.ledger import RELOAD_REQUIRED, SCOPE_UNAVAILABLE, LedgerRecord, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.state.supervisor_state import SupervisorState
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Attachment:
         self.engine, engine.files = engine, self
 
     def running(self) -> SupervisorState:
-        return self.engine.publisher.read().world
+        return self.engine.publisher.read().state
 
     def commit(
         self, document: ConfigDocument, revision: ConfigRevision, handover: float | None
@@ -74,11 +74,11 @@ class Attachment:
         try:
             receipt = self.engine.commit_reserved(change)
         except Exception as error:
-            state = self.engine.publisher.last
-            if state.world.revision == change.expected_revision:
+            published = self.engine.publisher.last
+            if published.state.revision == change.expected_revision:
                 raise
-            log.error("revision %s is committed, though %s followed", state.world.revision, type(error))
-            receipt = replace(planned, snapshot_id=state.snapshot.snapshot_id)
+            log.error("revision %s is committed, though %s followed", published.state.revision, type(error))
+            receipt = replace(planned, snapshot_id=published.snapshot.snapshot_id)
         return replace(receipt, queued=self.needing_reload(document))
 
     def patch(self, patch: PatchConfig, pending: PendingChange) -> None:
@@ -115,7 +115,7 @@ class Attachment:
 
     def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
         """What `document` changes that no live commit can apply."""
-        fixed = diff_config(self.engine.publisher.last.world.config, document.client).restart_required
+        fixed = diff_config(self.engine.publisher.last.state.config, document.client).restart_required
         return (*fixed, *diff_sections(self.service, document.service, ("service",)))
 
     def fell_behind(self) -> None:
@@ -127,7 +127,7 @@ class Attachment:
         records = [LedgerRecord((), self.revision, "rejected", SCOPE_UNAVAILABLE)]
         if document is not None:
             code = error.code if isinstance(error, RpkiError) else RpkiError.code
-            live = diff_config(self.engine.publisher.last.world.config, document.client).changes
+            live = diff_config(self.engine.publisher.last.state.config, document.client).changes
             paths = [change.path for change in (*live, *self.needing_reload(document))]
             records = [LedgerRecord(path, self.revision, "rejected", code) for path in paths]
         self._behind = True
@@ -148,7 +148,7 @@ class Attachment:
 
     @property
     def revision(self) -> int:
-        return self.engine.publisher.last.world.revision.revision
+        return self.engine.publisher.last.state.revision.revision
 
     def write(
         self, records: list[LedgerRecord], ending: Callable[[LedgerRecord], bool] | None = None
@@ -167,7 +167,7 @@ class Attachment:
         )
 
     def _differs(self, saved: ClientConfig) -> bool:
-        running, last = self.engine.publisher.last.world.config, self._compared
+        running, last = self.engine.publisher.last.state.config, self._compared
         if last is None or last[0] is not running or last[1] is not saved:
             last = self._compared = running, saved, running != saved
         return last[2]

@@ -19,6 +19,7 @@ from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import ClosedError
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
 from rpki_supervisor.model.text.columns import Column
@@ -154,6 +155,10 @@ class Client(SupervisorBase):
     async def refresh(self, source: str | None = None) -> None:
         """As `Supervisor.refresh`."""
         self._on_our_loop().refresh(source)
+
+    async def accept(self, source: str) -> tuple[Incident, ...]:
+        """As `Supervisor.accept`."""
+        return await asyncio.to_thread(self._on_our_loop().accept, source)
 
     async def flush(self, timeout: float | None = None) -> ConfigRevision | None:
         """As `Supervisor.flush`."""

@@ -10,6 +10,7 @@ from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceip
 from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
 
@@ -140,6 +141,15 @@ class Supervisor(SupervisorBase):
         Does not block. An unknown id raises `InvalidInputError`.
         """
         self.engine.refresh(source)
+
+    def accept(self, source: str) -> tuple[Incident, ...]:
+        """Tell the guard that a source is right as it is, and return the incidents that this ends.
+
+        Its held records are withdrawn, an update that was refused as a collapse is applied, and its group
+        counts as level with the others. Blocks until that is published, which takes milliseconds. An unknown
+        id raises `InvalidInputError`.
+        """
+        return self.engine.accept(source)
 
     def flush(self, timeout: float | None = None) -> ConfigRevision | None:
         """Block until the present state is in the store, and return its revision; None without a store.

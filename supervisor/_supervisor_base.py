@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.reconfigure.bindings import Bindings
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, CurrentConfig, PatchConfig
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.actors.supervisor.readiness import is_ready, not_ready, source_snapshot
@@ -23,6 +22,7 @@ from rpki_supervisor.model.text.columns import Column
 from rpki_supervisor.model.text.prefixes import PrefixLike
 from rpki_supervisor.model.validate.routes import OnError, Routes
 from rpki_supervisor.model.validate.verdicts import Validity, Verdicts
+from rpki_supervisor.state.bindings import Bindings
 
 if TYPE_CHECKING:
     from rpki_supervisor._route_watch import RouteWatch
@@ -71,8 +71,10 @@ class SupervisorBase(Queries):
         Without usable data it is one whose queries raise `DataUnavailableError`. A source's snapshot
         can take some tens of milliseconds to index. An unknown id raises `InvalidInputError`.
         """
-        state = self.engine.current()
-        return state.snapshot if source is None else source_snapshot(state, source, self.engine.context)
+        published = self.engine.current()
+        return (
+            published.snapshot if source is None else source_snapshot(published, source, self.engine.context)
+        )
 
     def get_status(self) -> Status:
         """What is running, and how each source is doing."""
@@ -80,12 +82,12 @@ class SupervisorBase(Queries):
 
     def get_config(self) -> CurrentConfig:
         """The config in effect and its revision, as one pair: `config, revision = sup.get_config()`."""
-        world = self._publisher.read().world
-        return CurrentConfig(world.config, world.revision)
+        state = self._publisher.read().state
+        return CurrentConfig(state.config, state.revision)
 
     def get_bindings(self) -> Bindings:
         """The transports and readers of yours that are in effect, by source id."""
-        return self._publisher.read().world.bindings
+        return self._publisher.read().state.bindings
 
     def tell(self, message: ApplyConfig | PatchConfig) -> None:
         """Send a change and do not wait for its outcome. Use `ask` if you need the receipt.
@@ -112,20 +114,20 @@ class SupervisorBase(Queries):
         self, timeout: float | None, required: Iterable[str] | None, source: str | None
     ) -> tuple[Callable[[], Published | None], float]:
         """How to look for readiness, and for how long. Both are fixed now, whatever the config becomes."""
-        config, now = self._publisher.read().world.config, self.engine.context.clock.now
+        config, now = self._publisher.read().state.config, self.engine.context.clock.now
         if required is not None:
             classes = record_classes(required)
         else:
             classes = config.required if source is None else frozenset()
 
         def look() -> Published | None:
-            state = self._publisher.read()
-            return state if is_ready(state, classes, source, now()) else None
+            published = self._publisher.read()
+            return published if is_ready(published, classes, source, now()) else None
 
         return look, config.startup_timeout if timeout is None else timeout
 
-    def _ready(self, state: Published | None, timeout: float, source: str | None) -> Status:
+    def _ready(self, published: Published | None, timeout: float, source: str | None) -> Status:
         status = self.get_status()
-        if state is None:
+        if published is None:
             raise TimeoutError(f"{not_ready(source)} after {timeout:g} s: {status.describe_sources()}")
         return status

@@ -24,14 +24,15 @@ It is generated from the docstrings: `python -m tests.api_page`."""
 # A name with a colon is in that module of the package.
 TOPICS = {
     "Running": "Supervisor Client Subscription SnapshotEvent Reason RouteWatch RouteEvent RouteChanges"
-    " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus",
+    " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus Incident Breakdown",
     "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
     " PathValidity Verdicts Explanation PathExplanation Audit SnapshotId",
     "The past": "open_journal JournalFile JournalChanges JournalEntry JournalReason Timeline VerdictPeriod"
     " Coverage ImportReport",
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm PrefixRule",
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
-    "Config": "ClientConfig Group RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
+    "Config": "ClientConfig Group Guard "
+    "RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
     " ServiceConfig HttpService RtrService AdminService",
     "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt ConfigRevision Change Effect",
     "Files": "load_config ConfigDocument Origin LiveConfig Rule Watcher Ledger LedgerRecord LeftOff",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.model.events import Reason, event_between
+from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.snapshot import Snapshot
 
 
@@ -14,6 +15,9 @@ class Announce:
     after: Snapshot
     reason: Reason
     time: float
+    incidents: tuple[Incident, ...]
+    has_incident_news: bool
+    """An incident has begun or ended."""
 
 
 class Announcer(Actor[Announce]):
@@ -23,7 +27,14 @@ class Announcer(Actor[Announce]):
 
     def handle(self, message: Announce) -> None:
         if feeds := self._context.subscribers.feeds():
-            event = event_between(message.before, message.after, message.reason, message.time)
+            event = event_between(
+                message.before,
+                message.after,
+                message.reason,
+                message.time,
+                message.incidents,
+                message.has_incident_news,
+            )
             for feed in feeds:
                 feed.put(event, message.before, message.after)
 

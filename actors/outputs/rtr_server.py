@@ -46,7 +46,7 @@ class RtrServer:
     """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
 
     def __init__(self, engine: Engine, service: RtrService) -> None:
-        startup_timeout = engine.publisher.read().world.config.startup_timeout
+        startup_timeout = engine.publisher.read().state.config.startup_timeout
         self.service, self._engine = service, engine
         self._closing = threading.Lock()
         self._files, self._password = _files_of(service), service.ssh_password
@@ -86,7 +86,7 @@ class RtrServer:
             self._engine.annotations.remove(self._annotate)
             self._engine.disown(self.close)
             self._engine.publisher.notify()
-            patience = self._engine.publisher.last.world.config.cleanup_timeout / 2
+            patience = self._engine.publisher.last.state.config.cleanup_timeout / 2
             self._thread.join(patience if self._closing.locked() else None)
 
     @property
@@ -196,7 +196,7 @@ class RtrServer:
 
     def _publish(self, engine: Engine, snapshot: Snapshot) -> None:
         if snapshot is not self._served:
-            self._listener.publish(snapshot.view.records, snapshot.deadline)
+            self._listener.publish(snapshot.view.records, snapshot.deadline, snapshot.confirmed_until)
             history = self._listener.current.history(engine.context.clock)
             engine.context.rtr_serials.note(self, snapshot.snapshot_id, history)
             self._served = snapshot

@@ -14,15 +14,16 @@ from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.logbook import log_safely
 from rpki_supervisor.actors.outputs.store_content import Identities, content_of
-from rpki_supervisor.actors.outputs.warm_start import warmed
 from rpki_supervisor.actors.scheduler import backoff
-from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.schema.client import Persistence
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import PersistenceError, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.state.source_data import DocumentDate
+from rpki_supervisor.state.supervisor_state import SupervisorState
+from rpki_supervisor.state.warm_start import warmed
 from rpki_supervisor.store.backend import StoreBackend
 from rpki_supervisor.store.sqlite import SqliteBackend
 from rpki_supervisor.store.times import Moment
@@ -49,7 +50,7 @@ class StoreActor(Actor[None]):
             message = "needs an object with open(), read(), write(), set_aside() and close()"
             raise refusal(("persistence", "backend"), message)
         self._context, self._settings = context, settings
-        self._writer = StoreWriter(backend, context.publisher.last.world.revision.store_id, self._warn)
+        self._writer = StoreWriter(backend, context.publisher.last.state.revision.store_id, self._warn)
         self._identities = Identities()
         self._outcome: tuple[ConfigRevision | None, str | None] = None, None
         """The revision that was last written, and why the last attempt failed."""
@@ -65,10 +66,10 @@ class StoreActor(Actor[None]):
         self.publisher_ended = threading.Event()
         """The last write waits for this, since a commit under way at `close` is still published."""
 
-    def open(self, world: SupervisorState) -> SupervisorState:
-        """Before the launch, on the caller's thread: `world` with the store's id and its usable data."""
+    def open(self, state: SupervisorState) -> SupervisorState:
+        """Before the launch, on the caller's thread: `state` with the store's id and its usable data."""
         try:
-            self._writer.open(partial(self._identities.matching, world))
+            self._writer.open(partial(self._identities.matching, state))
         except BaseException as error:
             self._close()
             if not isinstance(error, Exception):
@@ -77,13 +78,16 @@ class StoreActor(Actor[None]):
             if self._settings.mode == "required":
                 raise PersistenceError(problem) from error
             self._note(None, problem)
-            return world
+            return state
         holds = self._writer.holds
-        self._context.sightings.update(holds.sightings)
-        world = replace(world, revision=replace(world.revision, store_id=self._writer.store_id))
+        for name, dates in holds.document_dates.items():
+            self._context.document_dates[name] = tuple(DocumentDate(*date) for date in dates)
+        state = replace(state, revision=replace(state.revision, store_id=self._writer.store_id))
         if holds.head is None:
-            return world
-        return warmed(world, holds.head, holds.records, Moment.of(self._context.clock))
+            return state
+        return warmed(
+            state, holds.head, self._identities.stored_ids, holds.records, Moment.of(self._context.clock)
+        )
 
     def annotate(self, status: Status) -> Status:
         revision, error = self._outcome
@@ -114,7 +118,7 @@ class StoreActor(Actor[None]):
 
     def finish_before_exit(self) -> None:
         """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
-        settings, pid = self._context.publisher.last.world.config.persistence, os.getpid()
+        settings, pid = self._context.publisher.last.state.config.persistence, os.getpid()
         if settings is not None and not self._closed.is_set():
             closed, deadline = self._closed, monotonic() + settings.flush_timeout
             atexit.register(lambda: os.getpid() == pid and closed.wait(max(deadline - monotonic(), 0)))
@@ -139,7 +143,7 @@ class StoreActor(Actor[None]):
     def finish(self) -> None:
         self._listening.close()
         try:
-            self.publisher_ended.wait(self._context.publisher.last.world.config.cleanup_timeout)
+            self.publisher_ended.wait(self._context.publisher.last.state.config.cleanup_timeout)
             # With nothing new it still notes the date, by which the next start can tell one set back.
             self._write(always=True)
         finally:
@@ -149,7 +153,7 @@ class StoreActor(Actor[None]):
     def _board_changed(self) -> None:
         before, after = self._seen, self._context.publisher.last
         if after is not before:
-            self._seen, old, new = after, before.world, after.world
+            self._seen, old, new = after, before.state, after.state
             # Readers that have no data should not wait out the interval for the first.
             self._wake(
                 at_once=old.revision != new.revision or (old.active is None and new.active is not None)
@@ -165,9 +169,9 @@ class StoreActor(Actor[None]):
     def _write(self, *, always: bool = False) -> None:
         flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
         context = self._context
-        state = context.publisher.last
+        published = context.publisher.last
         try:
-            content = content_of(state, self._identities, context.sightings.copy())
+            content = content_of(published, self._identities, context.document_dates.copy())
             self._writer.write(content, Moment.of(context.clock), always=always)
         except BaseException as error:  # a backend is the user's code
             self._failures += 1
@@ -177,9 +181,9 @@ class StoreActor(Actor[None]):
                 flush.set_exception(PersistenceError(problem))
         else:
             self._failures = 0
-            self._note(state.world.revision, None)
+            self._note(published.state.revision, None)
             for flush in flushes:
-                flush.set_result(state.world.revision)
+                flush.set_result(published.state.revision)
 
     def _close(self) -> None:
         try:

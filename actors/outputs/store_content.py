@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from rpki_supervisor.actors.outputs.warm_start import freshness_of
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.actors.supervisor.world import SupervisorState
-from rpki_supervisor.config.schema.client import Source
-from rpki_supervisor.model.source_state import DocumentDate, SourceState
-from rpki_supervisor.store.head import State, StoredGroup, StoredSource, stored_data
+from rpki_supervisor.state.freshness import DocumentDates
+from rpki_supervisor.state.stored import stored_groups, stored_records
+from rpki_supervisor.state.supervisor_state import SupervisorState
+from rpki_supervisor.store.head import StoredState
 from rpki_supervisor.store.identity import fingerprint, trust_of
 from rpki_supervisor.store.writer import Content
 
@@ -25,80 +24,62 @@ class Identities:
 
     def __init__(self) -> None:
         self._known: dict[str, _Identity] = {}
+        self.stored_ids: dict[str, str] = {}
+        """For each source that `matching` found, the id that it has in the store."""
 
-    def matching(self, world: SupervisorState, stored: State) -> list[str]:
-        """The sources of `world` that are the ones in the store."""
-        earlier = {id: source.identity for id, source in stored.sources.items() if source.identity}
-        ids = [id for id in world.sources if id in earlier]
-        self._known = {id: self._take(world, id, earlier[id]) for id in ids}
-        return [id for id in ids if self._known[id].fingerprint == earlier[id]]
+    def matching(self, state: SupervisorState, stored: StoredState) -> list[str]:
+        """The ids, in the store, of the stored sources that are among those of `state`.
 
-    def of(self, world: SupervisorState) -> dict[str, str | None]:
-        self._known = {id: self._current(world, id) for id in world.sources}
+        `ClientConfig.of` makes up one id for a source and its group, and has not always made up the same one.
+        Such a source is also found by its endpoint.
+        """
+        self.stored_ids, by_id = {}, stored.sources
+        unnamed = [s for group in stored.groups for s in group.sources if s.id == group.id]
+        for id, rules in state.rules.sources.items():
+            alike = [by_id[id]] if id in by_id else []
+            if state.rules.members.get(id) == frozenset([id]):
+                alike += [old for old in unnamed if old.id != id and old.endpoint == rules.endpoint]
+            for old in filter(lambda old: old.identity, alike):
+                self._known[id] = self._take(state, id, old.identity)
+                if self._known[id].fingerprint == old.identity:
+                    self.stored_ids[id] = old.id
+                    break
+        return list(self.stored_ids.values())
+
+    def of(self, state: SupervisorState) -> dict[str, str | None]:
+        self._known = {id: self._current(state, id) for id in state.sources}
         return {id: identity.fingerprint for id, identity in self._known.items()}
 
-    def _current(self, world: SupervisorState, id: str) -> _Identity:
-        known, incarnation = self._known.get(id), world.sources[id].incarnation
+    def _current(self, state: SupervisorState, id: str) -> _Identity:
+        known, incarnation = self._known.get(id), state.sources[id].incarnation
         # A new incarnation without a new revision follows a crash, and keeps its predecessor's data.
-        if known is None or (known.incarnation != incarnation and known.revision != world.revision.revision):
-            return self._take(world, id, None)
-        known.incarnation, known.revision = incarnation, world.revision.revision
-        if trust_of(world.bindings.located(world.config.sources[id])) != known.trust:
+        if known is None or (known.incarnation != incarnation and known.revision != state.revision.revision):
+            return self._take(state, id, None)
+        known.incarnation, known.revision = incarnation, state.revision.revision
+        if trust_of(state.bindings.located(state.config.sources[id])) != known.trust:
             # The file was edited in place, and nobody knows under which version the data arrived.
             known.fingerprint = None
         return known
 
     @staticmethod
-    def _take(world: SupervisorState, id: str, like: str | None) -> _Identity:
-        source = world.bindings.located(world.config.sources[id])
+    def _take(state: SupervisorState, id: str, like: str | None) -> _Identity:
+        source = state.bindings.located(state.config.sources[id])
         trust = trust_of(source)
-        text = fingerprint(source, world.bindings.of(id) is not None, trust, like)
-        return _Identity(world.sources[id].incarnation, world.revision.revision, trust, text)
+        text = fingerprint(source, state.bindings.of(id) is not None, trust, like)
+        return _Identity(state.sources[id].incarnation, state.revision.revision, trust, text)
 
 
-def content_of(published: Published, identities: Identities, sightings: dict[str, DocumentDate]) -> Content:
-    world = published.world
-    config, fingerprints, standings = world.config, identities.of(world), world.selection.groups
-    groups = tuple(
-        StoredGroup(
-            group.id,
-            group.priority,
-            group.failback_delay,
-            tuple(_stored(s, world.sources[s.id], fingerprints[s.id]) for s in group.sources),
-            standings[group.id].healthy_since,
-            standings[group.id].start_window,
-        )
-        for group in sorted(config.groups, key=lambda group: group.priority)
-    )
-    state = State(
-        str(world.revision),
+def content_of(published: Published, identities: Identities, dates: DocumentDates) -> Content:
+    state = published.state
+    stored = StoredState(
+        str(state.revision),
         published.snapshot.snapshot_id.sequence,
-        config.required,
-        config.clock_tolerance,
-        groups,
-        world.selection.active,
+        state.rules.required,
+        state.config.clock_tolerance,
+        state.rules.guard,
+        stored_groups(state, identities.of(state)),
+        state.selection.active,
         published.dropped_messages,
         published.failovers,
     )
-    records = {id: source.data.records for id, source in world.sources.items() if source.data is not None}
-    return Content(state, records, config.slurm, sightings)
-
-
-def _stored(source: Source, state: SourceState, identity: str | None) -> StoredSource:
-    return StoredSource(
-        id=source.id,
-        kind=source.kind,
-        endpoint=source.endpoint,
-        identity=None if state.inherited else identity,
-        freshness=freshness_of(source),
-        incarnation=state.incarnation,
-        allow_empty=state.allow_empty,
-        data=None if state.data is None else stored_data(state.data),
-        inherited=state.inherited,
-        failed=state.failed,
-        last_error=state.last_error,
-        last_error_at=state.last_error_at,
-        peaks=state.peaks,
-        health=(state.troubled_since, state.healthy_from, state.healthy_until),
-        counters=(state.updates, state.errors, state.large_withdrawals),
-    )
+    return Content(stored, stored_records(state), state.rules.slurm, dates)

@@ -118,6 +118,10 @@ class ConfigReceipt:
     """Each changed path, with what it does and why."""
     leaves_no_data: bool = False
     """Queries raise `DataUnavailableError` after the commit, until some source has synced."""
+    active_group: str | None = None
+    """The group that answers after the commit."""
+    active_reason: str | None = None
+    """Why the most preferred group is not the one that answers."""
     queued: tuple[Change, ...] = ()
     """What a patch has saved that takes effect only when the daemon reloads."""
 

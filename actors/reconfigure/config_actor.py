@@ -6,8 +6,7 @@ from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.messages import Commit
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, PendingChange
-from rpki_supervisor.actors.reconfigure.preparation import prepare
-from rpki_supervisor.actors.supervisor.world import receipt_for
+from rpki_supervisor.actors.reconfigure.preparation import prepare, receipt_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,15 +21,15 @@ class ConfigActor(Actor[Prepare]):
         self._context = context
 
     def handle(self, message: Prepare) -> None:
-        pending, state = message.pending, self._context.publisher.last
+        pending, published = message.pending, self._context.publisher.last
         if not pending.open:
             return
         try:
-            candidate = prepare(message.change, state.world, self._context)
+            candidate = prepare(message.change, published.state, self._context)
         except BaseException as refusal:  # preparing changes nothing, so the caller gets whatever it raises
             pending.decide(refusal)
             return
         if candidate.changed:
             self._context.report(Commit(pending, candidate))
         else:
-            pending.decide(receipt_for(candidate, state.world, state.snapshot.snapshot_id))
+            pending.decide(receipt_for(candidate, published.state, published.snapshot.snapshot_id))

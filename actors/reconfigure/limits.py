@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.keyed_semaphore import PARSING
 from rpki_supervisor.actors.supervisor.retention import bytes_of
-from rpki_supervisor.actors.supervisor.world import Candidate, SupervisorState
 from rpki_supervisor.model.errors import ResourceLimitError
-from rpki_supervisor.model.source_state import SourceData
+from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.supervisor_state import Candidate, SupervisorState
 
 
 def check_limits(
-    candidate: Candidate, world: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+    candidate: Candidate, state: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
 ) -> None:
     """Raise `ResourceLimitError`, naming each limit that `candidate` would break.
 
     `data` is all that the sources hold, published or not. Nothing is ever evicted to make a limit fit,
     except retained snapshots that nobody holds.
     """
-    old, new = world.config.limits, candidate.config.limits
-    retiring = len(context.workers.retiring(world.incarnations))
+    old, new = state.config.limits, candidate.config.limits
+    retiring = len(context.workers.retiring(state.incarnations))
     over = []
     if len(candidate.config.sources) > new.max_sources:
         over.append(
@@ -32,7 +32,7 @@ def check_limits(
         )
     if new != old:
         for name, used in {
-            **_usage(candidate, world, data, context),
+            **_usage(candidate, state, data, context),
             "max_retiring_workers": retiring,
         }.items():
             if getattr(new, name) < min(used, getattr(old, name)):
@@ -42,9 +42,9 @@ def check_limits(
 
 
 def _usage(
-    candidate: Candidate, world: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+    candidate: Candidate, state: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
 ) -> dict[str, int]:
-    sources = world.config.sources
+    sources = state.config.sources
     leaving = {*candidate.removed, *(() if candidate.handover else candidate.replaced)}
     held = [(id, entry.records.size, entry.size) for id, entry in data]
     arriving = [(id, meter.records, meter.bytes) for id, meter in context.meters.copy().items()]

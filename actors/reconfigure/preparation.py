@@ -1,18 +1,24 @@
 """All that is checked of a change before the commit. It opens no connection, and calls no user code."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.reconfigure.bindings import binding_problems, rebind, with_folders
 from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ApplySaved, ConfigReceipt
 from rpki_supervisor.actors.reconfigure.limits import check_limits
-from rpki_supervisor.actors.supervisor.world import Candidate, SupervisorState, receipt_for, reconfigured
+from rpki_supervisor.actors.state_publisher import Published
 from rpki_supervisor.actors.workers import join_all
+from rpki_supervisor.config.schema.client import ClientConfig, is_hand_kept
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
-from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.state.bindings import binding_problems, rebind, with_folders
+from rpki_supervisor.state.derivation import Step, derive
+from rpki_supervisor.state.selection import why_not_preferred
+from rpki_supervisor.state.supervisor_state import Candidate, SupervisorState, reconfigured
+from rpki_supervisor.state.table_work import TableWork
 from rpki_supervisor.transports.check import check_source
 
 
@@ -21,22 +27,22 @@ def check_revision(expected: ConfigRevision, current: ConfigRevision) -> None:
         raise ConfigurationConflictError(f"the config is at revision {current}, not the expected {expected}")
 
 
-def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Candidate:
+def prepare(change: ApplyConfig, state: SupervisorState, context: Context) -> Candidate:
     """The change as a candidate, which is not `changed` if it is a no-op. Reads key and certificate files.
 
     Raises `ConfigurationError` or `ResourceLimitError`.
     """
-    check_revision(change.expected_revision, world.revision)
+    check_revision(change.expected_revision, state.revision)
     config = change.config
-    diff = diff_config(world.config, config)
+    diff = diff_config(state.config, config)
     if diff.restart_required:
         problems = [Problem(item.path, item.reason) for item in diff.restart_required]
         raise ConfigurationError.of(problems, code="restart_required")
 
-    bindings = rebind(world.bindings, config, change.transports, change.readers)
+    bindings = rebind(state.bindings, config, change.transports, change.readers)
     paths = {s.id: ("groups", group.id, "sources", s.id) for group in config.groups for s in group.sources}
-    rebound = [id for id in paths if id in world.sources and bindings.of(id) is not world.bindings.of(id)]
-    unbound = bindings.lost_since(world.bindings, config)
+    rebound = [id for id in paths if id in state.sources and bindings.of(id) is not state.bindings.of(id)]
+    unbound = bindings.lost_since(state.bindings, config)
     losses = {
         id: f"it loses its binding, and uses {bindings.transport_of(config.sources[id])}; " for id in unbound
     }
@@ -46,12 +52,12 @@ def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Ca
     ]
     changes = (*diff.changes, *rebindings)
     kept = paths.keys() - {*diff.added, *diff.replaced}
-    bindings = with_folders(bindings, world.bindings, paths, kept)
+    bindings = with_folders(bindings, state.bindings, paths, kept)
     candidate = Candidate(
         config=config,
         bindings=bindings,
-        base=world.revision,
-        revision=world.revision.next() if changes or isinstance(change, ApplySaved) else world.revision,
+        base=state.revision,
+        revision=state.revision.next() if changes or isinstance(change, ApplySaved) else state.revision,
         changes=changes,
         added=diff.added,
         removed=diff.removed,
@@ -60,28 +66,66 @@ def prepare(change: ApplyConfig, world: SupervisorState, context: Context) -> Ca
         unbound=unbound,
     )
 
-    problems = binding_problems(bindings, world.bindings, config, set(candidate.starting))
+    problems = binding_problems(bindings, state.bindings, config, set(candidate.starting))
+    problems += _promoted_supplements(state, config)
     for id in candidate.starting:
         found = check_source(bindings.located(config.sources[id]))
         problems += [problem._replace(path=(*paths[id], *problem.path)) for problem in found]
     if problems:
         raise ConfigurationError.of(problems)
 
-    retiring = context.workers.retiring(world.incarnations)
+    retiring = context.workers.retiring(state.incarnations)
     if len(retiring) >= config.limits.max_retiring_workers and candidate.starting:
         # The threads of the last change are probably about to end: only those that linger count.
-        join_all(retiring, monotonic() + world.config.cleanup_timeout)
-    held = [(id, state.data) for id, state in world.sources.items() if state.data is not None]
-    check_limits(candidate, world, held, context)
+        join_all(retiring, monotonic() + state.config.cleanup_timeout)
+    held = [(id, state.data) for id, state in state.sources.items() if state.data is not None]
+    check_limits(candidate, state, held, context)
     return candidate
 
 
-def plan(change: ApplyConfig, world: SupervisorState, context: Context) -> ConfigReceipt:
+def _promoted_supplements(state: SupervisorState, config: ClientConfig) -> Iterator[Problem]:
+    """Removing a validator must not leave routers with just the few local records that stood beside it."""
+    for group in config.groups:
+        for source in group.sources:
+            old = state.rules.sources.get(source.id)
+            is_same_file = (
+                old and old.supplement and (is_hand_kept(source) or old.endpoint == source.endpoint)
+            )
+            if is_same_file and source.supplement is None and source.id not in group.supplements:
+                yield Problem(
+                    ("groups", group.id, "sources", source.id, "supplement"),
+                    "this change would turn a file that only adds records into a full source, which could"
+                    " answer alone; write supplement = true to keep it as it is, or false if that is meant",
+                )
+
+
+def plan(change: ApplyConfig, published: Published, context: Context) -> ConfigReceipt:
     """The receipt that `change` would get now, without a snapshot id. Raises what it would raise."""
-    candidate = prepare(change, world, context)
-    return receipt_for(candidate, reconfigured(world, candidate, 0, context.clock.now()), None)
+    candidate = prepare(change, published.state, context)
+    after = derive(
+        *reconfigured(published.state, candidate, 0, Step.at(context.clock)), TableWork(published.results)
+    )
+    return receipt_for(candidate, after, None)
 
 
-def prepare_start(change: ApplyConfig, world: SupervisorState, context: Context) -> Candidate:
+def receipt_for(
+    candidate: Candidate, after: SupervisorState, snapshot_id: SnapshotId | None
+) -> ConfigReceipt:
+    return ConfigReceipt(
+        changed=candidate.changed,
+        config_revision=after.revision,
+        snapshot_id=snapshot_id,
+        added_source_ids=candidate.added,
+        removed_source_ids=candidate.removed,
+        restarted_source_ids=candidate.replaced,
+        unbound_source_ids=candidate.unbound,
+        changes=candidate.changes,
+        leaves_no_data=after.active is None,
+        active_group=after.selection.active,
+        active_reason=why_not_preferred(after.selection),
+    )
+
+
+def prepare_start(change: ApplyConfig, state: SupervisorState, context: Context) -> Candidate:
     """A start has a revision of its own even if its config is empty."""
-    return replace(prepare(change, world, context), revision=world.revision.next())
+    return replace(prepare(change, state, context), revision=state.revision.next())

@@ -19,7 +19,7 @@ from rpki_supervisor.actors.sources.source_actor import (
     SourceActor,
 )
 from rpki_supervisor.config.schema.client import JsonSource
-from rpki_supervisor.model.source_state import DocumentInfo, SourceData
+from rpki_supervisor.state.source_data import DocumentInfo, SourceData
 from rpki_supervisor.transports.fetch import RetryLater
 
 LONGEST_CONDITIONAL = 900.0
@@ -44,7 +44,7 @@ class JsonSourceActor(SourceActor[JsonSource]):
     """A refresh was asked for while a poll was under way, which may have read the older document."""
 
     def start_attempt(self, now: float) -> None:
-        state = self.context.publisher.last.world.sources.get(self.source.id)
+        state = self.context.publisher.last.state.sources.get(self.source.id)
         ours = state is not None and state.incarnation == self.incarnation and not state.inherited
         data = state.data if ours and state is not None else None
         self._held = None if data is None else data.document

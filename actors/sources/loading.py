@@ -15,12 +15,12 @@ from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.keyed_semaphore import PARSING
 from rpki_supervisor.config.schema.client import JsonSource, Limits
 from rpki_supervisor.config.schema.sources import scrubbed
-from rpki_supervisor.model.freshness import Arrival, generation_of, with_record_expiry
 from rpki_supervisor.model.memory import LARGE
-from rpki_supervisor.model.source_state import DocumentInfo
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.formats import document_of, read_document
 from rpki_supervisor.readers.exports.parsed import Document
+from rpki_supervisor.state.freshness import Arrival, generation_of, with_record_expiry
+from rpki_supervisor.state.source_data import DocumentInfo
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.fetch import RetryLater, Validators, fetch
 

@@ -23,8 +23,9 @@ from rpki_supervisor.actors.sources.source_actor import (
 from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.memory import LARGE, return_free_memory
-from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
+from rpki_supervisor.rtr.countdown import seconds_left
+from rpki_supervisor.state.source_data import SourceData
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.connect import connect
 from rpki_supervisor.transports.custom import ConnectedTransport
@@ -52,7 +53,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
 
     def _resume(self) -> Resume | None:
         """The session that an earlier process left in the store."""
-        state = self.context.publisher.last.world.sources.get(self.source.id)
+        state = self.context.publisher.last.state.sources.get(self.source.id)
         data = state.data if state is not None and state.incarnation == self.incarnation else None
         return (
             None
@@ -179,5 +180,11 @@ def _without_superseded(actions: list[Action]) -> list[Action]:
 
 def _data_of(synced: Synced, now: float) -> SourceData:
     return SourceData(
-        synced.records, now, synced.deadline, size=synced.size, session=synced.session, notes=synced.notes
+        synced.records,
+        now,
+        synced.deadline,
+        size=synced.size,
+        session=synced.session,
+        notes=synced.notes,
+        upstream_deadline=now + seconds_left(synced.timers),
     )

@@ -10,9 +10,9 @@ from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.sources.json_source import JsonSourceActor
 from rpki_supervisor.actors.sources.rtr_source import RtrSourceActor
 from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor
-from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.state.supervisor_state import SupervisorState
 
 _LONGEST_RESTART_DELAY = 600.0
 
@@ -29,14 +29,14 @@ class Children:
         self._context = context
         self._children: dict[str, _Child] = {}
 
-    def start(self, world: SupervisorState, source_id: str, crashes: int = 0) -> None:
-        context, source = self._context, world.config.sources[source_id]
-        incarnation = world.sources[source_id].incarnation
+    def start(self, state: SupervisorState, source_id: str, crashes: int = 0) -> None:
+        context, source = self._context, state.config.sources[source_id]
+        incarnation = state.sources[source_id].incarnation
         meter = context.meters[source_id] = Meter()
         delay = backoff(crashes, _LONGEST_RESTART_DELAY) if crashes else 0.0
         kind = RtrSourceActor if source.kind == "rtr" else JsonSourceActor
         actor = kind(
-            context, _settings(world, source_id), world.bindings.of(source_id), incarnation, meter, delay
+            context, _settings(state, source_id), state.bindings.of(source_id), incarnation, meter, delay
         )
         self._children[source_id] = _Child(actor, crashes, context.clock.now() + delay)
 
@@ -51,11 +51,11 @@ class Children:
             # The process is out of threads. That passes, and held data must go on answering meanwhile.
             context.scheduler.set(actor, context.clock.now() + max(delay, 1.0), partial(crashed, error))
 
-    def restart(self, world: SupervisorState, source_id: str) -> None:
+    def restart(self, state: SupervisorState, source_id: str) -> None:
         """After a crash. The delay grows with each crash that follows soon on the last."""
         child = self._children[source_id]
         lasted = self._context.clock.now() - child.started_at > _LONGEST_RESTART_DELAY
-        self.start(world, source_id, 1 if lasted else child.crashes + 1)
+        self.start(state, source_id, 1 if lasted else child.crashes + 1)
 
     def follow(self, before: SupervisorState, after: SupervisorState) -> None:
         """After a commit: stop the retired, start the new, and pass new settings to the rest."""
@@ -83,6 +83,6 @@ class Children:
         del self._context.meters[source_id]
 
 
-def _settings(world: SupervisorState, source_id: str) -> Retune:
-    source = world.bindings.located(world.config.sources[source_id])
-    return Retune(source, world.config.limits, world.revision.revision)
+def _settings(state: SupervisorState, source_id: str) -> Retune:
+    source = state.bindings.located(state.config.sources[source_id])
+    return Retune(source, state.config.limits, state.revision.revision)

@@ -1,77 +1,69 @@
-"""From a world whose view is built to the published state, with its snapshot and its announcements."""
+"""The step from a derived state to a published one, with its snapshot, its event and its notices."""
 
-import math
 from collections.abc import Callable
 
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.actors.supervisor.notices import notices_between
-from rpki_supervisor.actors.supervisor.world import SupervisorState, reason_between
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.source_state import date_of
 from rpki_supervisor.model.status import Notice
 from rpki_supervisor.model.view import View
+from rpki_supervisor.state.derivation import snapshot_of
+from rpki_supervisor.state.notices import notices_between
+from rpki_supervisor.state.reporting import incidents_of
+from rpki_supervisor.state.supervisor_state import SupervisorState, reason_between
+from rpki_supervisor.state.table_work import Results
 
 _NOTICES_KEPT = 50
 
 
-def snapshot_of(world: SupervisorState, view: View, sequence: int, clock: Clock) -> Snapshot:
-    active = world.active
-    why_empty = ""
-    if active is None:
-        required = " and ".join(sorted(world.config.required))
-        why_empty = (
-            f"no group has unexpired {required}; the status says what each source is doing"
-            if world.sources
-            else "no source is configured"
-        )
-    return Snapshot(
-        view,
-        SnapshotId.of(world.revision, sequence),
-        deadline=math.inf if active is None else active.deadline,
-        clock=clock,
-        source_ids=() if active is None else tuple(member.source_id for member in active.members),
-        group=world.selection.active,
-        why_empty=why_empty,
-        generated_at=None if active is None else date_of([member.data for member in active.members], clock),
-    )
+def numbered_snapshot(state: SupervisorState, sequence: int, clock: Clock) -> Snapshot:
+    required = " and ".join(sorted(state.rules.required))
+    why_empty = f"no group has unexpired {required}; the status says what each source is doing"
+    name = SnapshotId.of(state.revision, sequence)
+    return snapshot_of(state, name, clock, why_empty if state.sources else "no source is configured")
 
 
 def publish(
-    world: SupervisorState,
-    view: View,
+    state: SupervisorState,
     views: tuple[View, ...],
+    results: Results,
     dropped: int,
     context: Context,
     announce: Callable[[Announce | Notice], None],
-) -> Published:
-    """Post `world`. It gets a new snapshot only if the last one no longer describes it."""
+) -> None:
+    """Post `state`. It gets a new snapshot only if the last one no longer describes it."""
     before, utc = context.publisher.last, context.clock.wall()
-    old = before.snapshot
-    snapshot = snapshot_of(world, view, old.snapshot_id.sequence + 1, context.clock)
-    if world.revision == before.world.revision and _same(old, snapshot):
-        snapshot = old
-    reason = None if snapshot is old else reason_between(before.world, world)
-    notices = tuple(Notice(utc, level, text) for level, text in notices_between(before.world, world))
-    state = Published(
-        world,
-        context.retention.track(snapshot),
-        views,
-        dropped,
-        before.failovers + (reason is Reason.FAILOVER and not _is_first_sync(before.world, world)),
-        (*before.notices, *notices)[-_NOTICES_KEPT:],
+    old, incidents = before.snapshot, incidents_of(state, context.clock)
+    snapshot = numbered_snapshot(state, old.snapshot_id.sequence + 1, context.clock)
+    has_incident_news = {item.key for item in incidents} != {item.key for item in before.incidents}
+    reason = None
+    if not snapshot.answers_as(old):
+        reason = reason_between(before.state, state)
+    elif has_incident_news:
+        reason = Reason.INCIDENT
+    lines = notices_between(before.state, before.incidents, state, incidents)
+    notices = tuple(Notice(utc, level, text) for level, text in lines)
+    context.publisher.post(
+        Published(
+            state,
+            context.retention.track(old if reason is None else snapshot),
+            views,
+            results,
+            incidents,
+            dropped,
+            before.failovers + (reason is Reason.FAILOVER and not _is_first_sync(before.state, state)),
+            (*before.notices, *notices)[-_NOTICES_KEPT:],
+        )
     )
-    context.publisher.post(state)
-    # A subscriber joins the hub before it reads the board, so looking after the post misses nobody.
+    # A subscriber joins before it reads the published state, so looking after the post misses nobody.
     if reason is not None and context.subscribers.feeds():
-        announce(Announce(old, snapshot, reason, utc))
+        announce(Announce(old, snapshot, reason, utc, incidents, has_incident_news))
     for notice in notices:
         announce(notice)
-    return state
 
 
 def _is_first_sync(before: SupervisorState, after: SupervisorState) -> bool:
@@ -79,11 +71,3 @@ def _is_first_sync(before: SupervisorState, after: SupervisorState) -> bool:
     window = before.selection.groups[after.selection.active or ""].start_window
     left = after.selection.groups[before.selection.active or ""]
     return window is not None and after.time <= window and left.healthy
-
-
-def _same(old: Snapshot, new: Snapshot) -> bool:
-    return old.view is new.view and (old.deadline, old.group, old.source_ids) == (
-        new.deadline,
-        new.group,
-        new.source_ids,
-    )

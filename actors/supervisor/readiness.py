@@ -4,37 +4,44 @@ from weakref import WeakKeyDictionary
 
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.actors.supervisor.world import SupervisorState
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.source_state import SourceData, SourceState, date_of
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.view import NO_VIEW, View, build_view
+from rpki_supervisor.state.source_data import SourceData, date_of
+from rpki_supervisor.state.source_state import SourceState
+from rpki_supervisor.state.supervisor_state import SupervisorState
 
 _source_views: WeakKeyDictionary[SourceData, View] = WeakKeyDictionary()
 
 
-def state_of(world: SupervisorState, source_id: str) -> SourceState:
-    if source_id not in world.sources:
-        known = ", ".join(sorted(world.sources)) or "none"
+def state_of(state: SupervisorState, source_id: str) -> SourceState:
+    if source_id not in state.sources:
+        known = ", ".join(sorted(state.sources)) or "none"
         raise InvalidInputError(
             f"there is no source {printable(repr(source_id), 80)}; the sources are: {known}"
         )
-    return world.sources[source_id]
+    return state.sources[source_id]
 
 
-def is_ready(state: Published, required: frozenset[RecordClass], source_id: str | None, now: float) -> bool:
+def is_ready(
+    published: Published, required: frozenset[RecordClass], source_id: str | None, now: float
+) -> bool:
     """Whether the active group supplies `required`; or, with `source_id`, that source itself does."""
     if source_id is None:
-        snapshot = state.snapshot
+        snapshot = published.snapshot
         return (
-            state.world.active is not None and now < snapshot.deadline and required <= snapshot.capabilities
+            published.state.active is not None
+            and now < snapshot.deadline
+            and required <= snapshot.capabilities
         )
-    source = state_of(state.world, source_id)
-    data = source.usable_data(now)
-    return data is not None and not source.inherited and required <= data.records.capabilities
+    source = state_of(published.state, source_id)
+    classes = source.records.capabilities
+    return (
+        bool(classes) and required <= classes and not source.inherited and source.usable_data(now) is not None
+    )
 
 
 def not_ready(source_id: str | None) -> str:
@@ -42,20 +49,25 @@ def not_ready(source_id: str | None) -> str:
     return "no group has the required data" if source_id is None else f"source {source_id} is not ready"
 
 
-def source_snapshot(state: Published, source_id: str, context: Context) -> Snapshot:
-    """One source's own records, without SLURM. The first call for each update may have to build an index."""
-    source, now = state_of(state.world, source_id), context.clock.now()
+def source_snapshot(published: Published, source_id: str, context: Context) -> Snapshot:
+    """One source's records, with those that are held and without SLURM.
+
+    The first call for each update may have to build an index.
+    """
+    source, now = state_of(published.state, source_id), context.clock.now()
     variant = f"i{source.incarnation}u{source.updates}"
     data = source.usable_data(now)
-    if data is None:
-        name = SnapshotId.of(state.world.revision, state.snapshot.snapshot_id.sequence, variant)
-        return Snapshot(NO_VIEW, name, why_empty=f"source {source_id}: {source.problem(now)}")
+    if data is None or not source.records.capabilities:
+        name = SnapshotId.of(published.state.revision, published.snapshot.snapshot_id.sequence, variant)
+        return Snapshot(
+            NO_VIEW, name, why_empty=f"source {source_id}: {source.problem or 'its data has expired'}"
+        )
     view = _source_views.get(data)
-    if view is None:
-        view = _source_views[data] = build_view([data.records], None, state.views)
-    # Records that reach their own expiry change the set without an update.
+    if view is None or view.records.size != source.records.size:
+        view = _source_views[data] = build_view([source.records], None, published.views)
+    # Records that reach their own expiry, and the end of a hold, change the set without an update.
     name = SnapshotId.of(
-        state.world.revision, state.snapshot.snapshot_id.sequence, f"{variant}n{data.records.size}"
+        published.state.revision, published.snapshot.snapshot_id.sequence, f"{variant}n{source.records.size}"
     )
     snapshot = Snapshot(
         view,
@@ -64,5 +76,6 @@ def source_snapshot(state: Published, source_id: str, context: Context) -> Snaps
         clock=context.clock,
         source_ids=(source_id,),
         generated_at=date_of([data], context.clock),
+        held={source_id: source.held.vrps} if source.held.vrps else None,
     )
     return context.retention.track(snapshot)

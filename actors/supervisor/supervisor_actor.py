@@ -1,8 +1,8 @@
-"""The supervisor actor: the one place that decides, and the one that publishes.
+"""The supervisor actor is the one place that decides what is served, and the one that publishes it.
 
-It does no I/O, waits for nobody, runs no user code and does no work that grows with the tables.
-News only changes its notes; `_reconcile` then publishes whatever can be published, and asks the
-builder for the first thing that is missing.
+It does no I/O, waits for nobody, runs no user code and does no work that grows with the tables. Messages
+only update its pending state. `_reconcile` then tries the derivations that are due, publishes those whose
+work on the tables is done, and asks the builder for the first one whose work is not.
 """
 
 import math
@@ -12,9 +12,9 @@ from dataclasses import replace
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.messages import (
+    Accept,
     Built,
     Commit,
-    Pruned,
     PublishBarrier,
     Reconcile,
     RefreshSources,
@@ -26,21 +26,31 @@ from rpki_supervisor.actors.messages import (
 )
 from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.actors.reconfigure.limits import check_limits
-from rpki_supervisor.actors.reconfigure.preparation import check_revision
+from rpki_supervisor.actors.reconfigure.preparation import check_revision, receipt_for
 from rpki_supervisor.actors.sources.source_actor import Refresh
-from rpki_supervisor.actors.supervisor.builder import Build, Job, Prune, TrimMemory
+from rpki_supervisor.actors.supervisor.builder import Build, Job, TrimMemory
 from rpki_supervisor.actors.supervisor.children import Children
 from rpki_supervisor.actors.supervisor.pending_updates import PendingUpdates
 from rpki_supervisor.actors.supervisor.publishing import publish
-from rpki_supervisor.actors.supervisor.views import Views
-from rpki_supervisor.actors.supervisor.world import SupervisorState, receipt_for, reconfigured
 from rpki_supervisor.model.errors import RpkiError
-from rpki_supervisor.model.selection import next_change
-from rpki_supervisor.model.source_state import SourceState, with_failure
 from rpki_supervisor.model.status import Notice
+from rpki_supervisor.state.derivation import (
+    Step,
+    derive,
+    expiries_due,
+    next_change,
+    next_expiry,
+    standby_groups,
+    view_of,
+)
+from rpki_supervisor.state.source_state import with_failure
+from rpki_supervisor.state.supervisor_state import SupervisorState, reconfigured
+from rpki_supervisor.state.table_work import NotBuilt, TableWork
 
 BUILD_AHEAD = 60.0
-"""This long before data expires, the views without it are built, so that expiry is a pointer swap."""
+"""This long before data expires, the views without it are built, so that the expiry is a pointer swap."""
+_DATE_CHECK_INTERVAL = 30.0
+"""No timer tells that the date was set forward, so a supervisor with documents looks this often."""
 
 
 class SupervisorActor(Actor[SupervisorMessage]):
@@ -52,30 +62,32 @@ class SupervisorActor(Actor[SupervisorMessage]):
     ) -> None:
         super().__init__()
         self._context, self._build, self._announce = context, build, announce
-        self._world = context.publisher.last.world
-        """As last published. The sources' states may have moved on, in `_intake`."""
-        self._intake = PendingUpdates(dict(self._world.sources), context.sightings)
-        self._views = Views()
+        self._state = context.publisher.last.state
+        """The last published state, with the failures and activities that were reported since."""
+        self._results = context.publisher.last.results
+        self._updates = PendingUpdates(context.document_dates)
         self._children = Children(context)
-        self._last_incarnation = max(self._world.incarnations, default=0)
+        self._last_incarnation = max(self._state.incarnations, default=0)
         self._commit: Commit | None = None
-        self._settling: list[PublishBarrier] = []
+        self._barriers: list[PublishBarrier] = []
+        self._wanted: Build | None = None
+        """The most urgent derivation of this round that lacks work on the tables."""
         self._dropped = 0
-        self._building = self._has_built = self._pruned_last = self._reconcile_queued = False
+        self._building = self._has_built = self._reconcile_queued = False
 
     def begin(self) -> None:
-        for id in self._world.sources:
-            self._children.start(self._world, id)
+        for id in self._state.sources:
+            self._children.start(self._state, id)
         self._reconcile()
 
     def finish(self) -> None:
         self._context.scheduler.cancel(self)
         self._children.stop_all()
-        for settle in self._settling:
-            settle.done.set()
+        for barrier in self._barriers:
+            barrier.done.set()
 
     def handle(self, message: SupervisorMessage) -> None:
-        if isinstance(message, Built | Pruned):
+        if isinstance(message, Built):
             self._building, self._has_built = False, True
         match message:
             case Reconcile():
@@ -89,144 +101,153 @@ class SupervisorActor(Actor[SupervisorMessage]):
                 return
             case SourceCrashed():
                 self._restart(message)
-            case SourceReport():
-                self._intake.take(message, self._world.config, self._context.clock.now())
-            case Built(views):
-                for recipe, view in views:
-                    self._views.add(recipe, view)
+            case SourceReport(source_id=id):
+                state, now = self._state, self._context.clock.now()
+                self._state = state.with_source(
+                    id, self._updates.take(message, state.sources[id], state.config, now)
+                )
+            case Built(results):
+                self._results = {**self._results, **results}
             case Commit():
                 self._commit = message
+            case Accept():
+                self._accept(message)
             case RefreshSources(wanted):
-                for id in self._world.sources.keys() & ({wanted} if wanted else self._world.sources):
+                for id in self._state.sources.keys() & ({wanted} if wanted else self._state.sources):
                     self._children.order(id, Refresh())
             case PublishBarrier():
-                self._settling.append(message)
+                self._barriers.append(message)
         if not self._reconcile_queued:
             self._reconcile_queued = True
             self.send(Reconcile())
 
     def _is_current(self, message: SourceReport | Built) -> bool:
-        """The gate. Nothing of a retired incarnation gets past it, even under an id that is in use again."""
+        """This is the gate. Nothing of a retired incarnation gets past it, even if its id is in use again."""
         if isinstance(message, Built):
-            # A candidate's handover has incarnations that are not current yet.
-            current = {state.incarnation for state in self._intake.live.values()}
-            used = {n for recipe, _ in message.views for n in recipe.incarnations}
-            return all(n in current or n > self._last_incarnation for n in used)
-        state = self._intake.live.get(message.source_id)
-        return state is not None and state.incarnation == message.incarnation
+            # A change that is being prepared has incarnations that are not current yet.
+            return all(n > self._last_incarnation for n in message.incarnations - self._state.incarnations)
+        source = self._state.sources.get(message.source_id)
+        return source is not None and source.incarnation == message.incarnation
 
     def _restart(self, crash: SourceCrashed) -> None:
         self._last_incarnation += 1
-        now = self._context.clock.now()
+        id, source = crash.source_id, self._state.sources[crash.source_id]
+        data = source.data and replace(source.data, session=None)
+        source = replace(source, incarnation=self._last_incarnation, data=data, activity="starting")
+        self._state = self._state.with_source(
+            id, with_failure(source, crash.reason, self._context.clock.now())
+        )
+        self._updates.crashed(id)
+        self._children.restart(self._state, id)
 
-        def reborn(state: SourceState) -> SourceState:
-            data = state.data if state.data is None else replace(state.data, session=None)
-            state = replace(state, incarnation=self._last_incarnation, data=data, activity="starting")
-            return with_failure(state, crash.reason, now)
-
-        self._intake.change(crash.source_id, reborn)
-        self._children.restart(self._live(), crash.source_id)
-
-    def _live(self) -> SupervisorState:
-        return self._world.with_sources(self._intake.live)
+    def _accept(self, accept: Accept) -> None:
+        if (source := self._state.sources.get(accept.source_id)) is None:
+            accept.done.set()
+            return
+        self._updates.accept(accept)
+        collapse = source.history.collapse
+        if collapse is not None and (collapse.refused is None or collapse.refused.deadline <= accept.time):
+            self._children.order(accept.source_id, Refresh())
 
     def _reconcile(self) -> None:
-        now = self._context.clock.now()
-        self._publish(self._live().at(now))
+        step = Step.at(self._context.clock)
         while True:
-            if self._commit is None:
-                self._intake.stage()
-            revision = self._world.revision
-            waiting = [world for step in (self._apply_staged, self._apply_commit) if (world := step(now))]
-            can_stage = self._commit is None and self._intake.held and not self._intake.staged
-            if self._world.revision == revision and not can_stage:
+            work, self._wanted = TableWork(self._results, may_build=False), None
+            live = self._derived(self._state, step, work, with_standby=False)
+            if live is None:
+                self._give_job()
+                return
+            self._publish(live, step, work)
+            if not self._apply_staged(step, work) and not self._apply_commit(step, work):
                 break
 
-        live = self._live().at(now)
-        changes_at = next_change(live.sources.values(), now)
+        changes_at = next_change(live)
         build_at = changes_at - BUILD_AHEAD
-        ahead = [live.at(changes_at)] if build_at <= now else []
-        prune_at = self._next_job([live, *waiting, *ahead], now)
-        wake_at = min(
-            changes_at, live.selection.failback_at, prune_at, build_at if build_at > now else math.inf
-        )
+        if build_at <= step.now:
+            self._derived(live, step._replace(now=changes_at), work)
+        self._results = work.worth_keeping()
+        self._give_job()
+        has_documents = any(source.data and source.data.document for source in live.sources.values())
+        moments = changes_at, build_at, next_expiry(live), step.now + _DATE_CHECK_INTERVAL * has_documents
+        wake_at = min((moment for moment in moments if moment > step.now), default=math.inf)
         self._context.scheduler.set(self, wake_at, lambda: self.send(Wake()))
+        for barrier in [b for b in self._barriers if not (b.fully and self._building)]:
+            self._barriers.remove(barrier)
+            barrier.done.set()
 
-        if self._views.active(live) is not None:
-            for settle in [s for s in self._settling if not (s.fully and self._building)]:
-                self._settling.remove(settle)
-                settle.done.set()
-
-    def _apply_staged(self, now: float) -> SupervisorState | None:
-        """Publish the staged data. If its views are not built yet, return the world that waits for them."""
-        if not self._intake.staged:
+    def _derived(
+        self, state: SupervisorState, step: Step, work: TableWork, *, with_standby: bool = True
+    ) -> SupervisorState | None:
+        """The state after `step`, or `None` if the builder has to do some work for it first."""
+        try:
+            derived = derive(state, step, work)
+            for group in standby_groups(derived) if with_standby else ():
+                view_of(derived, group, work)
+        except NotBuilt:
+            self._wanted = self._wanted or Build(state, step, self._results, with_standby)
             return None
-        world = self._live().with_sources(self._intake.staged).at(now)
-        if not self._views.complete(world):
-            return world
-        self._intake.promote()
-        self._publish(world)
-        return None
+        return derived
 
-    def _apply_commit(self, now: float) -> SupervisorState | None:
-        """Commit the candidate. If its views are not built yet, return the world that waits for them.
-
-        That world is derived anew each time, so it takes in any failure or expiry since the last.
-        """
-        if self._commit is None or not self._commit.pending.open:
+    def _apply_staged(self, step: Step, work: TableWork) -> bool:
+        """Publish the staged updates if they are ready. Later ones wait while a change is being prepared."""
+        if self._commit is not None and not self._commit.pending.open:
             self._commit = None
-            return None
-        pending, candidate, before = self._commit.pending, self._commit.candidate, self._live()
-        after = reconfigured(before, candidate, self._last_incarnation + 1, now)
-        if not self._views.complete(after):
-            return after
+        if self._commit is None:
+            self._updates.stage(expiries_due(self._state, step.now))
+        staged = self._updates.staged_step(step)
+        after = staged and self._derived(self._state, staged, work)
+        if after:
+            self._publish(after, step, work)
+            self._updates.published()
+        return bool(after)
+
+    def _apply_commit(self, step: Step, work: TableWork) -> bool:
+        """Commit or refuse the candidate if it is ready.
+
+        The state after it is derived anew each time, so it takes in any failure or expiry since the last.
+        """
+        if self._commit is None:
+            return False
+        pending, candidate, before = self._commit.pending, self._commit.candidate, self._state
+        after = self._derived(*reconfigured(before, candidate, self._last_incarnation + 1, step), work)
+        if after is None:
+            return False
         self._commit = None
+        data = [(id, source.data) for id, source in before.sources.items() if source.data is not None]
         try:
             check_revision(candidate.base, before.revision)
-            check_limits(candidate, before, self._intake.all_data(), self._context)
+            check_limits(candidate, before, [*data, *self._updates.all_data()], self._context)
         except RpkiError as refusal:
             pending.decide(refusal)
-            return None
+            return True
         if pending.claim():
             self._last_incarnation += len(candidate.starting)
-            self._dropped += self._intake.discard(candidate.removed + candidate.replaced)
-            self._intake.live = dict(after.sources)
+            self._dropped += self._updates.discard(candidate.removed + candidate.replaced)
             self._context.subscribers.reshape(after.config.limits)
             self._context.retention.trim(after.config.limits)
             self._context.ledger.committed(candidate.changes, after.revision.revision, after.sources)
-            self._publish(after)
+            self._publish(after, step, work)
             self._children.follow(before, after)
             pending.answer(receipt_for(candidate, after, self._context.publisher.last.snapshot.snapshot_id))
-        return None
+        return True
 
-    def _publish(self, world: SupervisorState) -> None:
-        """Publishes nothing if the view of the active group is not built."""
-        view = self._views.active(world)
-        if view is not None:
-            self._world = world
-            publish(world, view, self._views.of(world), self._dropped, self._context, self._announce)
+    def _publish(self, state: SupervisorState, step: Step, work: TableWork) -> None:
+        """A view of a standby group that is missing holds nothing up, and is asked for."""
+        self._state, views = state, [] if state.active is None else [state.view]
+        for group in standby_groups(state):
+            try:
+                views.append(view_of(state, group, work))
+            except NotBuilt:
+                self._wanted = self._wanted or Build(state, step, self._results, with_standby=True)
+        publish(state, tuple(views), dict(work.used), self._dropped, self._context, self._announce)
 
-    def _next_job(self, worlds: list[SupervisorState], now: float) -> float:
-        """Give an idle builder its most urgent job. Returns when records next have to be pruned.
-
-        The first of `worlds` is the live one.
-        """
-        recipes, prune, soonest = self._views.plan(worlds), None, math.inf
-        for id, state in self._intake.live.items():
-            if (data := self._intake.newest(id).usable_data(now)) is None:
-                continue
-            if data.prune_at > now:
-                soonest = min(soonest, data.prune_at)
-            elif prune is None or data.prune_at < prune.data.prune_at:
-                prune = Prune(id, state.incarnation, data, now)
-        if not self._building:
-            # The two take turns, or a stream of updates would keep expired records in the view.
-            builds_turn = self._pruned_last or self._views.active(worlds[0]) is None
-            job = Build(recipes, self._views.known()) if recipes and (builds_turn or not prune) else prune
-            if job is not None:
-                self._building, self._pruned_last = True, job is prune
-                self._build(job)
-        if self._has_built and not self._building:
+    def _give_job(self) -> None:
+        wanted, self._wanted = self._wanted, None
+        if self._building:
+            return
+        if wanted is not None:
+            self._building = True
+            self._build(wanted)
+        elif self._has_built:
             self._has_built = False
             self._build(TrimMemory())
-        return soonest

@@ -21,6 +21,7 @@ from rpki_supervisor.model.slurm.rules import Slurm
 __all__ = [
     "ClientConfig",
     "Group",
+    "Guard",
     "JsonSource",
     "Limits",
     "Persistence",
@@ -44,7 +45,7 @@ class Group(Section):
     )
     sources: tuple[Annotated[Source, v.instance_of(RtrSource, JsonSource)], ...] = setting(
         Effect.REGROUP,
-        "The group's view is the union of these.",
+        "The group's view is the union of these, or what a `quorum` of them has.",
         default=(),
         form=Form.MEMBERS,
         kw_only=False,
@@ -52,11 +53,64 @@ class Group(Section):
     failback_delay: v.Delay = setting(
         Effect.REGROUP, "Seconds that the group must be healthy before it takes over again.", default=60.0
     )
+    quorum: v.Count = setting(
+        Effect.REGROUP, "How many of its sources must have a record. Supplements do not count.", default=1
+    )
+    partial: v.Flag = setting(
+        Effect.REGROUP,
+        "The group is meant to have fewer VRPs than the others, so it is never short.",
+        default=False,
+    )
+
+    @property
+    def supplements(self) -> frozenset[str]:
+        """The ids of the sources that only add records, whether by their setting or by default."""
+        has_validator = any(not is_hand_kept(source) and not source.supplement for source in self.sources)
+        return frozenset(
+            source.id
+            for source in self.sources
+            if source.supplement or (source.supplement is None and has_validator and is_hand_kept(source))
+        )
 
     @property
     def capabilities(self) -> frozenset[RecordClass]:
-        """What its sources could supply at best."""
-        return frozenset().union(*(source.capabilities for source in self.sources))
+        """The classes of record for which the group could be usable at best."""
+        voters = [source for source in self.sources if source.id not in self.supplements]
+        return frozenset(
+            name for name in RecordClass if sum(name in s.capabilities for s in voters) >= self.quorum
+        )
+
+    def _problems(self) -> Iterator[Problem]:
+        voters = len(self.sources) - len(self.supplements)
+        if self.quorum > max(voters, 1):
+            yield Problem(
+                ("quorum",), f"should not be above the number of sources that vote, which is {voters}"
+            )
+
+
+def is_hand_kept(source: Source) -> bool:
+    return source.kind == "json" and source.max_age is None
+
+
+@section
+class Guard(Section):
+    """How far a source of 1,000 VRPs or more may shrink before it is taken to be wrong."""
+
+    hold: v.Delay = setting(
+        Effect.GUARD,
+        "Seconds for which the withdrawals of a loss are held back. 0 holds nothing.",
+        default=3600.0,
+    )
+    max_loss: v.Count = setting(
+        Effect.GUARD,
+        "A drop of this many VRPs within an hour is a loss, and so is a drop of a tenth of them.",
+        default=500,
+    )
+    max_shortfall: v.Share = setting(
+        Effect.GUARD,
+        "A group is short when it has more than this share fewer VRPs than another.",
+        default=0.02,
+    )
 
 
 @section
@@ -136,6 +190,9 @@ class ClientConfig(Section):
     limits: Annotated[Limits, v.instance_of(Limits)] = setting(
         Effect.LIMITS, "Bounds on memory and work.", default_factory=Limits, form=Form.SECTION
     )
+    guard: Annotated[Guard, v.instance_of(Guard)] = setting(
+        Effect.GUARD, "Protection from a source that is wrong.", default_factory=Guard, form=Form.SECTION
+    )
     slurm: Annotated[Slurm, v.instance_of(Slurm)] | None = setting(
         Effect.SLURM, "Local filters and assertions (RFC 8416).", default=None, form=Form.SLURM
     )
@@ -166,13 +223,15 @@ class ClientConfig(Section):
 
     def _problems(self) -> Iterator[Problem]:
         yield from self._clashes()
+        has_voters = any(len(group.sources) > len(group.supplements) for group in self.groups)
         if not self.required:
             yield Problem(("required",), "should name at least one class of record")
-        elif self._sources and not any(self.required <= group.capabilities for group in self.groups):
+        elif has_voters and not any(self.required <= group.capabilities for group in self.groups):
             yield Problem(
                 ("required",),
                 f"no group can supply {' and '.join(sorted(self.required))}: router keys need RTR version 1,"
-                " ASPAs version 2, and CSV holds VRPs only",
+                " ASPAs version 2, and CSV holds VRPs only;"
+                " a supplement does not count, and a quorum needs that many sources",
             )
 
     def _clashes(self) -> Iterator[Problem]:

@@ -57,6 +57,7 @@ class Effect(StrEnum):
     RESTART = "restart"
     SERVICE = "service"
     SLURM = "slurm"
+    GUARD = "guard"
 
 
 CONSEQUENCES: Mapping[Effect, str] = {
@@ -72,6 +73,7 @@ CONSEQUENCES: Mapping[Effect, str] = {
     Effect.RESTART: "needs a restart; a live change is refused whole",
     Effect.SERVICE: "takes effect when the daemon reloads",
     Effect.SLURM: "sources stay; the view is rebuilt under the new rules",
+    Effect.GUARD: "sources stay; losses, holds and short groups are judged by the new value at once",
 }
 
 

@@ -25,7 +25,11 @@ else:
 
 _BY_VERSION = (RecordClass.VRPS, RecordClass.ROUTER_KEYS, RecordClass.ASPAS)
 _ID = "Names the source in status, logs and bindings. Unique across all groups."
-_ALLOW_EMPTY = "Take an empty set as healthy data, and not as a fault of the source."
+_ALLOW_EMPTY = "Take an empty set as data, and an update that withdraws most VRPs as no fault of the source."
+_SUPPLEMENT = (
+    "The source only adds records to its group, and cannot make the group usable. Unset, it is true for a"
+    " hand-kept file, which is one without `max_age`, beside a source that is not hand-kept."
+)
 _TRUST_PROFILE = (
     "Your name for the trust that an injected transport or provider gives. Stored data of such a source is"
     " used after a restart only under the same name; change it to load anew."
@@ -173,6 +177,7 @@ class RtrSource(Section):
         Effect.RETUNE, "Refuse a version 2 response whose records are out of order.", default=False
     )
     allow_empty: v.Flag = setting(Effect.FRESHNESS, _ALLOW_EMPTY, default=False)
+    supplement: v.Flag | None = setting(Effect.REGROUP, _SUPPLEMENT, default=None)
     trust_profile_id: v.Text | None = setting(Effect.REPLACE, _TRUST_PROFILE, default=None)
 
     @property
@@ -229,6 +234,7 @@ class JsonSource(Section):
         Effect.FRESHNESS, "Let neither the document nor its records expire, as for an archive.", default=False
     )
     allow_empty: v.Flag = setting(Effect.FRESHNESS, _ALLOW_EMPTY, default=False)
+    supplement: v.Flag | None = setting(Effect.REGROUP, _SUPPLEMENT, default=None)
     tls: Annotated[Tls, v.instance_of(Tls)] | None = setting(
         Effect.REPLACE, "Settings for an https URL.", default=None, form=Form.SECTION
     )

@@ -35,6 +35,8 @@ class CoveringVrp:
     """Whether a SLURM file asserts it."""
     rules: tuple[PrefixRule, ...] = ()
     """The SLURM assertion that adds it or, if it is among the `filtered`, the filters that remove it."""
+    held: tuple[str, ...] = ()
+    """Those of `sources` that have withdrawn it, and for which the guard is holding it."""
 
     @property
     def matches(self) -> bool:
@@ -90,6 +92,7 @@ def explain(
     prefix: PrefixLike,
     origin: OriginLike,
     snapshot_id: SnapshotId,
+    held: Mapping[str, VrpTable],
 ) -> Explanation:
     family, address, length = parse_prefix(prefix)
     asn = parse_origin(origin)
@@ -103,6 +106,7 @@ def explain(
             sources=tuple(name for name, table in tables.items() if vrp in table),
             local=any(rule.kind == "assertion" for rule in rules),
             rules=rules,
+            held=tuple(name for name, table in sorted(held.items()) if vrp in table),
         )
 
     in_effect = list(index.covering(prefix))
@@ -116,7 +120,7 @@ def explain(
         absent = sorted(vrp for vrp in supplied.difference(in_effect) if vrp not in asserted)
         filtered = tuple(compared(vrp, rules) for vrp in absent if (rules := slurm.rules_for(vrp)))
     verdict: Validity = index.validate(prefix, asn)
-    reason = _reason(covering, asn, length) + _slurm_remark(covering, filtered)
+    reason = _reason(covering, asn, length) + _slurm_remark(covering, filtered) + _note_on_holds(covering)
     return Explanation(
         format_prefix(family, address, length), asn, verdict, reason, covering, snapshot_id, filtered
     )
@@ -151,3 +155,15 @@ def _reason(covering: tuple[CoveringVrp, ...], origin: int | None, length: int) 
     if origin is None:
         return "the prefix is covered, and a route without an origin AS (an AS_SET) matches no VRP"
     return f"no covering VRP authorises AS{origin}"
+
+
+def _note_on_holds(covering: tuple[CoveringVrp, ...]) -> str:
+    """Say so if the verdict rests on VRPs that no source has any more."""
+    deciding = [item for item in covering if item.matches] or covering
+    if not deciding or not all(
+        item.held and item.held == item.sources and not item.local for item in deciding
+    ):
+        return ""
+    sources = ", ".join(sorted({source for item in deciding for source in item.held}))
+    which = "that VRP" if len(deciding) == 1 else "those VRPs"
+    return f"; source {sources} has withdrawn {which}, and the withdrawal is held"

@@ -88,6 +88,7 @@ app.command()(data_commands.status)
 app.command()(daemon_commands.serve)
 app.command()(daemon_commands.plan)
 app.command()(daemon_commands.reload)
+app.command()(daemon_commands.accept)
 app.command()(daemon_commands.pair)
 app.command()(daemon_commands.unpair)
 app.add_typer(

@@ -24,12 +24,12 @@ from rpki_supervisor.model.errors import (
     NotPairedError,
     NotRunningError,
 )
-from rpki_supervisor.model.freshness import outlived
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
-from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.daemon.find_daemon import (
@@ -40,6 +40,7 @@ from rpki_supervisor.service.cli.daemon.find_daemon import (
     why_not_alive,
 )
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
+from rpki_supervisor.state.freshness import outlived
 from rpki_supervisor.testing import wait_for_status
 
 if TYPE_CHECKING:
@@ -71,7 +72,9 @@ class Data:
         if self.status.healthy:
             return None
         members = (s for s in self.status.sources.values() if s.group == self.status.active_group)
-        return "; ".join(cause(source) for source in members if not source.healthy)
+        return (
+            "; ".join(cause(source) for source in members if not source.healthy) or self.status.active_reason
+        )
 
 
 def load_data(
@@ -83,7 +86,7 @@ def load_data(
 ) -> Data:
     """Ask the running daemon; or sync once, and return the data of the most preferred group that works.
 
-    Blocks until that group is known, or with `every_source` until each source has loaded or failed; at
+    Blocks until each source has loaded or failed, or until a daemon has data, and at
     most for the timeout. Without usable data it raises `DataUnavailableError` with each source's cause,
     unless `every_source`. `need` names the classes of record without which a group is of no use.
     `monitoring` says that the answer will be taken as a sign of the daemon's health. If the config is a
@@ -158,11 +161,11 @@ def _daemon_data(
     deadline = monotonic() + (_STARTUP_TIMEOUT if options.timeout is None else options.timeout)
     while True:
         status = daemon.get_status()
-        if (status.ready and not every_source) or _decided(status, every_source) or monotonic() > deadline:
+        if (status.ready and not every_source) or _decided(status) or monotonic() > deadline:
             break
         time.sleep(0.05)
     loaded = [id for id, source in status.sources.items() if every_source and source.usable]
-    by_source = {id: part for id in loaded for part in daemon.snapshot(id).view.inputs}
+    by_source = {id: _as_sent(daemon.snapshot(id)) for id in loaded}
     if not every_source:
         _account_for_sources(status, need)
     return Data(daemon.snapshot(), status, by_source)
@@ -179,23 +182,22 @@ def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source
             stack.enter_context(output.console(stderr=True).status("Loading RPKI data"))
         supervisor = stack.enter_context(Supervisor.start(config, readers=readers))
         with suppress(TimeoutError):
-            wait_for_status(supervisor, lambda status: _decided(status, every_source), config.startup_timeout)
-        status = supervisor.get_status()
+            wait_for_status(supervisor, _decided, config.startup_timeout)
+        published = supervisor.engine.without_past()
+        status = supervisor.engine.status_of(published)
         loaded = [id for id, source in status.sources.items() if every_source and source.usable]
-        by_source = {id: supervisor.snapshot(source=id).view.inputs[0] for id in loaded}
-        best = _best_group(status)
-        if best != status.active_group:
-            # With no healthy group a supervisor stays with the one that happened to load first.
-            only = replace(config, groups=tuple(group for group in config.groups if group.id == best))
-            supervisor.apply_config(only, expected_revision=status.config_revision)
-            status = replace(status, active_group=best, counts=supervisor.get_status().counts)
-        data = Data(supervisor.snapshot(), status, by_source)
+        data = Data(published.snapshot, status, {id: _as_sent(supervisor.snapshot(id)) for id in loaded})
     if not every_source:
         _account_for_sources(status, config.required)
     for id, reader in readers.items():
         if reader.warning:
             output.warn(f"{id}: {reader.warning}")
     return data if as_of is None else _at_time(data, as_of)
+
+
+def _as_sent(snapshot: Snapshot) -> Dataset:
+    """One source's records without the VRPs that the guard holds for it."""
+    return snapshot.view.records.apply(Delta(removed=Dataset(VrpTable.union(snapshot.held.values()))))
 
 
 def _with_archive_readers(config: ClientConfig, as_of: float) -> tuple[ClientConfig, dict[str, Any]]:
@@ -240,7 +242,7 @@ def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
     else:
         raise UsageError("no data to answer from: give --source (such as rtr://localhost:3323) or --config")
     groups = tuple(
-        replace(group, failback_delay=0, sources=tuple(_for_one_read(s, options) for s in group.sources))
+        replace(group, sources=tuple(_for_one_read(s, options) for s in group.sources))
         for group in config.groups
     )
     slurm = config.slurm
@@ -272,19 +274,9 @@ def _as_of(options: DataOptions) -> float | None:
     return moment
 
 
-def _decided(status: Status, every_source: bool) -> bool:
-    """Whether no source that is still loading could change the answer."""
-    for group in status.groups.values():
-        if any(status.sources[id].state == "not-loaded" for id in group.sources):
-            return False
-        if group.healthy and not every_source:
-            break
-    return True
-
-
-def _best_group(status: Status) -> str | None:
-    usable = [group for group in status.groups.values() if group.usable]
-    return min(usable, key=lambda group: (not group.healthy, group.priority)).id if usable else None
+def _decided(status: Status) -> bool:
+    """Whether every source has loaded or failed. Until a spare has, it may show that a group is short."""
+    return all(source.state != "not-loaded" for source in status.sources.values())
 
 
 def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
@@ -293,6 +285,7 @@ def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
     for group in status.groups.values():
         members = [status.sources[id] for id in group.sources]
         causes += [cause(source, need) for source in members if not (source.healthy and group.usable)]
+        causes += [i.cause for i in status.incidents if i.group == group.id]
         if group.id == status.active_group:
             notes = [
                 f"{s.endpoint}: skipped {output.counted(s.skipped, 'malformed record')} ('status' names them)"
@@ -308,7 +301,9 @@ def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
 
 def _at_time(data: Data, utc: float) -> Data:
     old = data.snapshot
-    view = build_view([part.without_expired(utc) for part in old.view.inputs], old.view.slurm, [old.view])
+    view = build_view(
+        [part.without_expired(utc) for part in old.view.inputs], old.view.slurm, [old.view], old.view.voting
+    )
     for id, whole, left in zip(old.source_ids, old.view.inputs, view.inputs, strict=True):
         if warning := outlived(whole, left):
             output.warn(f"{id}: {warning}")

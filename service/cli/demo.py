@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.schema.client import ClientConfig, Group
+from rpki_supervisor.config.schema.client import ClientConfig, Group, Guard
 from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.model.records import Aspa, Vrp
 from rpki_supervisor.model.status import Status
@@ -38,6 +38,8 @@ ROUTES = (
     ("2001:db8:1::/64", 64497),
     ("198.51.100.0/24", 64498),
 )
+TRUST_ANCHOR = "248.0.0.0/6"
+"""The made-up VRPs inside this prefix stand for those of one trust anchor."""
 PATHS = ("64500 64496", "64501 64496")
 
 
@@ -46,7 +48,7 @@ def run_demo() -> None:
     vrps, routes = made_up_internet()
     with ExitStack() as stack:
         first, second, third = (stack.enter_context(RtrCache(vrps, aspas=ASPAS)) for _ in range(3))
-        main = Group(id="main", priority=1, sources=(first.source("alpha"),))
+        main = Group(id="main", priority=1, failback_delay=0, sources=(first.source("alpha"),))
         spare = Group(id="spare", priority=2, sources=(second.source("bravo"),))
         with _step("1. Sync two caches", "Supervisor.start(config)") as took:
             supervisor = stack.enter_context(Supervisor.start(ClientConfig(groups=(main, spare))))
@@ -54,6 +56,7 @@ def run_demo() -> None:
             _sources(status, f"Both in sync after {took()}. The spare stays connected, ready to take over.")
         _verdicts(supervisor, routes)
         _new_roa(supervisor, first, second, third)
+        _lost_trust_anchor(supervisor, first, vrps.within(TRUST_ANCHOR))
         _failover(supervisor, first)
         _live_change(supervisor, replace(main, sources=(third.source("charlie"),)), spare, second)
     show(
@@ -101,8 +104,31 @@ def _new_roa(supervisor: Supervisor, *caches: RtrCache) -> None:
         show(text(f"  {route[0]} AS{route[1]} went from ", *change, f" in {took()}, by a delta."))
 
 
+def _lost_trust_anchor(supervisor: Supervisor, cache: RtrCache, lost: VrpTable) -> None:
+    with supervisor.serve_rtr("127.0.0.1:0") as server:
+        # A supervisor that holds nothing believes whatever it is sent, as a router does.
+        host, port = server.addresses[0]
+        with Supervisor.start(ClientConfig.of(f"rtr://{host}:{port}", guard=Guard(hold=0))) as router:
+            (before,) = router.wait_ready(60).sources.values()
+            with _step(
+                "5. The preferred validator loses a trust anchor", "it still answers, and says nothing"
+            ) as took:
+                cache.update(remove=lost)
+                status = wait_for_status(supervisor, lambda now: now.active_group == "spare")
+                _sources(status, f"The spare took over in {took()}. {status.incidents[0].cause}")
+            router.refresh()
+            (after,) = wait_for_status(
+                router, lambda now: now.sources[before.id].updates > before.updates
+            ).sources.values()
+    had, has = (f"{source.counts['vrps']:,} VRPs at serial {source.serial}" for source in (before, after))
+    show(text(f"  A router had {had}, and now has {has}."))
+    cache.update(add=lost)
+    wait_for_status(supervisor, lambda now: now.active_group == "main")
+    show("  The validator recovers, and takes over again.")
+
+
 def _failover(supervisor: Supervisor, cache: RtrCache) -> None:
-    with _step("5. The preferred cache dies", "") as took:
+    with _step("6. The preferred cache dies", "") as took:
         cache.stop()
         status = wait_for_status(supervisor, lambda now: now.active_group == "spare")
         _sources(status, f"The spare took over in {took()}.")
@@ -111,9 +137,8 @@ def _failover(supervisor: Supervisor, cache: RtrCache) -> None:
 
 def _live_change(supervisor: Supervisor, main: Group, spare: Group, untouched: RtrCache) -> None:
     revision = supervisor.get_status().config_revision
-    with _step("6. Replace it while running", "apply_config(new, expected_revision=...)") as took:
-        # A group that has been healthy before waits out its failback delay, a minute by default.
-        config = ClientConfig(groups=(replace(main, failback_delay=0), spare))
+    with _step("7. Replace it while running", "apply_config(new, expected_revision=...)") as took:
+        config = ClientConfig(groups=(main, spare))
         receipt = supervisor.apply_config(config, expected_revision=revision)
         added, removed = ", ".join(receipt.added_source_ids), ", ".join(receipt.removed_source_ids)
         done = f"Revision {receipt.config_revision.revision} in {took()}: added {added}, removed {removed}."
@@ -131,7 +156,13 @@ def _sources(status: Status, remark: str) -> None:
     rows = []
     for group in status.groups.values():
         part = (
-            "answering" if group.id == status.active_group else "standing by" if group.healthy else "retrying"
+            "answering"
+            if group.id == status.active_group
+            else "standing by"
+            if group.healthy
+            else "not trusted"
+            if group.usable and status.incidents
+            else "retrying"
         )
         for source in map(status.sources.__getitem__, group.sources):
             rows.append((group.id, source.id, state(source.state), records(source.counts), part))

@@ -68,7 +68,8 @@ def show_status(status: Status) -> None:
     if status.routers:
         rows = [_router_row(router, status) for router in status.routers]
         show("", table(rows, ("router", "via", "serial", "behind", "connected for")))
-    remarks = [cause(source) for source in _in_order(status) if not source.healthy]
+    remarks = [incident.describe() for incident in status.incidents]
+    remarks += [cause(source) for source in _in_order(status) if not source.healthy]
     remarks += [f"{source.endpoint}: {note}" for source in _in_order(status) for note in source.notes]
     remarks += [
         f"The RTR server on {', '.join(server.addresses)} has a problem: {server.problem}"
@@ -149,6 +150,9 @@ def show_comparison(comparison: Comparison, status: Status, limit: int) -> None:
     for part in comparison.disagreements:
         size = records({part.record_class: len(part.records)})
         parts += ["", text(f"{size} in {', '.join(part.holders)} but not in {', '.join(part.missing)}")]
+        if part.trust_anchors:
+            shares = ", ".join(f"{name} {count:,}" for name, count in part.trust_anchors.items())
+            parts.append(text("  By trust anchor: ", shares))
         parts += [text("  ", record_text(record)) for record in islice(part.records, limit)]
         if len(part.records) > limit:
             parts.append(text(f"  and {len(part.records) - limit:,} more (--limit)", style="dim"))

@@ -129,10 +129,10 @@ class _RebuildingAttachment(Attachment):
                 return receipt
             if not restarts:
                 self.write([LedgerRecord(item.path, self.revision, "applied_live") for item in rebuilt])
-            state = self.engine.current()
+            published = self.engine.current()
             return replace(
                 planned,
-                config_revision=state.world.revision,
-                snapshot_id=state.snapshot.snapshot_id,
-                leaves_no_data=state.world.active is None,
+                config_revision=published.state.revision,
+                snapshot_id=published.snapshot.snapshot_id,
+                leaves_no_data=published.state.active is None,
             )

@@ -8,9 +8,9 @@ from weakref import ref
 from rpki_supervisor.actors.state_publisher import Published
 from rpki_supervisor.actors.supervisor.readiness import state_of
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.source_state import SourceData
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
+from rpki_supervisor.state.source_data import SourceData
 
 Subject = tuple[str | None, RecordClass]
 """What one source lacks of a class; or, with `None`, what any source lacks."""
@@ -24,14 +24,16 @@ class _Cohort(NamedTuple):
     """A `VrpTable`, or a frozenset of other records. Only what both can do is used."""
 
 
-def data_by_source(state: Published, now: float, only: Iterable[str] | None = None) -> dict[str, SourceData]:
+def data_by_source(
+    published: Published, now: float, only: Iterable[str] | None = None
+) -> dict[str, SourceData]:
     """The data of the sources that have any. Raises `InvalidInputError` for an unknown id in `only`."""
-    ids = sorted(state.world.sources if only is None else only)
-    return {id: data for id in ids if (data := state_of(state.world, id).usable_data(now)) is not None}
+    ids = sorted(published.state.sources if only is None else only)
+    return {id: data for id in ids if (data := state_of(published.state, id).usable_data(now)) is not None}
 
 
-def records_by_source(state: Published, now: float, only: Iterable[str] | None) -> dict[str, Dataset]:
-    return {id: data.records for id, data in data_by_source(state, now, only).items()}
+def records_by_source(published: Published, now: float, only: Iterable[str] | None) -> dict[str, Dataset]:
+    return {id: data.records for id, data in data_by_source(published, now, only).items()}
 
 
 class LastingDisagreement:

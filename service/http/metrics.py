@@ -27,6 +27,7 @@ _OF_EACH_SOURCE: tuple[tuple[str, str, Callable[[SourceStatus], float | None]], 
     ("age_seconds", "Since its last End of Data, or since its document was generated.", lambda s: s.age),
     ("time_left_seconds", "Until its data expires.", lambda s: _time_left(s.time_left, s.usable)),
     ("skipped_records", "Malformed records in its document.", lambda s: s.skipped),
+    ("held_records", "Records that it has withdrawn, and that are still served.", lambda s: s.held),
     ("updates_total", "Complete updates.", lambda s: s.updates),
     ("errors_total", "Failed attempts.", lambda s: s.errors),
     (
@@ -156,6 +157,38 @@ def _groups(status: Status) -> Rows:
     yield "group_active", "1 if the group answers.", [(at, g.id == status.active_group) for at, g in groups]
     yield "group_usable", "1 if the group could answer.", [(at, g.usable) for at, g in groups]
     yield "group_healthy", "1 if the group is healthy.", [(at, g.healthy) for at, g in groups]
+    yield (
+        "group_vrps",
+        "Its VRPs before SLURM, without AS0 and supplements.",
+        [(at, g.count) for at, g in groups],
+    )
+    yield from _incidents(status)
+
+
+def _incidents(status: Status) -> Rows:
+    """Every possible incident has a sample, so that an alert can tell "none" from "not scraped"."""
+    found = {incident.key: incident for incident in status.incidents}
+    possible = [(("short", id), {"kind": "short", "group": id, "source": ""}) for id in status.groups] + [
+        ((kind, id), {"kind": kind, "group": source.group, "source": id})
+        for id, source in status.sources.items()
+        for kind in ("loss", "collapse", "frozen")
+    ]
+    active = [(at, found[key]) for key, at in possible if key in found]
+    by_anchor = [
+        (at | {"trust_anchor": name}, n) for at, i in active for name, n in i.breakdown.trust_anchors.items()
+    ]
+    yield (
+        "incident",
+        "1 while the guard distrusts the source or group.",
+        [(at, key in found) for key, at in possible],
+    )
+    yield "incident_missing_vrps", "The VRPs that it lacks.", [(at, i.size) for at, i in active]
+    yield "incident_trust_anchor_missing_vrps", "The VRPs that it lacks of one trust anchor.", by_anchor
+    yield (
+        "incident_end_timestamp_seconds",
+        "When its hold, or its old data, ends.",
+        [(at, i.ends_at) for at, i in active],
+    )
 
 
 def _sources(status: Status) -> Rows:
@@ -164,6 +197,8 @@ def _sources(status: Status) -> Rows:
     counts = [(at | {"class": name}, n) for at, s in sources for name, n in s.counts.items()]
     yield "source_state", "1 for the state that the source is in.", states
     yield "source_records", "Its unexpired records, before SLURM.", counts
+    anchors = [(at | {"trust_anchor": name}, n) for at, s in sources for name, n in s.trust_anchors.items()]
+    yield "source_trust_anchor_vrps", "Its VRPs of one trust anchor, if it names them.", anchors
     for name, text, read in _OF_EACH_SOURCE:
         yield f"source_{name}", text, [(at, read(source)) for at, source in sources]
 

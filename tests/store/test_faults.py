@@ -124,7 +124,7 @@ def test_a_store_that_is_lost_while_running_is_written_anew(start, cache, stored
 
 
 def _newer_head(path):
-    body = (2).to_bytes(4) + b"anything"
+    body = (3).to_bytes(4) + b"anything"
     SqliteBackend(path).write({HEAD: zlib.crc32(body).to_bytes(4) + body}, ())
 
 
@@ -132,8 +132,8 @@ def _newer_head(path):
 @pytest.mark.parametrize(
     ("edit", "why"),
     [
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "has format 2"),
-        (_newer_head, "has format 2"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "has format 3"),
+        (_newer_head, "has format 3"),
         (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's"),
     ],
 )
@@ -252,7 +252,7 @@ from rpki_supervisor.store.writer import StoreWriter
 with Supervisor.start(single(RtrSource(id="cache", host="127.0.0.1", port=int(sys.argv[2])))) as sup:
     sup.wait_ready()
     published = sup.engine.publisher.last
-state = published.world.sources["cache"]
+state = published.state.sources["cache"]
 for line in sys.stdin:
     if pid := os.fork():
         os.waitpid(pid, 0)
@@ -263,8 +263,8 @@ for line in sys.stdin:
     for serial in itertools.count(int(line)):
         records = Dataset(table(250_000, asn=serial // 10 + 1, first=serial % 10))
         data = replace(state.data, records=records, session=Session(0, 1, serial))
-        world = published.world.with_sources({"cache": replace(state, data=data)})
-        writer.write(content_of(replace(published, world=world), Identities(), {}), Moment.of(SYSTEM_CLOCK))
+        changed = published.state.with_source("cache", replace(state, data=data))
+        writer.write(content_of(replace(published, state=changed), Identities(), {}), Moment.of(SYSTEM_CLOCK))
         if serial == int(line):
             print(os.getpid(), flush=True)
 """

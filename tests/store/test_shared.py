@@ -239,7 +239,7 @@ from rpki_supervisor.testing import *
 from tests.support.running import *
 from tests.support.stores import *
 
-cache = RtrCache([A])
+cache = RtrCache([A], aspas=[Aspa(64496, [64497])])
 sup = loaded(Supervisor.start(single(cache.source(max_version=1), persistence=Persistence(sys.argv[1]))))
 reader, (hear, tell) = SharedSnapshotClient(sys.argv[1], poll_interval=0.001), os.pipe()
 children = []

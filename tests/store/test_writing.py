@@ -121,7 +121,8 @@ def test_neither_the_log_nor_the_file_grows_without_bound(start, cache, stored, 
         server.set(vrps=table(5000, first=10 * n + 10))
         caught_up(sup, "cache", server)
         sup.flush()
-        assert len(sql(path, "SELECT name FROM parts")) <= MOST_STEPS + 3
+        # The records, the new ones and the withdrawn ones each have a base and a log.
+        assert len(sql(path, "SELECT name FROM parts")) <= 3 * (1 + MOST_STEPS) + 2
     assert path.stat().st_size < 1.5 * size
     sup.close()
     server.stop()

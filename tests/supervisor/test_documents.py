@@ -11,6 +11,7 @@ from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
     B,
+    C,
     all_healthy,
     apply,
     json_source,
@@ -124,10 +125,10 @@ def test_a_refused_document_leaves_the_old_data_and_its_deadline(run, path, cloc
 
 def test_a_record_is_withdrawn_at_its_own_expiry_even_if_the_date_is_set_back(run, path, clock):
     now = int(clock.wall())
-    write_export(path, [replace(A, expires=now + 100), replace(B, expires=now)], generated=now)
+    write_export(path, [replace(A, expires=now + 100), replace(B, expires=now), C], generated=now)
     sup = run()
     all_healthy(sup)
-    assert set(sup.snapshot().vrps) == {A}
+    assert set(sup.snapshot().vrps) == {A, C}
     clock.set_wall(now - DAY)
     with sup.subscribe() as events:
         clock.advance(99)

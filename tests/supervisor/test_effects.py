@@ -233,7 +233,7 @@ def test_a_wait_under_way_keeps_its_own_terms_and_a_later_one_takes_the_new(star
         sup.wait_ready(10)
         with pytest.raises(TimeoutError):
             earlier.result(0.1)
-        apply(sup, groups=single(cache([A]).source("b")).groups)
+        apply(sup, groups=single(cache([A], aspas=[Aspa(64496, [64497])]).source("b")).groups)
         assert "aspas" in earlier.result(10).counts
 
 
@@ -258,7 +258,7 @@ def test_a_successor_is_not_judged_by_the_data_that_was_handed_over(start, clock
     all_healthy(sup)
     apply(sup, single(json_source("a", new)), handover=600)
     status = until(sup, "a", updates=1)
-    assert (status.counts["vrps"], status.errors, status.healthy) == (count, 0, bool(count))
+    assert (status.counts.get("vrps", 0), status.errors, status.healthy) == (count, 0, bool(count))
 
 
 def test_a_successor_that_shuts_down_does_not_take_the_handed_over_data_along(start, cache):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rpki_supervisor import DataUnavailableError, Validity
+from rpki_supervisor import Aspa, DataUnavailableError, Validity
 from rpki_supervisor.actors.messages import Built, Relay, Wake
 from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.testing import wait_for_status
@@ -57,14 +57,16 @@ def test_before_the_first_sync_there_is_no_answer(start, cache):
         sup.wait_ready(0)
 
 
-def test_a_really_empty_set_is_ready_but_only_healthy_if_allowed(start, cache):
+def test_an_empty_set_is_no_data_unless_it_is_allowed(start, cache):
     a = cache([])
     sup = start(single(a.source("a")))
-    status = sup.wait_ready()
-    assert (status.healthy, status.sources["a"].problem) == (False, "its set is empty")
-    assert sup.validate(A.prefix, A.asn) is Validity.NOT_FOUND
+    assert caught_up(sup, "a", a).problem == "its set is empty" and not sup.get_status().ready
+    for answerer in (sup, sup.snapshot("a")):
+        with pytest.raises(DataUnavailableError):
+            answerer.validate(A.prefix, A.asn)
     apply(sup, single(a.source("a", allow_empty=True)))
     assert sup.wait_ready().healthy
+    assert sup.validate(A.prefix, A.asn) is Validity.NOT_FOUND
 
 
 def test_an_update_is_invisible_until_its_end_of_data(start, cache):
@@ -197,7 +199,7 @@ def test_queries_do_not_fail_when_the_machine_wakes_from_suspension(start, cache
 def test_a_failed_source_leaves_the_union_after_ten_minutes_but_only_for_what_a_sibling_supplies(
     start, cache, clock
 ):
-    a, b = cache([A]), cache([B], max_version=1)
+    a, b = cache([A], aspas=[Aspa(64496, [64497])]), cache([B], max_version=1)
     sup = start(single(a.source("a"), b.source("b")))
     all_healthy(sup)
     kill(sup, "a", a)
@@ -207,39 +209,6 @@ def test_a_failed_source_leaves_the_union_after_ten_minutes_but_only_for_what_a_
     assert verdict(sup, A) == "not-found" and "aspas" in sup.snapshot().capabilities
     kill(sup, "b", b)
     assert verdict(sup, A) == "valid"
-
-
-def test_a_set_that_loses_a_quarter_is_applied_loudly_and_a_healthy_group_is_preferred(
-    start, cache, clock, caplog
-):
-    a, b = cache(many(4000), refresh=86400, expire=172800), cache([B], refresh=86400, expire=172800)
-    sup = start(two_groups(a, b, failback_delay=0))
-    all_healthy(sup)
-    a.set(many(3000))
-    assert caught_up(sup, "a", a).large_withdrawals == 1
-    assert sup.get_status().active_group == "main" and len(sup.snapshot().vrps) == 3000
-    a.set(many(2999))
-    assert "75% of the 4,000" in caught_up(sup, "a", a).problem
-    assert sup.get_status().active_group == "spare"
-    clock.advance(86399)
-    assert sup.get_status().active_group == "spare"
-    clock.advance(1)
-    assert sup.get_status().active_group == "main"
-    sup.close()
-    assert "source a lost 1,000 of its 4,000 VRPs" in caplog.text
-
-
-@pytest.mark.parametrize("allow_empty", [False, True])
-def test_an_update_from_a_large_set_to_none_is_a_failed_attempt(start, cache, allow_empty):
-    a = cache(many(1000))
-    sup = start(single(a.source("a", allow_empty=allow_empty)))
-    all_healthy(sup)
-    a.set([])
-    status = until(sup, "a", **({"updates": 2} if allow_empty else {"errors": 1}))
-    assert len(sup.snapshot().vrps) == (0 if allow_empty else 1000)
-    assert allow_empty or "allow_empty" in status.last_error
-    a.set([*many(1000), A])
-    assert caught_up(sup, "a", a).healthy and verdict(sup, A) == "valid"
 
 
 def test_a_restarted_cache_that_refuses_our_session_costs_no_data(start, cache):
@@ -273,4 +242,4 @@ def test_a_small_set_may_shrink_and_even_go(start, cache):
     a.set(many(1))
     assert caught_up(sup, "a", a).healthy
     a.set([])
-    assert caught_up(sup, "a", a).errors == 0 and len(sup.snapshot().vrps) == 0
+    assert caught_up(sup, "a", a).errors == 0 and not sup.get_status().ready

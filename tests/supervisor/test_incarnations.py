@@ -19,7 +19,7 @@ from rpki_supervisor import (
 )
 from rpki_supervisor.actors.messages import Built, EndOfData, JsonLoaded, Relay, SourceFailed
 from rpki_supervisor.actors.sources.source_actor import Retune
-from rpki_supervisor.actors.supervisor import builder
+from rpki_supervisor.state import derivation
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
@@ -204,7 +204,7 @@ def test_a_crashed_source_restarts_as_a_new_incarnation_and_keeps_its_data(start
 def test_if_a_core_actor_dies_calls_fail_at_once_with_the_cause(start, cache, monkeypatch):
     sup = start(ClientConfig())
     events = sup.subscribe()
-    monkeypatch.setattr(builder, "build_view", lambda *_: 1 / 0)
+    monkeypatch.setattr(derivation, "build_view", lambda *_: 1 / 0)
     apply(sup, single(cache([A]).source("a"), cleanup_timeout=20))
     for call in (sup.wait_ready, sup.get_status, lambda: verdict(sup, A), lambda: list(events)):
         with pytest.raises(ClosedError, match=r"view builder.*ZeroDivisionError"):

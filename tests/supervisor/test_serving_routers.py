@@ -13,7 +13,7 @@ from rpki_supervisor import (
     Tls,
     TransportError,
 )
-from rpki_supervisor.actors.supervisor import builder
+from rpki_supervisor.state import derivation
 from tests.rtr.wire import Router, reset_query
 from tests.support.peers import Bird, Process, rtrclient, rtrdump, triples
 from tests.support.programs import need
@@ -158,7 +158,7 @@ def test_routers_are_let_go_when_the_supervisor_dies(start, cache, monkeypatch):
     all_healthy(sup)
     with Router(sup.serve_rtr("127.0.0.1:0").addresses[0][1]) as router:
         router.ask(reset_query(1))
-        monkeypatch.setattr(builder, "build_view", lambda *_: 1 / 0)
+        monkeypatch.setattr(derivation, "build_view", lambda *_: 1 / 0)
         upstream.update(add=[B])
         assert router.read() == b""
 

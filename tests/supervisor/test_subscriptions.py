@@ -37,7 +37,7 @@ def test_events_follow_the_snapshot_with_net_changes_and_reasons(start, cache, c
         assert not event.revalidate
         apply(sup, groups=())
         event = expect("configuration_changed", removed=[B, C])
-        assert event.revalidate == {"vrps", "router_keys", "aspas"} and not event.capabilities
+        assert event.revalidate == {"vrps", "router_keys"} and not event.capabilities
 
 
 @pytest.mark.parametrize("limit", ["max_queued_events", "max_queued_bytes"])

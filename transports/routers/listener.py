@@ -16,7 +16,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
@@ -121,14 +121,17 @@ class RtrListener:
         self._thread = threading.Thread(target=self._run, name="rpki-rtr-listener", daemon=True)
         self._thread.start()
 
-    def publish(self, records: Dataset | None, deadline: float = math.inf) -> None:
+    def publish(
+        self, records: Dataset | None, deadline: float = math.inf, confirmed_until: float = math.inf
+    ) -> None:
         """Serve `records` until `deadline` on the clock. None, or a set without VRPs supplied, is no data.
 
         Blocks while it compares and encodes. Routers are served the previous serial meanwhile, and also if
         this raises. The serial only rises if the records differ.
         """
         with self._publishing:
-            self.current = self.current.successor(records, deadline, keep=self.options.history)
+            successor = self.current.successor(records, deadline, keep=self.options.history)
+            self.current = replace(successor, confirmed_until=confirmed_until)
         self._wake()
 
     def hold_queries(self, until: float) -> None:

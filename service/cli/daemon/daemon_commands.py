@@ -100,6 +100,28 @@ def reload(
         _show(daemon.reload(handover=handover), as_json)
 
 
+def accept(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="The id of the source, as 'status' shows it.")
+    ],
+    config: Configs = None,
+    admin: AdminAddress = None,
+    key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell the daemon that a source which has shrunk is right, so that its held records are withdrawn."""
+    from rpki_supervisor.model.packing import to_plain
+    from rpki_supervisor.service.cli.daemon.find_daemon import require_daemon
+
+    with require_daemon(config, admin, key) as daemon:
+        ended = daemon.accept(source)
+    if as_json:
+        output.write_json({"source": source, "ended": to_plain(ended)})
+        return
+    head = f"Accepted source {source}. " + ("That ended:" if ended else "The guard had nothing against it.")
+    output.show(output.text(head), *(output.text("  ", incident.cause) for incident in ended))
+
+
 def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
     from rpki_supervisor.config.files.tree import format_path
     from rpki_supervisor.model.packing import to_plain
@@ -115,6 +137,9 @@ def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
     output.write(
         "".join(printable(line, 2000) + "\n" for line in [head if lines else "Nothing to change.", *lines])
     )
+    if receipt.changed and receipt.active_group and receipt.active_reason:
+        answers = "answers" if done else "would answer"
+        output.warn(f"group {receipt.active_group} {answers}, because {receipt.active_reason}", label="note")
     if receipt.changed and receipt.leaves_no_data:
         advice = "; --handover avoids that" if receipt.restarted_source_ids and not done else ""
         output.warn(f"there {'is' if done else 'would be'} no usable data until a source has synced{advice}")

@@ -11,7 +11,6 @@ from fastapi import Query
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rpki_supervisor.actors.supervisor.reporting import status_of
 from rpki_supervisor.model.compare import compare, plain_comparison
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.records import RecordClass, record_to_dict
@@ -212,7 +211,7 @@ async def compare_sources(
         engine = api.engine
         state = engine.current()
         held = records_by_source(state, engine.context.clock.now(), sources.split(",") if sources else None)
-        status = status_of(state, engine.context)
+        status = engine.status_of(state)
         if len(held) < 2:
             raise DataUnavailableError(f"fewer than two sources have data: {status.describe_sources()}")
         return json_reply(

@@ -1,16 +1,31 @@
-"""How long a document, and each of its records, may be believed."""
+"""How long a document, and each of its records, may be believed.
+
+A document lasts `max_age` from its date, and never from the time at which we read it. An export that has
+stopped being renewed must expire however often it is polled, so the dates of undated documents are
+remembered by their digests. Setting the system's date forward ages a document, and setting it back does not
+make one younger.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.source_state import LARGE_SET, DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.text.times import utc_text
+from rpki_supervisor.state.rules import LARGE_SET
+from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
+from rpki_supervisor.store.backend import MOST_DATED_NAMES
 
 PRUNE_INTERVAL = 2.0
 """Records that expire within this many seconds are withdrawn in one batch."""
+DATE_JITTER = 1.0
+"""A smaller change of the offset between the date and the clock comes from reading the two in turn."""
+_DATES_PER_NAME = 16
+
+DocumentDates = dict[str, tuple[DocumentDate, ...]]
+"""The dates of the last few undated documents, by source id and by location. They outlast the source."""
 
 
 class Policy(Protocol):
@@ -85,7 +100,35 @@ def pruned(data: SourceData, now: float) -> SourceData:
     return replace(data, records=records, prune_at=prune_at)
 
 
-def judge(
+def aged_by_date(data: SourceData, utc_offset: float) -> SourceData:
+    """`data`, older by as much as the date has been set forward since its document was dated."""
+    info = data.document
+    if info is None or (step := utc_offset - info.utc_offset) <= DATE_JITTER:
+        return data
+    return replace(
+        data,
+        deadline=data.deadline - step,
+        stale_at=data.stale_at - step,
+        prune_at=data.prune_at - step,
+        document=replace(info, utc_offset=utc_offset),
+    )
+
+
+def earlier_date(dates: DocumentDates, names: Iterable[str], digest: str) -> DocumentDate | None:
+    return next((date for name in names for date in dates.get(name, ()) if date.digest == digest), None)
+
+
+def remember_date(dates: DocumentDates, names: Iterable[str], date: DocumentDate) -> None:
+    if date.basis == "stated":
+        return
+    for name in names:
+        others = (other for other in dates.pop(name, ()) if other.digest != date.digest)
+        dates[name] = (*others, date)[-_DATES_PER_NAME:]
+    while len(dates) > MOST_DATED_NAMES:
+        del dates[next(iter(dates))]
+
+
+def admitted_document(
     arrival: Arrival,
     policy: Policy,
     *,
@@ -100,8 +143,12 @@ def judge(
     were dated when they were read before.
     """
     info = arrival.info
-    if seen is not None and info.generation.basis != "stated":
-        info = replace(info, generation=seen)
+    latest = now + info.utc_offset + tolerance
+    least = _least_date(info, held, now, latest)
+    if seen is not None and info.generation.basis != "stated" and seen.time <= latest:
+        # Bytes that come back may undo an edit, so they can follow the held ones, but renew nothing.
+        time = max(seen.time, min(info.generation.time, least))
+        info = replace(info, generation=seen._replace(time=time))
     data = SourceData(
         arrival.records, now, math.inf, size=arrival.size, document=info, notes=arrival.problems
     )
@@ -110,9 +157,9 @@ def judge(
 
     generated, offset = info.generation.time, info.utc_offset
     dated = f"the document is dated {utc_text(generated)} ({info.generation.basis})"
-    if generated > now + offset + tolerance:
+    if generated > latest:
         raise InvalidInputError(f"{dated}, which is ahead of our clock by more than clock_tolerance")
-    if generated < (least := _least_date(info, held, now)):
+    if generated < least:
         raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(least)})")
     end, why = min(
         (_after(generated, policy.max_age), "it is older than max_age"),
@@ -129,9 +176,13 @@ def judge(
     )
 
 
-def _least_date(new: DocumentInfo, held: SourceData | None, now: float) -> float:
-    """A supervisor's export is dated by its data, so after a failover a later one may look older."""
-    if held is None or held.document is None:
+def _least_date(new: DocumentInfo, held: SourceData | None, now: float, latest: float) -> float:
+    """The earliest date that a document may have if it is to follow `held`.
+
+    A held document that is dated after `latest` was taken while our clock was wrong, and sets no bound.
+    A supervisor's export is dated by its data, so after a failover a later one may look older.
+    """
+    if held is None or held.document is None or held.document.generation.time > latest:
         return -math.inf
     name, before = new.snapshot_id, held.document.snapshot_id
     if name and (held.deadline <= now or (before and name.follows(before))):
