@@ -131,6 +131,8 @@ def _rows_among(
 def _no_routes(titles: list[tuple[int, str]]) -> InvalidInputError:
     number, line = titles[0]
     why = _ROUTER_TEXT if is_router_text([line for _, line in titles]) else "no route found here or below"
+    if line.lstrip().startswith(("{", "[")):
+        why = "no route found; if this is JSON, nothing may stand before it"
     return InvalidInputError(f"line {number} ({printable(line, 60)}): {why}")
 
 

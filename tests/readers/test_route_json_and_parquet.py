@@ -81,6 +81,7 @@ def test_each_form_gives_the_same_routes(form, block_size):
         ('{"routes": []}', "no route found"),
         (json.dumps({"roas": OBJECTS}), r"none of the names \(roas\)"),
         (json.dumps({"routes": OBJECTS})[:-2], "truncated"),
+        ("// ours\n" + json.dumps(OBJECTS), "line 2 .*nothing may stand before it"),
         (json.dumps(OBJECTS) + "]", "more after the end"),
         (lines(*OBJECTS)[:-3], "line 2: this is not a whole JSON value"),
         (lines(*OBJECTS, [1]), "line 3: this is not an object"),
