@@ -53,7 +53,7 @@ INTERNAL = {
     "Slurm": "apply filtered_vrps",
     "Payload": "dataset",
     "Routes": "of prefixes origins few",
-    "RouteRows": "path_source written_prefixes prefix_bytes",
+    "RouteRows": "path_source written_prefixes prefix_bytes without_known_origin",
     "Paths": "asns offsets origin_codes",
     "RtrService": "files",
     "Dataset": "of_tables apply from_plain to_plain expiry_times",

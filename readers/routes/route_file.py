@@ -60,16 +60,16 @@ def read_routes(
     options and the errors are those of `iter_routes`.
     """
     batches = iter_routes(path, columns=columns, local_asn=local_asn, on_bad_row=on_bad_row, on_note=on_note)
-    return distinct_routes(batches)
+    return distinct_routes(batch.routes for batch in batches)
 
 
-def distinct_routes(batches: Iterator[RouteRows]) -> Routes:
+def distinct_routes(batches: Iterator[Routes]) -> Routes:
     """The distinct routes of all `batches`. Repeats are dropped on the way, so that they fill no memory."""
     parts: list[Routes] = []
     waiting = 0
-    for rows in batches:
-        parts.append(rows.routes)
-        waiting += len(rows)
+    for routes in batches:
+        parts.append(routes)
+        waiting += len(routes)
         if waiting > max(len(parts[0]), 2_000_000):
             parts, waiting = [Routes.concat(parts).distinct()], 0
     return Routes.concat(parts).distinct()
@@ -126,8 +126,7 @@ def _checked(batches: Iterator[RouteRows], options: ReadOptions) -> Iterator[Rou
     routes = own = 0
     for rows in filter(len, batches):
         routes += len(rows)
-        if rows.peer_asns is not None:
-            own += int(((rows.peer_asns == 0) & (rows.routes.origins == 0)).sum())
+        own += len(rows.without_known_origin())
         yield rows
     if not routes:
         raise InvalidInputError("no route found")

@@ -92,6 +92,12 @@ class RouteRows:
             return None
         return self.path_source.texts(np.arange(len(self)) if rows is None else rows)
 
+    def without_known_origin(self) -> Indices:
+        """The routes that the dumping router made itself, if nobody has said what its AS is."""
+        if self.peer_asns is None:
+            return np.empty(0, np.intp)
+        return np.flatnonzero((self.peer_asns == 0) & (self.routes.origins == 0))
+
     def prefix_bytes(self, rows: Indices) -> list[bytes]:
         """The prefixes at `rows`, as a route list wrote them, and otherwise in their canonical form."""
         if self.written_prefixes is None:

@@ -73,9 +73,22 @@ def test_an_mrt_dump(check):
         '192.0.2.0/24,"{1,2}",invalid,"64500 {1,2}",invalid,as',
         '192.0.2.0/24,64496,valid,"",invalid,',
     ]
-    status, out, err = check(dump)
-    assert (status, "record 2  192.0.2.0/24 {1,2}" in out, "--local-as" in err) == (0, True, True)
-    assert check(dump[:-1]).status == 1
+    assert "record 2  192.0.2.0/24 {1,2}" in check(dump, "--local-as", 64496).out
+    assert "truncated" in check(dump[:-1]).err
+
+
+def test_a_routers_own_route_is_never_called_invalid_for_lack_of_its_as(check, cache):
+    uncovered = peer_table([0]) + rib("198.51.100.0/24", [(0, b"")])
+    dump = uncovered + rib("192.0.2.0/24", [(0, b"")])
+    assert check(uncovered, "--json").json["validity"]["not-found"] == 1
+    assert check(dump, "--json", "--skip-bad-rows").json["skipped"] == 1
+    for status, out, err in (
+        check(dump),
+        check(uncovered, "--add-roa", "198.51.100.0/24 64496"),
+        run("audit", "-", "-s", cache.url, "--asn", 64496, stdin=dump),
+    ):
+        assert (status, out) == (1, "")
+        assert "does not name its AS; give it with --local-as" in err
 
 
 @pytest.mark.parametrize("text", ["", "error: no such prefix list\n", '{"routes": []}'])

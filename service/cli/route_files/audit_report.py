@@ -25,7 +25,9 @@ def run_audit(
     blocks = [format_prefix(*parse_prefix(prefix, strict=True)) for prefix in within]
     with routes.batches(show_progress=True) as batches:
         data = load_data(options, need={RecordClass.VRPS})
-        found = distinct_routes(batches)
+        found = distinct_routes(
+            batch.routes.take(routes.answerable(batch, data.snapshot)) for batch in batches
+        )
     audit = data.snapshot.audit(found, numbers or None, blocks or None)
     if format == "json":
         facts = {"asns": numbers, "within": blocks, "skipped": routes.skipped, **data.provenance()}

@@ -61,7 +61,7 @@ def _check_batch(
     batch: RouteRows, snapshot: Snapshot, changed: Snapshot | None, role: Role | None, routes: RouteInput
 ) -> CheckedBatch:
     validity = snapshot.validate_many(batch.routes)
-    rows = np.arange(len(batch))
+    good = routes.answerable(batch, snapshot, changed or snapshot)
     extra: Verdicts[Any] | None = None
     if changed is not None:
         extra = changed.validate_many(batch.routes)
@@ -70,6 +70,7 @@ def _check_batch(
             raise InvalidInputError(f"{routes.name}: there are origins, but no AS paths to verify")
         extra = snapshot.verify_paths(batch.paths, role, batch.peer_asns, errors="mark")
         for row, why in sorted(extra.errors.items()):
-            routes.refuse(f"{batch.unit} {batch.positions[row]}: {why}")
-        rows = rows[extra.codes != ERROR_CODE]
-    return CheckedBatch(batch, rows, validity, extra)
+            if good[row]:
+                routes.refuse(f"{batch.unit} {batch.positions[row]}: {why}")
+        good &= extra.codes != ERROR_CODE
+    return CheckedBatch(batch, np.flatnonzero(good), validity, extra)

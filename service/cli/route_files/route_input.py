@@ -8,8 +8,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE
 from rpki_supervisor.readers.routes.route_file import iter_routes
 from rpki_supervisor.readers.routes.route_rows import RouteRows
 from rpki_supervisor.service.cli import output
@@ -38,6 +43,23 @@ class RouteInput:
         self.skipped += 1
         if self.skipped <= _BAD_ROWS_NAMED:
             output.warn(f"{self.name}: {message}")
+
+    def answerable(self, batch: RouteRows, *snapshots: Snapshot) -> NDArray[np.bool_]:
+        """Which rows can get a true verdict. The others are refused.
+
+        A dump does not name the AS of the router's own routes. That matters once a VRP covers such a route.
+        """
+        good, own = np.ones(len(batch), bool), batch.without_known_origin()
+        if len(own) and self.local_as is None:
+            for snapshot in snapshots:
+                good[own] &= snapshot.validate_many(batch.routes.take(own)).codes == NOT_FOUND_CODE
+            rows = np.flatnonzero(~good)
+            for position, prefix in zip(batch.positions[rows], batch.prefix_bytes(rows), strict=True):
+                self.refuse(
+                    f"{batch.unit} {position}: the router made the route to {prefix.decode()} itself, and the"
+                    " dump does not name its AS; give it with --local-as"
+                )
+        return good
 
     @contextmanager
     def batches(self, *, show_progress: bool) -> Iterator[Iterator[RouteRows]]:
