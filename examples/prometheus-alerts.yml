@@ -41,6 +41,42 @@ groups:
         annotations:
           summary: The source {{ $labels.source }} is not healthy. The status says why.
 
+      # This does not wait, because the withdrawals are only held for an hour by default.
+      - alert: RpkiSourceLostRecords
+        expr: rpki_supervisor_incident_missing_vrps{kind="loss"}
+        labels: {severity: warning}
+        annotations:
+          summary: The source {{ $labels.source }} has lost {{ $value }} VRPs. Repair it, or accept the loss if it is real.
+
+      - alert: RpkiHoldEnding
+        expr: >-
+          rpki_supervisor_incident_end_timestamp_seconds{kind="loss"} - time() < 900
+          and ignoring (kind) rpki_supervisor_source_held_records > 0
+          and ignoring (kind, source) rpki_supervisor_group_active == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The VRPs that {{ $labels.source }} has lost are held for only {{ $value | humanizeDuration }} more.
+
+      - alert: RpkiSourceCollapsed
+        expr: rpki_supervisor_incident{kind="collapse"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The source {{ $labels.source }} sends less than half of its usual VRPs, so its updates are refused.
+
+      - alert: RpkiSourceFrozen
+        expr: rpki_supervisor_incident{kind="frozen"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The VRPs of the source {{ $labels.source }} have stopped changing, while those of the others go on.
+
+      # A validator that has just started may be short for a few minutes.
+      - alert: RpkiGroupShort
+        expr: rpki_supervisor_incident_missing_vrps{kind="short"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The group {{ $labels.group }} has {{ $value }} VRPs fewer than another. If that is meant, set partial.
+
       - alert: RpkiFailoversRepeat
         expr: increase(rpki_supervisor_failovers_total[1h]) > 4.5
         labels: {severity: warning}

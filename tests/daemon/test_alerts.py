@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 import urllib3
+from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from rpki_supervisor import ClientConfig, LiveConfig, Supervisor
 from rpki_supervisor.service.daemon.daemon import Daemon
-from rpki_supervisor.testing import RtrCache, wait_for_status
+from rpki_supervisor.service.http import metrics_collector
+from rpki_supervisor.testing import ManualClock, RtrCache, wait_for_status
+from tests.support.cli import write_export
 from tests.support.programs import need
-from tests.support.running import A, all_healthy, many, write_export
+from tests.support.running import A, all_healthy, many, single
 from tests.support.secure import Authority
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,6 +47,19 @@ FAULTS = {
     "RpkiNoHealthyGroup": ({"ready": "1x20", "healthy": "0x20"}, 9, 10),
     "RpkiDataAboutToExpire": ({"ready": "1x9", "healthy": "0x9", "time_left_seconds": "1860-60x9"}, 3, 4),
     "RpkiSourceUnhealthy": ({'source_healthy{source="a"}': "0x9 1 0x30"}, 25, 26),
+    "RpkiSourceLostRecords": ({'incident_missing_vrps{kind="loss"}': "_ _ 900x9"}, 1, 2),
+    "RpkiHoldEnding": (
+        {
+            'incident_end_timestamp_seconds{kind="loss",group="g",source="a"}': "3600x60",
+            'source_held_records{group="g",source="a"}': "900x60",
+            'group_active{group="g"}': "1x60",
+        },
+        45,
+        46,
+    ),
+    "RpkiSourceCollapsed": ({'incident{kind="collapse"}': "0 1", 'incident{kind="loss"}': "1 1"}, 0, 1),
+    "RpkiSourceFrozen": ({'incident{kind="frozen"}': "0 1", 'incident{kind="loss"}': "1 1"}, 0, 1),
+    "RpkiGroupShort": ({'incident_missing_vrps{kind="short"}': "900x20"}, 9, 10),
     "RpkiFailoversRepeat": ({"failovers_total": "0x60 1 2 3 4x9 5x9"}, 70, 75),
     "RpkiRtrServerDown": ({"rtr_up": "1 0x9"}, 2, 3),
     "RpkiRouterBehind": ({'router_lag_seconds{router="192.0.2.1"}': "0+60x90"}, 70, 71),
@@ -60,8 +76,8 @@ FAULTS = {
 def healthy(tmp_path_factory):
     """The metric families of a daemon with a validator, a local file, a spare, a store and a router."""
     folder, vrps = tmp_path_factory.mktemp("healthy"), many(2000)
-    write_export(folder / "ours.json", [A])
-    write_export(folder / "spare.json", vrps[5:])
+    write_export(folder / "ours.json", A)
+    write_export(folder / "spare.json", *vrps[5:])
     with ExitStack() as stack:
         cache, leaf = stack.enter_context(RtrCache(vrps)), Authority(folder).issue("127.0.0.1")
         (folder / "rpki.toml").write_text(HEALTHY.format(port=cache.port, leaf=leaf))
@@ -75,9 +91,9 @@ def healthy(tmp_path_factory):
     return list(text_string_to_metric_families(scrapes[-1].decode()))
 
 
-def promtool(folder, *tests, rules=RULES):
+def promtool(folder, *tests):
     """Run `promtool test rules`. JSON is YAML too."""
-    (folder / "tests.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
+    (folder / "tests.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": tests}))
     command = [need("promtool"), "test", "rules", folder / "tests.yml"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -108,6 +124,11 @@ def steady(families):
     }
 
 
+def queries():
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    return [target["expr"].replace("$instance", "here") for panel in panels for target in panel["targets"]]
+
+
 def labels_of(sample):
     return ",".join(f'{name}="{value}"' for name, value in (sample.labels | {"instance": "here"}).items())
 
@@ -120,6 +141,23 @@ def test_each_alert_fires_on_its_fault_and_no_sooner(tmp_path):
         named = {f"rpki_supervisor_{metric}": values for metric, values in series.items()}
         cases.append(case(named, (alert, quiet, False), (alert, firing, True)))
     promtool(tmp_path, *cases)
+
+
+def test_a_real_loss_fires_its_alerts_and_shows_on_the_dashboard(tmp_path):
+    vrps, clock, registry = many(10_000), ManualClock(), CollectorRegistry()
+    with RtrCache(vrps) as cache, Supervisor.start(single(cache.source("a")), clock=clock) as supervisor:
+        all_healthy(supervisor)
+        cache.update(remove=vrps[:900])
+        wait_for_status(supervisor, lambda status: status.incidents)
+        registry.register(metrics_collector(supervisor))
+        series = steady(registry.collect())
+    for name in series:  # promtool's time starts at 0
+        if "incident_end_timestamp" in name:
+            series[name] = f"{float(series[name].partition('x')[0]) - clock.wall():f}x180"
+    lost, ending = (f'ALERTS{{alertname="{name}"}}' for name in ("RpkiSourceLostRecords", "RpkiHoldEnding"))
+    shown = [(f"({query}) > 0", 1, True) for query in queries() if re.search("incident_missing|held", query)]
+    assert len(shown) == 2
+    promtool(tmp_path, case(series, (lost, 1, True), (ending, 40, False), (ending, 50, True), *shown))
 
 
 def test_no_alert_fires_on_a_healthy_daemon(tmp_path, healthy):
@@ -152,9 +190,6 @@ def test_only_metrics_that_exist_are_named(healthy, file):
 
 
 def test_every_query_of_the_dashboard_has_a_result_on_a_real_daemon(tmp_path, healthy):
-    queries = [
-        target["expr"] for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]
-    ]
-    # The daemon of the fixture shows no client certificate to its sources.
-    expected = [(q.replace("$instance", "here"), 90, "source_certificate" not in q) for q in queries]
+    # The daemon of the fixture has no incident, and shows no client certificate to its sources.
+    expected = [(query, 90, not re.search("incident_|source_certificate", query)) for query in queries()]
     promtool(tmp_path, case(steady(healthy), *expected))
