@@ -22,6 +22,7 @@ from pathlib import Path
 import zmq
 
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.remote.admin_listener import LOCAL, REMOTE, AdminListener
 from rpki_supervisor.remote.admin_wire import MAX_REQUEST_BYTES
 from rpki_supervisor.transports.descriptors import ConnectionTable, connection_limit
@@ -71,8 +72,7 @@ class AdminConnection:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 keep_alive(sock)
             for relay in self._relay_requests, self._relay_replies:
-                thread = threading.Thread(target=relay, name="rpki-admin-relay", daemon=True)
-                thread.start()
+                thread = start_thread("admin-relay", relay)
                 self._threads.append(thread)
             undo.pop_all()
 

@@ -15,6 +15,7 @@ from urllib3.exceptions import HTTPError
 
 from rpki_supervisor.actors.listeners import Listeners
 from rpki_supervisor.actors.outputs.following import QueuedEvents
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import RouteEvent
@@ -36,8 +37,7 @@ class RemoteRouteWatch(QueuedEvents[RouteEvent]):
         self._room = threading.Semaphore(16)
         """Events that are not taken back up to the server, whose limits then apply."""
         self._closed = False
-        self._reader = threading.Thread(target=self._read, name="rpki-remote-watch", daemon=True)
-        self._reader.start()
+        self._reader = start_thread("remote-watch", self._read)
 
     def _listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return self._arrivals.listening(listener)

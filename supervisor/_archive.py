@@ -26,8 +26,9 @@ from rpki_supervisor.readers.exports.formats import premature_warning, read_docu
 from rpki_supervisor.readers.exports.parsed import Document
 from rpki_supervisor.state.freshness import outlived
 from rpki_supervisor.state.source_data import supplied
+from rpki_supervisor.transports.budget import Budget
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.fetch import Budget, read_file
+from rpki_supervisor.transports.fetch import read_file
 
 log = logging.getLogger(__name__)
 

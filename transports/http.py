@@ -27,8 +27,8 @@ from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, monotonic
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.transports.budget import Budget, Fetched, RetryLater, Validators
 from rpki_supervisor.transports.failures import describe
-from rpki_supervisor.transports.fetch import Budget, Fetched, RetryLater, Validators
 from rpki_supervisor.transports.tcp import open_tcp, shut_down
 from rpki_supervisor.transports.tls import client_context, start_tls
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import start_timer
 from rpki_supervisor.model.errors import TransportError
 from rpki_supervisor.transports.cancel import Cancelled
 from rpki_supervisor.transports.failures import describe
@@ -54,9 +55,7 @@ def watchdog(seconds: float, abort: Callable[[], object]) -> Iterator[threading.
         expired.set()
         abort()
 
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
-    timer.name, timer.daemon = "rpki-watchdog", True
-    timer.start()
+    timer = start_timer("watchdog", seconds, expire)
     try:
         yield expired
     finally:

@@ -6,47 +6,10 @@ import threading
 
 from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.failures import BadSetting, bad_file, call_user, describe, read_setting
 from rpki_supervisor.transports.stream import READ_SIZE, WRITE_TIMEOUT, SocketStream
 from rpki_supervisor.transports.tcp import wait_until_ready
-
-_UNTRUSTED = "the server's certificate is not signed by a trusted CA (check tls.ca_file)"
-_WRONG_NAME = "the server's certificate is for another name (check the host, or set tls.server_name)"
-# By OpenSSL's X509_V_ERR_* number.
-_CERTIFICATE_FAULTS = {
-    **dict.fromkeys((2, 7, 18, 19, 20, 21), _UNTRUSTED),
-    **dict.fromkeys((62, 64), _WRONG_NAME),
-    9: "the server's certificate is not valid yet",
-    10: "the server's certificate has expired",
-}
-# By the end of OpenSSL's name for the reason; its beginning differs between releases.
-_REASONS = {
-    "ALERT_CERTIFICATE_REQUIRED": "the server requires a client certificate (set tls.cert_file)",
-    "ALERT_BAD_CERTIFICATE": "the server refused our client certificate, or wants one (check tls.cert_file)",
-    "ALERT_UNKNOWN_CA": "the server does not trust the CA of our client certificate",
-    "ALERT_CERTIFICATE_EXPIRED": "the server says that our client certificate has expired",
-    "ALERT_HANDSHAKE_FAILURE": "the server wants a client certificate, or shares no cipher with us",
-    "ALERT_PROTOCOL_VERSION": "the server shares no TLS version with us (1.2 or later is needed)",
-    "UNSUPPORTED_PROTOCOL": "the server shares no TLS version with us (1.2 or later is needed)",
-    "WRONG_VERSION_NUMBER": "the server does not speak TLS on this port",
-    "RECORD_LAYER_FAILURE": "the server does not speak TLS on this port, or the stream is damaged",
-}
-
-
-def describe_tls_error(error: BaseException) -> str:
-    """The cause of a failed handshake or read, and the setting to look at. Holds no secret."""
-    if not isinstance(error, ssl.SSLError):
-        return describe(error)
-    if isinstance(error, ssl.SSLCertVerificationError) and hasattr(error, "verify_code"):
-        fault = _CERTIFICATE_FAULTS.get(error.verify_code, "the server's certificate was refused")
-        return f"{fault}: {printable(error.verify_message)}"
-    if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
-        return "the peer closed the connection"
-    reason = getattr(error, "reason", None) or "TLS_ERROR"
-    known = (text for name, text in _REASONS.items() if reason.endswith(name))
-    return next(known, reason.lower().replace("_", " "))
 
 
 def client_context(tls: Tls | None) -> ssl.SSLContext:
@@ -131,7 +94,7 @@ def start_tls(
     except BaseException as error:
         sock.close()
         if isinstance(error, OSError | ValueError):
-            raise TransportError(f"TLS handshake failed: {describe_tls_error(error)}") from None
+            raise TransportError(f"TLS handshake failed: {describe(error)}") from None
         raise
     return secured
 

@@ -20,7 +20,7 @@ from rpki_supervisor.actors.sources.source_actor import (
 )
 from rpki_supervisor.config.schema.client import JsonSource
 from rpki_supervisor.state.source_data import DocumentInfo, SourceData
-from rpki_supervisor.transports.fetch import RetryLater
+from rpki_supervisor.transports.budget import RetryLater
 
 LONGEST_CONDITIONAL = 900.0
 """For so many seconds at most, "not modified" is believed of a document that can age."""

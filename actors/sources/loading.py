@@ -21,8 +21,9 @@ from rpki_supervisor.readers.exports.formats import document_of, read_document
 from rpki_supervisor.readers.exports.parsed import Document
 from rpki_supervisor.state.freshness import Arrival, generation_of, with_record_expiry
 from rpki_supervisor.state.source_data import DocumentInfo
+from rpki_supervisor.transports.budget import RetryLater, Validators
 from rpki_supervisor.transports.cancel import Cancel
-from rpki_supervisor.transports.fetch import RetryLater, Validators, fetch
+from rpki_supervisor.transports.fetch import fetch
 
 
 def load(

@@ -27,6 +27,7 @@ from rpki_supervisor.config.files.tree import Changes
 from rpki_supervisor.config.live.half_written import Baseline
 from rpki_supervisor.config.live.host_rules import Rule
 from rpki_supervisor.config.schema.client import ClientConfig, Source
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
 from rpki_supervisor.model.revision import ConfigRevision
 
@@ -379,8 +380,7 @@ class Watcher:
     def start(self) -> Self:
         """Poll on a thread of its own, until `stop`."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="rpki-config-watcher", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("config-watcher", self._run)
         return self
 
     def stop(self) -> None:

@@ -13,12 +13,12 @@ import re
 import select
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import chain
 from typing import IO, TypeAlias, cast
 
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import serial_executor
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.printable import printable
@@ -193,7 +193,7 @@ def _blocks(file: io.BufferedIOBase) -> Iterator[bytes]:
 
 def _ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
     """The same blocks, made by another thread. Unpacking takes longer than decoding, and needs no GIL."""
-    pool = ThreadPoolExecutor(1, "rpki-unpack")
+    pool = serial_executor("unpack")
     try:
         coming = deque(pool.submit(next, blocks, b"") for _ in range(_BLOCKS_AHEAD))
         while block := coming.popleft().result():

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.service import LOG_FORMAT
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,7 @@ class BackgroundWriter(io.TextIOBase):
         self._queue: deque[bytes] = deque()
         self._queued_bytes = self._lost_lines = 0
         self._changed, self._finishing = threading.Condition(), False
-        self._thread = threading.Thread(target=self._run, name="rpki-log", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("log", self._run)
 
     def write(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")

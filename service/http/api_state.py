@@ -8,7 +8,6 @@ All requests run on one event loop, so an export or a large batch would delay ev
 """
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
@@ -20,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import (
     DataUnavailableError,
     InvalidInputError,
@@ -83,7 +83,7 @@ class WorkerThreads:
         # The turn ends with the work, which cannot be interrupted, and not with a request that gave up.
         done.add_done_callback(lambda _: self._turns.release())
         try:
-            threading.Thread(target=_work, args=(work, outcome), name="rpki-http-work", daemon=True).start()
+            start_thread("http-work", _work, work, outcome)
         except RuntimeError as error:
             outcome.set_exception(ResourceLimitError(str(error)))
         return await asyncio.shield(done)

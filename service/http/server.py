@@ -1,6 +1,5 @@
 """The API on listeners of its own, served from one thread."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Self
@@ -9,6 +8,7 @@ from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.schema.service import HttpService, split_address
 from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.service.http import create_app, require_extra
 from rpki_supervisor.transports.tcp import listen_on
 
@@ -54,8 +54,7 @@ class HttpServer:
             self._server = AsgiServer(
                 self.app, sockets, tls=tls, shortcut=Shortcut(self.app, self.app.state.api.access)
             )
-            self._thread = threading.Thread(target=self._server.run, name="rpki-http", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("http", self._server.run)
             undo.pop_all()
 
     @property

@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -118,8 +119,7 @@ class RtrListener:
             self._bind()
             stack.callback(clock.listen(self._wake))
             self._resources = stack.pop_all()
-        self._thread = threading.Thread(target=self._run, name="rpki-rtr-listener", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("rtr-listener", self._run)
 
     def publish(
         self, records: Dataset | None, deadline: float = math.inf, confirmed_until: float = math.inf

@@ -25,6 +25,7 @@ from paramiko.common import (
 
 from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.config.schema.service import RtrService
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import refusal
 from rpki_supervisor.transports.failures import BadSetting, bad_file, read_setting
 from rpki_supervisor.transports.ssh.channel_stream import describe_ssh_error
@@ -173,8 +174,7 @@ class Gateway(paramiko.ServerInterface):
             return False
         self._wire.allowance = float("inf")
         for copy in self._copy_replies, self._copy_queries:
-            copier = threading.Thread(target=copy, args=(channel,), name="rpki-ssh-copier", daemon=True)
-            copier.start()
+            copier = start_thread("ssh-copier", copy, channel)
             self._copiers.append(copier)
         self._channel = channel
         return True

@@ -10,6 +10,7 @@ from typing import Any
 
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor._supervisor_base import SupervisorBase
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.packing import to_plain
@@ -156,10 +157,7 @@ class Recorder:
         with self._lock:
             running = self._thread is not None and self._thread.is_alive()
             if not running and (subscription := self._subscribe()) is not None:
-                self._thread = threading.Thread(
-                    target=self._run, args=(subscription,), name="rpki-history", daemon=True
-                )
-                self._thread.start()
+                self._thread = start_thread("history", self._run, subscription)
 
     def abandon(self) -> None:
         """Have the thread end within a second. It takes no lock, so a finalizer may call it."""
