@@ -11,8 +11,8 @@ from rpki_supervisor.actors.reconfigure.ledger_writer import LedgerWriter
 from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.actors.state_publisher import StatePublisher
 from rpki_supervisor.actors.supervisor.retention import Retention
-from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.concurrency.threads import Workers
 from rpki_supervisor.state.freshness import DocumentDates
 
 

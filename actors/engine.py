@@ -1,11 +1,20 @@
-"""One supervisor's actors, started, spoken to and stopped from the caller's threads."""
+"""The one interface to a supervisor's actors, for `supervisor/`, `remote/` and `service/`.
+
+Those folders import nothing else from `actors/`, which import-linter checks, and they leave `Engine.context`
+alone. An `Engine` starts the actors, speaks to them from the caller's thread, and stops them.
+
+- Reading needs no actor. `publisher` holds the last published state, which never changes.
+- Only one config change is prepared at a time. The caller takes the single slot before anything is sent.
+- Callers wait for actors, and no actor waits for a caller. If an actor dies, the engine closes, so that
+  every call fails at once with the cause.
+"""
 
 import logging
 import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,44 +24,55 @@ from weakref import WeakSet, ref
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.logbook import Logbook, log_safely
+from rpki_supervisor.actors.logbook import Logbook
 from rpki_supervisor.actors.messages import Accept, PublishBarrier, RefreshSources, SupervisorMessage, Wake
 from rpki_supervisor.actors.outputs.announcer import Announce, Announcer
-from rpki_supervisor.actors.outputs.subscriptions import Feed
-from rpki_supervisor.actors.reconfigure.changes import (
-    ApplyConfig,
-    ConfigReceipt,
-    PatchConfig,
-    PendingChange,
-    require_change,
-    require_config,
-)
+from rpki_supervisor.actors.outputs.subscriptions import Feed, QueuedEvent
 from rpki_supervisor.actors.reconfigure.config_actor import ConfigActor, Prepare
+from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
 from rpki_supervisor.actors.reconfigure.preparation import plan, prepare_start
 from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.actors.supervisor.builder import ViewBuilder
 from rpki_supervisor.actors.supervisor.publishing import numbered_snapshot
-from rpki_supervisor.actors.supervisor.readiness import state_of
+from rpki_supervisor.actors.supervisor.readiness import is_ready, source_snapshot
 from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
-from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock, monotonic
-from rpki_supervisor.model.errors import ClosedError, ConfigurationError, ResourceLimitError, RpkiError
+from rpki_supervisor.model.concurrency.threads import Workers
+from rpki_supervisor.model.errors import (
+    ClosedError,
+    ConfigurationError,
+    ResourceLimitError,
+    RpkiError,
+    log_safely,
+)
 from rpki_supervisor.model.incidents import Incident
+from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice, Status, Worker
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.state.config_changes import (
+    ApplyConfig,
+    ConfigReceipt,
+    PatchConfig,
+    require_change,
+    require_config,
+)
 from rpki_supervisor.state.derivation import Step, derive, expiries_due
 from rpki_supervisor.state.reporting import incidents_of, status_of
 from rpki_supervisor.state.selection import Selection
-from rpki_supervisor.state.supervisor_state import SupervisorState, before_start, reconfigured
+from rpki_supervisor.state.supervisor_state import SupervisorState, before_start, reconfigured, state_of
 from rpki_supervisor.state.table_work import TableWork
 
 if TYPE_CHECKING:
+    from rpki_supervisor.actors.outputs.rtr_server import RtrServer as RtrServer
     from rpki_supervisor.actors.outputs.store_actor import StoreActor
+    from rpki_supervisor.config.schema.service import RtrService
+
+__all__ = ["Engine", "Feed", "PendingChange", "Published", "QueuedEvent", "StatePublisher"]
 
 log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
@@ -99,6 +119,7 @@ class Engine:
         self.context = Context(
             clock, self.publisher, scheduler, workers, Retention(clock, scheduler), self._report
         )
+        self.clock, self.ledger = clock, self.context.ledger
         start = ApplyConfig(config, state.revision, transports=transports, readers=readers)
         state, _ = reconfigured(state, prepare_start(start, state, self.context), 1, Step.at(clock))
         self._store: StoreActor | None = None
@@ -110,7 +131,7 @@ class Engine:
         self.publisher.post(_first_published(state, clock))
         self._slot = threading.Lock()
         self._pending: Callable[[], PendingChange | None] = lambda: None
-        """The latest, held weakly: a refusal's traceback holds its caller's frames."""
+        """The latest change. It is held weakly, because a refusal's traceback holds its caller's frames."""
         self.context.subscribers.reshape(config.limits)
         self._refusals: deque[Notice] = deque(maxlen=_REFUSALS_SHOWN)
         self._owned: list[Callable[[], object]] = []
@@ -183,6 +204,30 @@ class Engine:
                 break
         return published
 
+    def snapshot(self, source_id: str | None) -> Snapshot:
+        """The current snapshot, or that of one source."""
+        published = self.current()
+        return (
+            published.snapshot if source_id is None else source_snapshot(published, source_id, self.context)
+        )
+
+    def readiness(
+        self, required: Iterable[str] | None, source_id: str | None
+    ) -> Callable[[], Published | None]:
+        """A function that gives the published state once it is ready. What is required is fixed now."""
+        default = self.publisher.read().state.config.required if source_id is None else frozenset()
+        classes = default if required is None else record_classes(required)
+
+        def look() -> Published | None:
+            published = self.publisher.read()
+            return published if is_ready(published, classes, source_id, self.clock.now()) else None
+
+        return look
+
+    def why_not_ready(self, source_id: str | None, after: str = "") -> str:
+        what = "no group has the required data" if source_id is None else f"source {source_id} is not ready"
+        return f"{what}{after}: {self.status().describe_sources()}"
+
     def status(self) -> Status:
         return self.status_of(self.current())
 
@@ -200,7 +245,7 @@ class Engine:
         return status if self.files is None else self.files.annotate(status)
 
     def look_at_files(self) -> None:
-        """Have the status tell of an edit that nothing watches. Blocks on the disk."""
+        """Check whether the attached files have changed, so that the status shows it. Blocks on the disk."""
         if self.files is not None:
             self.files.look()
 
@@ -332,11 +377,20 @@ class Engine:
         published = self.current()
         if token != published.snapshot.snapshot_id:
             return self.context.retention.get(token)
-        self.context.retention.keep(published.snapshot, published.state.config.limits)
+        self.retain(published.snapshot)
         return published.snapshot
 
+    def retain(self, snapshot: Snapshot, *, passing: bool = False) -> None:
+        """Keep `snapshot` for `snapshot_for_token`. With `passing`, only until a few newer ones are kept."""
+        self.context.retention.keep(snapshot, self.publisher.last.state.config.limits, passing=passing)
+
+    def serve_rtr(self, service: "RtrService") -> "RtrServer":
+        from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+
+        return RtrServer(self, service)
+
     def own(self, close: Callable[[], object]) -> None:
-        """Have `close`, which bears being called twice, called when the supervisor closes."""
+        """Call `close` when the supervisor closes. It must be safe to call twice."""
         self._owned.append(close)
         if self.publisher.closed is not None:
             close()

@@ -6,9 +6,9 @@ queue. Lines that do not fit are counted, and nothing that a handler raises stop
 
 import logging
 import threading
-from contextlib import suppress
 
 from rpki_supervisor.actors.base import Actor
+from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.status import Notice
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,3 @@ class Logbook(Actor[Notice]):
         if lost := self._left_out - self._reported:
             self._reported += lost
             log_safely(log, logging.WARNING, f"the log fell behind, and {lost:,} lines were left out")
-
-
-def log_safely(logger: logging.Logger, level: int, text: str) -> None:
-    """The host's filters and handlers are its own code, and nothing that they raise may stop an actor."""
-    with suppress(BaseException):
-        logger.log(level, "%s", text)

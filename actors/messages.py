@@ -7,7 +7,7 @@ to it as these messages; orders travel from it as the messages in `source.py` an
 import threading
 from dataclasses import dataclass
 
-from rpki_supervisor.actors.reconfigure.changes import PendingChange
+from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
 from rpki_supervisor.state.freshness import Arrival
 from rpki_supervisor.state.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import Candidate

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.model.concurrency.waiting import Listeners
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.snapshot import Snapshot

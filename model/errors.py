@@ -1,4 +1,4 @@
-"""Every error that the package raises, sorted by who has to act."""
+"""Every error that the package raises, sorted by who has to act, and safe ways to log a failure."""
 
 import logging
 import traceback
@@ -135,5 +135,12 @@ def log_traceback(logger: logging.Logger, what: str, error: BaseException) -> No
         )
         name = error.name if isinstance(error, NameError | AttributeError | ImportError) else None
         last = type(error).__name__ + (f": {name}" if name else "")
-        with suppress(Exception):  # a filter of the host's must not replace the error that is being handled
-            logger.debug("%s failed\nTraceback (most recent call last):\n%s%s", what, places, last)
+        log_safely(
+            logger, logging.DEBUG, f"{what} failed\nTraceback (most recent call last):\n{places}{last}"
+        )
+
+
+def log_safely(logger: logging.Logger, level: int, text: str) -> None:
+    """The host's filters and handlers are its own code, and nothing that they raise may stop an actor."""
+    with suppress(BaseException):
+        logger.log(level, "%s", text)

@@ -9,20 +9,12 @@ import os
 from contextlib import suppress
 from typing import Any, Self
 
-from rpki_supervisor.actors.outputs.following import Events, nothing_within
-from rpki_supervisor.actors.reconfigure.changes import (
-    ApplyConfig,
-    ConfigReceipt,
-    CurrentConfig,
-    PatchConfig,
-    require_change,
-    require_config,
-)
 from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import parse_path
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.service import split_address
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.following import Events, nothing_within
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
@@ -39,6 +31,14 @@ from rpki_supervisor.model.status import Status
 from rpki_supervisor.remote.admin_keys import ClientKeys
 from rpki_supervisor.remote.admin_link import Link
 from rpki_supervisor.remote.admin_wire import event_from_plain, plain_setting
+from rpki_supervisor.state.config_changes import (
+    ApplyConfig,
+    ConfigReceipt,
+    CurrentConfig,
+    PatchConfig,
+    require_change,
+    require_config,
+)
 
 
 class AdminClient:

@@ -14,21 +14,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.outputs.subscriptions import Feed
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
-from rpki_supervisor.actors.reconfigure.preparation import check_revision
-from rpki_supervisor.actors.supervisor.readiness import source_snapshot
-from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.actors.engine import Engine, Feed
 from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import format_path, parse_path
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.waiting import wait_for
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncRequired, RpkiError
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.packing import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_result, unpack_request
+from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, PatchConfig, check_revision
 
 log = logging.getLogger(__name__)
 
@@ -153,11 +150,7 @@ class Requests:
         return self._engine().status().to_dict()
 
     def _snapshot(self, given: Arguments) -> bytes:
-        engine = self._engine()
-        published = engine.current()
-        if given.source is None:
-            return published.snapshot.to_bytes()
-        return source_snapshot(published, given.source, engine.context).to_bytes()
+        return self._engine().snapshot(given.source).to_bytes()
 
     def _subscribe(self, _: Arguments) -> object:
         feed, snapshot = self._engine().open_feed(with_snapshots=False)

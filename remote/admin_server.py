@@ -16,10 +16,10 @@ from typing import Self
 import zmq
 
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.workers import Workers
 from rpki_supervisor.config.schema.section import anchored
 from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import Workers
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
 from rpki_supervisor.remote.admin_connections import AdminConnection, AdminConnections
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
@@ -68,7 +68,7 @@ class AdminServer:
         # The list of keys is read at each request, wherever the host has gone by then.
         """One that is closed with the supervisor of `engine`. Raises as the constructor does."""
         server = cls(lambda: engine, anchored(service, os.getcwd()) if service.key_file else service)
-        engine.context.ledger.set_limit(service.record_limit)
+        engine.ledger.set_limit(service.record_limit)
         server._on_close = partial(engine.disown, server.close)
         engine.own(server.close)
         return server

@@ -13,9 +13,9 @@ import msgpack
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
 
-from rpki_supervisor.actors.listeners import Listeners
-from rpki_supervisor.actors.outputs.following import QueuedEvents
+from rpki_supervisor.model.concurrency.following import QueuedEvents
 from rpki_supervisor.model.concurrency.threads import start_thread
+from rpki_supervisor.model.concurrency.waiting import Listeners
 from rpki_supervisor.model.errors import ClosedError, ResyncRequired
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import RouteEvent

@@ -9,16 +9,16 @@ from contextlib import nullcontext
 from typing import Self
 from weakref import WeakSet, ref
 
-from rpki_supervisor.actors.listeners import Listeners
-from rpki_supervisor.actors.logbook import log_safely
-from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
-from rpki_supervisor.model.errors import ClosedError, InvalidInputError
+from rpki_supervisor.model.concurrency.threads import start_thread
+from rpki_supervisor.model.concurrency.waiting import Listeners, wait_for
+from rpki_supervisor.model.errors import ClosedError, InvalidInputError, log_safely
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.remote.shared_state import (
     ReaderState,
     StoreCopy,
@@ -64,6 +64,7 @@ class SharedSnapshotClient(Queries):
     ) -> None:
         if not 0 < poll_interval <= threading.TIMEOUT_MAX:
             raise InvalidInputError("poll_interval must be a positive number of seconds")
+        refuse_url(path, "the store", InvalidInputError)
         self._file, self._interval, self._clock = SqliteReader(path), poll_interval, clock or SYSTEM_CLOCK
         self._now = self._clock.now
         self._copy: StoreCopy | None = None
@@ -148,10 +149,7 @@ class SharedSnapshotClient(Queries):
     def _start(self) -> None:
         with self._starting:
             if self._thread is None:
-                arguments = (ref(self), self._stop, self._poll())
-                thread = threading.Thread(target=_follow, args=arguments, name="rpki-shared", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = start_thread("shared", _follow, ref(self), self._stop, self._poll())
 
     def _derive(self) -> None:
         with self._deriving:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change, Effect
+from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.state.bindings import Bindings
 from rpki_supervisor.state.derivation import DataState, Step
 from rpki_supervisor.state.groups import GroupState
@@ -121,3 +123,13 @@ def reason_between(before: DataState, after: DataState) -> Reason:
 
 def _has_recovered(source: SourceState) -> bool:
     return source.history.loss is None and source.history.ending == RECOVERED
+
+
+def state_of(state: SupervisorState, source_id: str) -> SourceState:
+    """Raises `InvalidInputError` for an unknown id."""
+    if source_id not in state.sources:
+        known = ", ".join(sorted(state.sources)) or "none"
+        raise InvalidInputError(
+            f"there is no source {printable(repr(source_id), 80)}; the sources are: {known}"
+        )
+    return state.sources[source_id]

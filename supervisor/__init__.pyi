@@ -10,10 +10,6 @@ from ._route_watch import RouteWatch as RouteWatch
 from ._subscription import AsyncSubscription as AsyncSubscription
 from ._subscription import Subscription as Subscription
 from ._supervisor import Supervisor as Supervisor
-from .actors.reconfigure.changes import ApplyConfig as ApplyConfig
-from .actors.reconfigure.changes import ConfigReceipt as ConfigReceipt
-from .actors.reconfigure.changes import CurrentConfig as CurrentConfig
-from .actors.reconfigure.changes import PatchConfig as PatchConfig
 from .config.files.document import ConfigDocument as ConfigDocument
 from .config.files.document import load_config as load_config
 from .config.files.layers import Origin as Origin
@@ -100,6 +96,10 @@ from .remote.http_client import RemoteClient as RemoteClient
 from .remote.http_watch import RemoteRouteWatch as RemoteRouteWatch
 from .remote.shared import SharedSnapshotClient as SharedSnapshotClient
 from .state.bindings import Bindings as Bindings
+from .state.config_changes import ApplyConfig as ApplyConfig
+from .state.config_changes import ConfigReceipt as ConfigReceipt
+from .state.config_changes import CurrentConfig as CurrentConfig
+from .state.config_changes import PatchConfig as PatchConfig
 from .store.backend import StoreBackend as StoreBackend
 from .store.journal.changes import JournalChanges as JournalChanges
 from .store.journal.entries import Coverage as Coverage

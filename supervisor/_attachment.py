@@ -10,14 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.reconfigure.changes import (
-    ApplyConfig,
-    ApplySaved,
-    ConfigReceipt,
-    PatchConfig,
-    PendingChange,
-)
+from rpki_supervisor.actors.engine import Engine, PendingChange
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.live.live_config import LiveConfig
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -26,6 +19,7 @@ from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
 from rpki_supervisor.model.ledger import RELOAD_REQUIRED, SCOPE_UNAVAILABLE, LedgerRecord, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.state.config_changes import ApplyConfig, ApplySaved, ConfigReceipt, PatchConfig
 from rpki_supervisor.state.supervisor_state import SupervisorState
 
 log = logging.getLogger(__name__)
@@ -153,7 +147,7 @@ class Attachment:
     def write(
         self, records: list[LedgerRecord], ending: Callable[[LedgerRecord], bool] | None = None
     ) -> None:
-        self.engine.context.ledger.write(records, ending=ending)
+        self.engine.ledger.write(records, ending=ending)
         self.engine.publisher.notify()
 
     def annotate(self, status: Status) -> Status:

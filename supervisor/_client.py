@@ -14,20 +14,20 @@ from rpki_supervisor._route_watch import AsyncRouteWatch
 from rpki_supervisor._subscription import AsyncSubscription
 from rpki_supervisor._supervisor import Supervisor, withdrawn
 from rpki_supervisor._supervisor_base import SupervisorBase
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
-from rpki_supervisor.actors.waiting import await_for
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.concurrency.waiting import await_for
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
 from rpki_supervisor.model.text.columns import Column
 from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, PatchConfig
 
 if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Readers, Transports
-    from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+    from rpki_supervisor.actors.engine import RtrServer
     from rpki_supervisor.config.live.live_config import LiveConfig
     from rpki_supervisor.remote.admin_server import AdminServer
 
@@ -99,7 +99,8 @@ class Client(SupervisorBase):
     ) -> Status:
         """As `Supervisor.wait_ready`."""
         self._on_our_loop()
-        look, timeout = self._readiness(timeout, required, source)
+        look = self.engine.readiness(required, source)
+        timeout = self._startup_timeout() if timeout is None else timeout
         return self._ready(await await_for(look, self._publisher.listening, timeout), timeout, source)
 
     async def ask(self, message: ApplyConfig | PatchConfig, *, timeout: float | None = None) -> ConfigReceipt:

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Follower
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.outputs.following import AwaitedEvents
-from rpki_supervisor.actors.outputs.subscriptions import QueuedEvent
-from rpki_supervisor.actors.waiting import await_for
+from rpki_supervisor.actors.engine import Engine, QueuedEvent
+from rpki_supervisor.model.concurrency.following import AwaitedEvents
+from rpki_supervisor.model.concurrency.waiting import await_for
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Delta

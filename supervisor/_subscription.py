@@ -4,9 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.outputs.following import AwaitedEvents, QueuedEvents
-from rpki_supervisor.actors.outputs.subscriptions import QueuedEvent
+from rpki_supervisor.actors.engine import Engine, QueuedEvent
+from rpki_supervisor.model.concurrency.following import AwaitedEvents, QueuedEvents
 from rpki_supervisor.model.errors import ClosedError
 from rpki_supervisor.model.events import SnapshotEvent
 

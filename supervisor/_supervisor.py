@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt, PatchConfig
-from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.concurrency.waiting import wait_for
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Status, Worker
+from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, PatchConfig
 
 if TYPE_CHECKING:
-    from rpki_supervisor.actors.outputs.rtr_server import RtrServer
+    from rpki_supervisor.actors.engine import RtrServer
     from rpki_supervisor.config.live.live_config import LiveConfig
     from rpki_supervisor.readers.exports.formats import JsonReader
     from rpki_supervisor.remote.admin_server import AdminServer
@@ -66,7 +66,8 @@ class Supervisor(SupervisorBase):
         The defaults are the config's `startup_timeout` and `required`. Raises `TimeoutError`, which says
         what each source is doing; they keep trying.
         """
-        look, timeout = self._readiness(timeout, required, source)
+        look = self.engine.readiness(required, source)
+        timeout = self._startup_timeout() if timeout is None else timeout
         return self._ready(wait_for(look, self._publisher.listening, timeout), timeout, source)
 
     @overload
@@ -165,10 +166,9 @@ class Supervisor(SupervisorBase):
         `fields` are those of `[service.rtr]`, such as `allow`, `max_version` and `tls_listen`. Blocks while
         it encodes the first set. Raises `ConfigurationError`, or `TransportError` if it cannot listen.
         """
-        from rpki_supervisor.actors.outputs.rtr_server import RtrServer
         from rpki_supervisor.config.schema.service import RtrService
 
-        return RtrServer(self.engine, RtrService(**{"listen": listen, **fields}))
+        return self.engine.serve_rtr(RtrService(**{"listen": listen, **fields}))
 
     def serve_admin(self, *listen: str, live: "LiveConfig | None" = None, **fields: Any) -> "AdminServer":
         """Take requests from `AdminClient`s, on addresses such as `"ipc://admin.sock"`, until closed.

@@ -4,17 +4,12 @@ They read the published state and send no message to an actor, so a query costs 
 snapshot, and is safe on an event loop.
 """
 
-from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from rpki_supervisor._subscription import Subscription
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, CurrentConfig, PatchConfig
-from rpki_supervisor.actors.state_publisher import Published, StatePublisher
-from rpki_supervisor.actors.supervisor.readiness import is_ready, not_ready, source_snapshot
+from rpki_supervisor.actors.engine import Engine, Published, StatePublisher
 from rpki_supervisor.model.errors import DataUnavailableError
 from rpki_supervisor.model.queries import Queries
-from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.asns import OriginLike
@@ -23,6 +18,7 @@ from rpki_supervisor.model.text.prefixes import PrefixLike
 from rpki_supervisor.model.validate.routes import OnError, Routes
 from rpki_supervisor.model.validate.verdicts import Validity, Verdicts
 from rpki_supervisor.state.bindings import Bindings
+from rpki_supervisor.state.config_changes import ApplyConfig, CurrentConfig, PatchConfig
 
 if TYPE_CHECKING:
     from rpki_supervisor._route_watch import RouteWatch
@@ -71,10 +67,7 @@ class SupervisorBase(Queries):
         Without usable data it is one whose queries raise `DataUnavailableError`. A source's snapshot
         can take some tens of milliseconds to index. An unknown id raises `InvalidInputError`.
         """
-        published = self.engine.current()
-        return (
-            published.snapshot if source is None else source_snapshot(published, source, self.engine.context)
-        )
+        return self.engine.snapshot(source)
 
     def get_status(self) -> Status:
         """What is running, and how each source is doing."""
@@ -110,24 +103,10 @@ class SupervisorBase(Queries):
 
         return RouteWatch(self.engine, Routes.of(prefixes, origins))
 
-    def _readiness(
-        self, timeout: float | None, required: Iterable[str] | None, source: str | None
-    ) -> tuple[Callable[[], Published | None], float]:
-        """How to look for readiness, and for how long. Both are fixed now, whatever the config becomes."""
-        config, now = self._publisher.read().state.config, self.engine.context.clock.now
-        if required is not None:
-            classes = record_classes(required)
-        else:
-            classes = config.required if source is None else frozenset()
-
-        def look() -> Published | None:
-            published = self._publisher.read()
-            return published if is_ready(published, classes, source, now()) else None
-
-        return look, config.startup_timeout if timeout is None else timeout
+    def _startup_timeout(self) -> float:
+        return self._publisher.read().state.config.startup_timeout
 
     def _ready(self, published: Published | None, timeout: float, source: str | None) -> Status:
-        status = self.get_status()
         if published is None:
-            raise TimeoutError(f"{not_ready(source)} after {timeout:g} s: {status.describe_sources()}")
-        return status
+            raise TimeoutError(self.engine.why_not_ready(source, f" after {timeout:g} s"))
+        return self.get_status()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from rpki_supervisor._cache import RtrCache
 from rpki_supervisor._supervisor_base import SupervisorBase
-from rpki_supervisor.actors.waiting import wait_for
 from rpki_supervisor.model.clock import ManualClock
+from rpki_supervisor.model.concurrency.waiting import wait_for
 from rpki_supervisor.model.status import Status
 
 __all__ = ["ManualClock", "RtrCache", "wait_for_status"]

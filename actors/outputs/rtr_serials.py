@@ -2,7 +2,7 @@
 
 import threading
 
-from rpki_supervisor.actors.listeners import Listeners
+from rpki_supervisor.model.concurrency.waiting import Listeners
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.rtr.serials import SerialHistory
 

@@ -13,19 +13,20 @@ import ipaddress
 import logging
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.logbook import log_safely
+from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.scheduler import backoff
-from rpki_supervisor.actors.waiting import wait_for
+from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.schema.service import RtrService, split_address
 from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.concurrency.waiting import wait_for
+from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import RouterInfo, RtrServerStatus, Status
@@ -42,10 +43,23 @@ _FAILURES_BEFORE_NO_DATA = 6
 """With the backoff between them, these take about half a minute."""
 
 
+class ServedEngine(Protocol):
+    """What the server needs of the `Engine` that it follows."""
+
+    context: Context
+    publisher: StatePublisher
+    annotations: list[Callable[[Status], Status]]
+
+    def current(self) -> Published: ...
+    def status(self) -> Status: ...
+    def own(self, close: Callable[[], object]) -> None: ...
+    def disown(self, close: Callable[[], object]) -> None: ...
+
+
 class RtrServer:
     """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
 
-    def __init__(self, engine: Engine, service: RtrService) -> None:
+    def __init__(self, engine: ServedEngine, service: RtrService) -> None:
         startup_timeout = engine.publisher.read().state.config.startup_timeout
         self.service, self._engine = service, engine
         self._closing = threading.Lock()
@@ -69,7 +83,7 @@ class RtrServer:
             self._listener.close()
             raise
 
-    def join(self, engine: Engine) -> None:
+    def join(self, engine: ServedEngine) -> None:
         """Follow `engine`: at the start, or after `leave`. Routers get the difference as a delta."""
         self._engine, self._left = engine, threading.Event()
         self._served: Snapshot | None = None
@@ -149,7 +163,7 @@ class RtrServer:
         routers, servers = status.routers + self.routers, (*status.rtr_servers, server)
         return replace(status, routers=routers, rtr_servers=servers)
 
-    def _follow(self, engine: Engine, left: threading.Event) -> None:
+    def _follow(self, engine: ServedEngine, left: threading.Event) -> None:
         publisher = engine.publisher
 
         def over() -> bool | None:
@@ -173,7 +187,7 @@ class RtrServer:
                 # Routers should turn to another cache, not be renewed from data that nobody keeps up.
                 self._listener.close()
 
-    def _catch_up(self, engine: Engine) -> None:
+    def _catch_up(self, engine: ServedEngine) -> None:
         """Serve the newest snapshot. A failure is only noted, for `_follow` to try again."""
         try:
             self._seen = engine.publisher.last
@@ -194,7 +208,7 @@ class RtrServer:
             self._listener.hold_queries(-math.inf if loaded else self._answer_by)
             self._answer_by = None if loaded else self._answer_by
 
-    def _publish(self, engine: Engine, snapshot: Snapshot) -> None:
+    def _publish(self, engine: ServedEngine, snapshot: Snapshot) -> None:
         if snapshot is not self._served:
             self._listener.publish(snapshot.view.records, snapshot.deadline, snapshot.confirmed_until)
             history = self._listener.current.history(engine.context.clock)

@@ -9,8 +9,8 @@ from collections import deque
 from typing import NamedTuple
 from weakref import WeakSet
 
-from rpki_supervisor.actors.listeners import Listeners
 from rpki_supervisor.config.schema.client import Limits
+from rpki_supervisor.model.concurrency.waiting import Listeners
 from rpki_supervisor.model.errors import ClosedError, ResourceLimitError, ResyncRequired, RpkiError
 from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.snapshot import Snapshot

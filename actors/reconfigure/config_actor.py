@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.messages import Commit
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, PendingChange
+from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
 from rpki_supervisor.actors.reconfigure.preparation import prepare, receipt_for
+from rpki_supervisor.state.config_changes import ApplyConfig
 
 
 @dataclass(frozen=True, slots=True)

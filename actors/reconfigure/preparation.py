@@ -4,27 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ApplySaved, ConfigReceipt
 from rpki_supervisor.actors.reconfigure.limits import check_limits
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.actors.workers import join_all
 from rpki_supervisor.config.schema.client import ClientConfig, is_hand_kept
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.clock import monotonic
-from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError, Problem
-from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.concurrency.threads import join_all
+from rpki_supervisor.model.errors import ConfigurationError, Problem
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.state.bindings import binding_problems, rebind, with_folders
+from rpki_supervisor.state.config_changes import ApplyConfig, ApplySaved, ConfigReceipt, check_revision
 from rpki_supervisor.state.derivation import Step, derive
 from rpki_supervisor.state.selection import why_not_preferred
 from rpki_supervisor.state.supervisor_state import Candidate, SupervisorState, reconfigured
 from rpki_supervisor.state.table_work import TableWork
 from rpki_supervisor.transports.check import check_source
-
-
-def check_revision(expected: ConfigRevision, current: ConfigRevision) -> None:
-    if expected != current:
-        raise ConfigurationConflictError(f"the config is at revision {current}, not the expected {expected}")
 
 
 def prepare(change: ApplyConfig, state: SupervisorState, context: Context) -> Candidate:

@@ -4,26 +4,14 @@ from weakref import WeakKeyDictionary
 
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.view import NO_VIEW, View, build_view
 from rpki_supervisor.state.source_data import SourceData, date_of
-from rpki_supervisor.state.source_state import SourceState
-from rpki_supervisor.state.supervisor_state import SupervisorState
+from rpki_supervisor.state.supervisor_state import state_of
 
 _source_views: WeakKeyDictionary[SourceData, View] = WeakKeyDictionary()
-
-
-def state_of(state: SupervisorState, source_id: str) -> SourceState:
-    if source_id not in state.sources:
-        known = ", ".join(sorted(state.sources)) or "none"
-        raise InvalidInputError(
-            f"there is no source {printable(repr(source_id), 80)}; the sources are: {known}"
-        )
-    return state.sources[source_id]
 
 
 def is_ready(
@@ -42,11 +30,6 @@ def is_ready(
     return (
         bool(classes) and required <= classes and not source.inherited and source.usable_data(now) is not None
     )
-
-
-def not_ready(source_id: str | None) -> str:
-    """In words, that `is_ready` is false."""
-    return "no group has the required data" if source_id is None else f"source {source_id} is not ready"
 
 
 def source_snapshot(published: Published, source_id: str, context: Context) -> Snapshot:

@@ -26,7 +26,7 @@ from rpki_supervisor.actors.messages import (
 )
 from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.actors.reconfigure.limits import check_limits
-from rpki_supervisor.actors.reconfigure.preparation import check_revision, receipt_for
+from rpki_supervisor.actors.reconfigure.preparation import receipt_for
 from rpki_supervisor.actors.sources.source_actor import Refresh
 from rpki_supervisor.actors.supervisor.builder import Build, Job, TrimMemory
 from rpki_supervisor.actors.supervisor.children import Children
@@ -34,6 +34,7 @@ from rpki_supervisor.actors.supervisor.pending_updates import PendingUpdates
 from rpki_supervisor.actors.supervisor.publishing import publish
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.model.status import Notice
+from rpki_supervisor.state.config_changes import check_revision
 from rpki_supervisor.state.derivation import (
     Step,
     derive,

@@ -6,11 +6,17 @@ whoever starts one keeps it, and joins it when closing. A supervisor keeps its t
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import TYPE_CHECKING, Any
+
+from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.status import Worker
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+CORE = 0
+"""The incarnation of threads that belong to no source."""
 
 
 def start_thread(name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -33,3 +39,75 @@ def serial_executor(name: str) -> "Executor":
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(1, f"rpki-{name}")
+
+
+class Workers:
+    """The threads of one supervisor, each owned until it has ended. Any thread may use it."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._lock = threading.Lock()
+        self._running: dict[threading.Thread, Worker] = {}
+        self._overdue: set[threading.Thread] = set()
+        self._last_ended: threading.Thread | None = None
+
+    def spawn(
+        self, task: str, work: Callable[[], object], source_id: str = "", incarnation: int = CORE
+    ) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self._ended(threading.current_thread())
+
+        with self._lock:
+            thread = start_thread("-".join(filter(None, (source_id, task.replace(" ", "-")))), run)
+            self._running[thread] = Worker(source_id, incarnation, task)
+        return thread
+
+    def _ended(self, thread: threading.Thread) -> None:
+        with self._lock:
+            del self._running[thread]
+            self._overdue.discard(thread)
+            previous, self._last_ended = self._last_ended, thread
+        self._on_end()
+        # A thread outlives its entry by an instant. With this chain, joining the last one joins them all.
+        if previous is not None:
+            previous.join()
+
+    def give_up(self, thread: threading.Thread) -> None:
+        """Count a thread of a current source as retiring: it was told to end."""
+        with self._lock:
+            if thread in self._running:
+                self._overdue.add(thread)
+
+    def retiring(self, current: Container[int]) -> dict[threading.Thread, Worker]:
+        """The threads that were told to end, given the incarnations that are current."""
+        with self._lock:
+            return {
+                thread: worker
+                for thread, worker in self._running.items()
+                if thread in self._overdue
+                or (worker.incarnation != CORE and worker.incarnation not in current)
+            }
+
+    def join(self, timeout: float) -> tuple[Worker, ...]:
+        """Wait for all threads but the caller's, under one deadline. Returns those that still run."""
+        deadline = monotonic() + timeout
+        while True:
+            with self._lock:
+                left = {
+                    t: worker for t, worker in self._running.items() if t is not threading.current_thread()
+                }
+                last = self._last_ended
+            if not left and last is not None:
+                last.join()
+            if not left or monotonic() >= deadline:
+                return tuple(left.values())
+            join_all(left, deadline)
+
+
+def join_all(threads: Iterable[threading.Thread], deadline: float) -> None:
+    """Wait for `threads`, until `deadline` on `monotonic` at the latest."""
+    for thread in threads:
+        thread.join(max(deadline - monotonic(), 0))

@@ -10,9 +10,9 @@ Every command gets its data from `load_data`, so all of them choose it in the sa
 
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpki_supervisor import Supervisor
@@ -24,14 +24,15 @@ from rpki_supervisor.model.errors import (
     NotPairedError,
     NotRunningError,
 )
-from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
+from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
+from rpki_supervisor.service.cli.answers import Data, cause
 from rpki_supervisor.service.cli.daemon.find_daemon import (
     NO_CHANNEL,
     client_for,
@@ -49,32 +50,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STARTUP_TIMEOUT = 30.0
-
-
-@dataclass(frozen=True)
-class Data:
-    """What a command answers from. Nothing runs behind it, so there is nothing to close."""
-
-    snapshot: Snapshot
-    status: Status
-    by_source: Mapping[str, Dataset] = field(default_factory=dict)
-    """The records of each source that has any, before SLURM. Filled only for `every_source`."""
-
-    def describe(self) -> str:
-        records = output.records(self.snapshot.view.records.counts())
-        return f"{records} from {', '.join(self.snapshot.source_ids)}"
-
-    def provenance(self) -> dict[str, Any]:
-        return {"sources": list(self.snapshot.source_ids), "healthy": self.status.healthy}
-
-    def trouble(self) -> str | None:
-        """Why the group that answers is not healthy."""
-        if self.status.healthy:
-            return None
-        members = (s for s in self.status.sources.values() if s.group == self.status.active_group)
-        return (
-            "; ".join(cause(source) for source in members if not source.healthy) or self.status.active_reason
-        )
 
 
 def load_data(
@@ -214,19 +189,6 @@ def _with_archive_readers(config: ClientConfig, as_of: float) -> tuple[ClientCon
 
     groups = tuple(replace(group, sources=tuple(map(bound, group.sources))) for group in config.groups)
     return replace(config, groups=groups), readers
-
-
-def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:
-    """One line on why a source does not answer, or is not healthy."""
-    if source.state == "not-loaded":
-        why = f"still {source.activity} when the time was up (--timeout)"
-    elif source.usable and (
-        lacking := [CLASS_NOUNS[name] for name in sorted(need) if name not in source.counts]
-    ):
-        why = f"it supplies no {' or '.join(lacking)}"
-    else:
-        why = (source.problem or source.state).replace("ignore_expiry", "--ignore-expiry")
-    return f"{source.endpoint}: {why}"
 
 
 def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:

@@ -108,7 +108,8 @@ def compare(
     from rpki_supervisor.model.compare import compare as compare_sources
     from rpki_supervisor.model.compare import plain_comparison
     from rpki_supervisor.service.cli import display
-    from rpki_supervisor.service.cli.data import cause, load_data
+    from rpki_supervisor.service.cli.answers import cause
+    from rpki_supervisor.service.cli.data import load_data
 
     if options.slurm:
         raise UsageError("compare looks at what the sources hold, so --slurm has no effect on it")

@@ -10,7 +10,7 @@ from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.status import RouterInfo, SourceStatus, Status
 from rpki_supervisor.model.validate.aspa import PathExplanation
 from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
-from rpki_supervisor.service.cli.data import cause
+from rpki_supervisor.service.cli.answers import cause
 from rpki_supervisor.service.cli.output import records, show, span, state, table, text
 
 if TYPE_CHECKING:

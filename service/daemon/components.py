@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.outputs.rtr_server import RtrServer
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.service import (
     AdminService,
@@ -136,7 +135,7 @@ class Components:
             yield
         self._off, self._expiries = off, expiries
         self._record_limit = service.admin.record_limit if service.admin else DEFAULT_RECORD_LIMIT
-        self.engine.context.ledger.set_limit(self._record_limit)
+        self.engine.ledger.set_limit(self._record_limit)
 
     @contextmanager
     def _admin_by(self, service: AdminService | None) -> Iterator[None]:
@@ -194,7 +193,7 @@ class Components:
 
     def _start(self, service: HttpService | RtrService) -> _Listener:
         if isinstance(service, RtrService):
-            return _Listener(service, RtrServer(self.engine, service))
+            return _Listener(service, self.engine.serve_rtr(service))
         from rpki_supervisor.service.http.server import HttpServer
 
         return _Listener(service, HttpServer(lambda: self.supervisor, service))
@@ -242,7 +241,7 @@ class Components:
 
     def _adopt(self, supervisor: Supervisor) -> None:
         engine = supervisor.engine
-        engine.context.ledger.set_limit(self._record_limit)
+        engine.ledger.set_limit(self._record_limit)
         engine.annotations.append(self._annotate)
         self.on_new_engine(engine)
         self.supervisor = supervisor

@@ -13,8 +13,6 @@ from typing import Self
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor._attachment import Attachment
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig, ConfigReceipt
-from rpki_supervisor.actors.reconfigure.preparation import check_revision
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.live.live_config import LiveConfig, Target
 from rpki_supervisor.config.schema.client import ClientConfig
@@ -23,6 +21,7 @@ from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.service.daemon.components import Components
+from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, check_revision
 
 
 class Daemon:

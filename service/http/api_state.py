@@ -133,7 +133,7 @@ class ApiState:
             snapshot = engine.current().snapshot
         else:
             snapshot = await self.quick_threads.run(lambda: self.supervisor().snapshot(source))
-        engine.context.retention.keep(snapshot, engine.publisher.last.state.config.limits, passing=not retain)
+        engine.retain(snapshot, passing=not retain)
         return snapshot
 
     async def ask(

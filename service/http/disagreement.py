@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import ref
 
-from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.actors.supervisor.readiness import state_of
+from rpki_supervisor.actors.engine import Published
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.supervisor_state import state_of
 
 Subject = tuple[str | None, RecordClass]
 """What one source lacks of a class; or, with `None`, what any source lacks."""

@@ -54,7 +54,7 @@ class SupervisorCollector(Collector):
     def collect(self) -> list[Metric]:
         try:
             engine = self._supervisor().engine
-            status, state, now = engine.status(), engine.current(), engine.context.clock.now()
+            status, state, now = engine.status(), engine.current(), engine.clock.now()
             config = self._supervisor().get_config().config
         except ClosedError:  # the host's other metrics must still be scraped
             return [self._metric(*row) for row in _life(up=False, ready=False, healthy=False)]

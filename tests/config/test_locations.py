@@ -14,6 +14,7 @@ from rpki_supervisor import (
     JsonSource,
     Persistence,
     RpkiError,
+    SharedSnapshotClient,
     Slurm,
     Tls,
     load_config,
@@ -132,7 +133,7 @@ def test_the_same_endpoint_twice_is_numbered():
 
 
 @pytest.mark.parametrize("text", ["https://u:hunter2@localhost/v.json", "localhost:1/v.json?token=hunter2"])
-@pytest.mark.parametrize("call", [load_config, load_snapshot, Slurm.load, AdminClient])
+@pytest.mark.parametrize("call", [load_config, load_snapshot, Slurm.load, AdminClient, SharedSnapshotClient])
 def test_a_call_that_takes_no_url_does_not_repeat_one(call, text, all_text):
     with pytest.raises(RpkiError, match="should be") as caught:
         call(text)

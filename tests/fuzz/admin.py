@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from rpki_supervisor import ClientConfig, ConfigurationError, RpkiError, Supervisor
-from rpki_supervisor.actors.reconfigure.changes import ApplyConfig
 from rpki_supervisor.model.packing import pack
 from rpki_supervisor.remote.admin_requests import Requests
 from rpki_supervisor.remote.admin_wire import unpack_reply
+from rpki_supervisor.state.config_changes import ApplyConfig
 
 WORDS = [
     *(b"null", b"true", b"[]", b"{}", b"-1", b"1e999", b"NaN", b'"<unchanged>"', b"\\u0000", b"9" * 19),

@@ -13,8 +13,8 @@ from rpki_supervisor.service.cli.config_commands import Configs, Overrides
 from rpki_supervisor.service.cli.options import AdminAddress, AdminKey, AsJson, UsageError
 
 if TYPE_CHECKING:
-    from rpki_supervisor.actors.reconfigure.changes import ConfigReceipt
     from rpki_supervisor.config.schema.service import AdminService
+    from rpki_supervisor.state.config_changes import ConfigReceipt
 
 Handover = Annotated[
     float | None,

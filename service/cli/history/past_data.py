@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.text.typed_times import moment_text, moment_with_zone, parse_moment
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.data import Data
+from rpki_supervisor.service.cli.answers import Data
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from rpki_supervisor.model.validate.audit import Audit
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.readers.routes.route_file import distinct_routes
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.data import Data, load_data
+from rpki_supervisor.service.cli.answers import Data
+from rpki_supervisor.service.cli.data import load_data
 from rpki_supervisor.service.cli.options import DataOptions
 from rpki_supervisor.service.cli.route_files.route_input import RouteInput
 

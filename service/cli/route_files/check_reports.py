@@ -25,7 +25,7 @@ from rpki_supervisor.model.validate.verdicts import (
 )
 from rpki_supervisor.readers.routes.route_rows import RouteRows
 from rpki_supervisor.service.cli import nagios, output
-from rpki_supervisor.service.cli.data import Data
+from rpki_supervisor.service.cli.answers import Data
 
 EXAMPLES = 5
 

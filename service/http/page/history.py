@@ -178,7 +178,7 @@ class Recorder:
             # Closed, at the limit of subscriptions, or not there yet, which a host may say in any way.
             with suppress(Exception):
                 supervisor = self._supervisor()
-                now = supervisor.engine.context.clock.wall()
+                now = supervisor.engine.clock.wall()
                 subscription = supervisor.subscribe()
                 first = subscription.snapshot
                 del subscription.snapshot  # it would keep its tables in memory for as long as we run

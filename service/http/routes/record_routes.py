@@ -210,7 +210,7 @@ async def compare_sources(
     def answer() -> Response:
         engine = api.engine
         state = engine.current()
-        held = records_by_source(state, engine.context.clock.now(), sources.split(",") if sources else None)
+        held = records_by_source(state, engine.clock.now(), sources.split(",") if sources else None)
         status = engine.status_of(state)
         if len(held) < 2:
             raise DataUnavailableError(f"fewer than two sources have data: {status.describe_sources()}")

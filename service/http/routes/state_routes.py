@@ -9,8 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rpki_supervisor.actors.supervisor.readiness import not_ready
-from rpki_supervisor.actors.waiting import await_for
+from rpki_supervisor.model.concurrency.waiting import await_for
 from rpki_supervisor.model.errors import ClosedError, DataUnavailableError
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.service.http.api_state import api_state_of
@@ -53,14 +52,13 @@ async def readiness(
     access, headers = api_state_of(request).access, dict(request.scope["headers"])
     if source is not None:
         access.check_token(headers)
-    supervisor = api_state_of(request).supervisor()
+    engine = api_state_of(request).engine
     classes = None if required is None else list(filter(None, required.split(",")))
-    look, _ = supervisor._readiness(wait, classes, source)
-    state = await await_for(look, supervisor.engine.publisher.listening, wait)
+    state = await await_for(engine.readiness(classes, source), engine.publisher.listening, wait)
     if state is None and not access.has_token(headers):
         raise DataUnavailableError("not ready; a request with the token is told why")
     if state is None:
-        raise DataUnavailableError(f"{not_ready(source)}: {supervisor.get_status().describe_sources()}")
+        raise DataUnavailableError(engine.why_not_ready(source))
     return json_reply({"ready": True, "snapshot_id": state.snapshot.snapshot_id})
 
 

@@ -1,17 +1,14 @@
-"""A config change on its way: the request, its pending outcome, and the receipt."""
+"""The messages that change a config, and the receipt for one. Each checks and copies its arguments."""
 
 import math
-import operator
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, Future
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change
-from rpki_supervisor.model.errors import ConfigurationError, RpkiError
+from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 
 if TYPE_CHECKING:
@@ -78,6 +75,11 @@ def _check_terms(expected_revision: object, handover: object) -> None:
         raise ConfigurationError("handover must be a number of seconds, 0 or more")
 
 
+def check_revision(expected: ConfigRevision, current: ConfigRevision) -> None:
+    if expected != current:
+        raise ConfigurationConflictError(f"the config is at revision {current}, not the expected {expected}")
+
+
 def require_change(message: object) -> None:
     if not isinstance(message, ApplyConfig | PatchConfig):
         raise TypeError(
@@ -131,62 +133,3 @@ class CurrentConfig(NamedTuple):
 
     config: ClientConfig
     revision: ConfigRevision
-
-
-class PendingChange:
-    """One change's outcome. Whoever claims it first decides it: a commit, a refusal or a cancellation."""
-
-    def __init__(
-        self,
-        release: Callable[[], None] | None = None,
-        run_callbacks: Callable[[Callable[[], None]], object] = operator.call,
-    ) -> None:
-        """`release` frees the slot. `run_callbacks` picks the thread on which the future's callbacks run."""
-        self.future: Future[ConfigReceipt] = Future()
-        self._release, self._run_callbacks = release, run_callbacks
-        self._lock = threading.RLock()
-        self._claimed = self._answered = False
-        self.future.add_done_callback(self._done)
-
-    @property
-    def open(self) -> bool:
-        return not self._claimed and not self.future.cancelled()
-
-    def claim(self) -> bool:
-        """True for the first caller only, unless the change was cancelled. From then on it cannot be."""
-        with self._lock:
-            first, self._claimed = not self._claimed, True
-            return first and self.future.set_running_or_notify_cancel()
-
-    def claim_or_raise(self) -> None:
-        if not self.claim():
-            raise CancelledError
-
-    def answer(self, outcome: ConfigReceipt | BaseException) -> None:
-        """Give the outcome of a claimed change. The slot is freed first, ready for the caller's next."""
-        with self._lock:
-            if self._answered or self.future.cancelled():
-                return
-            self._answered = True
-        self._free()
-        if isinstance(outcome, RpkiError):
-            outcome.__traceback__ = None  # the text says all, and the actor's frames hold whole tables
-        if isinstance(outcome, BaseException):
-            self._run_callbacks(lambda: self.future.set_exception(outcome))
-        else:
-            self._run_callbacks(lambda: self.future.set_result(outcome))
-
-    def decide(self, outcome: ConfigReceipt | BaseException) -> None:
-        """Answer, unless someone else has claimed the change."""
-        if self.claim():
-            self.answer(outcome)
-
-    def _done(self, _: object) -> None:
-        self.claim()  # tells those in concurrent.futures.wait() of a cancellation
-        self._free()
-
-    def _free(self) -> None:
-        with self._lock:
-            release, self._release = self._release, None
-            if release is not None:
-                release()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, Self, TypeVar, cast
 
-from rpki_supervisor.actors.waiting import await_for, wait_for
+from rpki_supervisor.model.concurrency.waiting import await_for, wait_for
 from rpki_supervisor.model.errors import ClosedError
 
 T = TypeVar("T")

@@ -1,8 +1,11 @@
-"""Waiting until a look at shared state finds something, in a thread or in asyncio, without polling."""
+"""Waiting until a look at shared state finds something, in a thread or in asyncio, without polling.
+
+A waiter starts to listen before it first looks, and looks again after each wake-up, so it misses no change.
+"""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeVar
 
 from rpki_supervisor.model.clock import monotonic
@@ -11,6 +14,29 @@ T = TypeVar("T")
 
 Listening = Callable[[Callable[[], None]], AbstractContextManager[None]]
 """Calls its argument whenever the state may have changed, for as long as its block lasts."""
+
+
+class Listeners:
+    """Shared state that wakes those who wait for it. Call `notify` after each change."""
+
+    def __init__(self) -> None:
+        self._listeners_lock = threading.Lock()
+        self._listeners: tuple[Callable[[], None], ...] = ()
+
+    def notify(self) -> None:
+        for listener in self._listeners:
+            listener()
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Call `listener` at each change during the block. It runs on an actor, so it only wakes someone."""
+        with self._listeners_lock:
+            self._listeners += (listener,)
+        try:
+            yield
+        finally:
+            with self._listeners_lock:
+                self._listeners = tuple(other for other in self._listeners if other is not listener)
 
 
 def wait_for(look: Callable[[], T | None], listening: Listening, timeout: float | None) -> T | None:

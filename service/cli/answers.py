@@ -1,0 +1,50 @@
+"""What a command answers from, whether that is a daemon, the sources or a journal."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
+from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.status import SourceStatus, Status
+from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.service.cli import output
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a command answers from. Nothing runs behind it, so there is nothing to close."""
+
+    snapshot: Snapshot
+    status: Status
+    by_source: Mapping[str, Dataset] = field(default_factory=dict)
+    """The records of each source that has any, before SLURM. Filled only for `every_source`."""
+
+    def describe(self) -> str:
+        records = output.records(self.snapshot.view.records.counts())
+        return f"{records} from {', '.join(self.snapshot.source_ids)}"
+
+    def provenance(self) -> dict[str, Any]:
+        return {"sources": list(self.snapshot.source_ids), "healthy": self.status.healthy}
+
+    def trouble(self) -> str | None:
+        """Why the group that answers is not healthy."""
+        if self.status.healthy:
+            return None
+        members = (s for s in self.status.sources.values() if s.group == self.status.active_group)
+        return (
+            "; ".join(cause(source) for source in members if not source.healthy) or self.status.active_reason
+        )
+
+
+def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:
+    """One line on why a source does not answer, or is not healthy."""
+    if source.state == "not-loaded":
+        why = f"still {source.activity} when the time was up (--timeout)"
+    elif source.usable and (
+        lacking := [CLASS_NOUNS[name] for name in sorted(need) if name not in source.counts]
+    ):
+        why = f"it supplies no {' or '.join(lacking)}"
+    else:
+        why = (source.problem or source.state).replace("ignore_expiry", "--ignore-expiry")
+    return f"{source.endpoint}: {why}"
