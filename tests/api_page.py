@@ -75,7 +75,7 @@ INTERNAL = {
     "AspaTable": "from_plain to_plain apply expiry_times",
     "RouterKeyTable": "from_plain to_plain apply expiry_times",
     "VrpTable": "from_rows from_prefixes from_plain to_plain block blocks rows apply expiry_times annotated"
-    " covering_keys has_overlay",
+    " covering_keys has_overlay rows_held",
 }
 
 # The classes that users construct, of those that have an `__init__`. The others come from a call.

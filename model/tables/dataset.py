@@ -72,7 +72,7 @@ class Dataset:
     @property
     def size(self) -> int:
         """The number of records of all classes."""
-        return sum(map(len, self.tables().values()))
+        return len(self.vrps or ()) + len(self.router_keys or ()) + len(self.aspas or ())
 
     @property
     def nbytes(self) -> int:

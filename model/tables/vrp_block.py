@@ -7,7 +7,7 @@ Trust anchors and expiries play no part in equality, and are kept in columns bes
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Final, NamedTuple
 
@@ -34,6 +34,7 @@ LAYOUTS: Final = {
 }
 """A key's fields. A prefix sorts right before those inside it, and its VRPs sort by ASN."""
 
+_WIDTHS: Final = {family: layout.itemsize for family, layout in LAYOUTS.items()}
 _KEY_TYPES: Final = {family: np.dtype(f"S{layout.itemsize}") for family, layout in LAYOUTS.items()}
 
 
@@ -99,9 +100,9 @@ class Block:
         expires: NDArray[np.uint32] | None = None,
     ) -> "Block":
         """Make a block from rows in any order. Of equal rows, the one that expires last is kept."""
-        keys = pack_keys(family, rows)
-        if not len(keys):
+        if not len(rows.length):
             return cls(family)
+        keys = pack_keys(family, rows)
         order, repeats = vrp_keys.sort_order(keys)
         if len(repeats):
             order = _drop_repeats(order, repeats, expires)
@@ -115,7 +116,7 @@ class Block:
         return cls(family, b"".join(sorted(key for key in keys if len(key) == width)))
 
     def __len__(self) -> int:
-        return len(self.data) // self.width
+        return len(self.data) // _WIDTHS[self.family]
 
     def __iter__(self) -> Iterator[Vrp]:
         if len(self) < VECTORISED_FROM:
@@ -125,7 +126,7 @@ class Block:
 
     @property
     def width(self) -> int:
-        return LAYOUTS[self.family].itemsize
+        return _WIDTHS[self.family]
 
     @property
     def keys(self) -> Keys:
@@ -206,43 +207,46 @@ class Block:
 
     def take(self, rows: Indices | slice) -> "Block":
         """The given rows, which ascend. They are copied, so that a few do not keep all alive."""
-        keys = (
-            self.keys[rows] if isinstance(rows, slice) or len(rows) <= SMALL_PIECE else self.keys.take(rows)
-        )
-        if len(keys) == len(self):
+        count = len(range(len(self))[rows] if isinstance(rows, slice) else rows)
+        if count == len(self):
             return self
-        if not len(keys):
+        if not count:
             return Block(self.family)
-        return replace(self, data=keys.tobytes(), ta=_take(self.ta, rows), expires=_take(self.expires, rows))
+        keys = self.keys[rows] if isinstance(rows, slice) or count <= SMALL_PIECE else self.keys.take(rows)
+        return Block(
+            self.family, keys.tobytes(), _take(self.ta, rows), self.ta_names, _take(self.expires, rows)
+        )
 
     def differences(self, other: "Block") -> tuple[Indices, Indices]:
         """The rows that only this block has, and those that only `other` has."""
         if not self.data or not other.data:
             return np.arange(len(self)), np.arange(len(other))
-        few = (
-            ([], [])
-            if self.data == other.data
-            else vrp_keys.few_differences(self.data, other.data, self.width)
-        )
+        # A Python step for each difference costs what numpy's passes over some fifty rows do.
+        few = vrp_keys.few_differences(self.data, other.data, self.width, min(FEW, len(self) // 50))
         if few is None:
             return vrp_keys.differences(self.keys, other.keys)
         return np.array(few[0], np.intp), np.array(few[1], np.intp)
 
     def rows_in(self, other: "Block") -> Indices:
         """The rows that `other` has too."""
-        if len(other) * 16 < len(self):
+        if not self.data or not other.data:
+            return np.empty(0, np.intp)
+        if _is_quick_to_find(other, self):
             places, found = vrp_keys.find(self.keys, other.keys)
             return places[found]
         return np.delete(np.arange(len(self)), self.rows_not_in(other))
 
     def rows_not_in(self, other: "Block") -> Indices:
-        if len(self) * 16 < len(other):
-            return np.flatnonzero(~vrp_keys.find(other.keys, self.keys)[1])
+        """The rows that `other` does not have."""
+        if _is_quick_to_find(self, other):
+            return (~vrp_keys.find(other.keys, self.keys)[1]).nonzero()[0]
         return self.differences(other)[0]
 
     def apply(self, added: "Block", removed: "Block") -> "Block":
         """This block without `removed`, and then with `added`."""
-        dropped = self.rows_in(removed) if removed else np.empty(0, np.intp)
+        if not added.data and not removed.data:
+            return self
+        dropped = self.rows_in(removed)
         fresh = added.rows_not_in(self) if added else np.empty(0, np.intp)
         if len(dropped) and len(fresh) < len(added):
             again = np.bincount(np.concatenate((fresh, added.rows_in(removed))))
@@ -274,6 +278,11 @@ class Block:
 
     def expiries(self) -> NDArray[np.uint32]:
         return np.full(len(self), NEVER, np.uint32) if self.expires is None else self.expires
+
+
+def _is_quick_to_find(wanted: Block, among: Block) -> bool:
+    """Whether a search for each of `wanted` is cheaper than a walk through both blocks."""
+    return len(wanted) <= SMALL_PIECE or len(wanted) * 16 < len(among)
 
 
 def _take(column: NDArray[Any] | None, rows: Indices | slice) -> NDArray[Any] | None:

@@ -10,13 +10,19 @@ from typing import TypeVar
 
 import numpy as np
 
+from rpki_supervisor.model.tables.vrp_block import Block
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 
 K = TypeVar("K")
 
 
 def count_without_as0(vrps: VrpTable | None) -> int:
-    return sum(int(np.count_nonzero(block.rows().asn)) for block in vrps.blocks if block) if vrps else 0
+    return sum(map(_count_without_as0, filter(None, vrps.blocks))) if vrps else 0
+
+
+def _count_without_as0(block: Block) -> int:
+    # Zero is zero in either byte order, and numpy counts fastest in a plain array of the machine's own.
+    return int(np.count_nonzero(block.rows().asn.view(np.uint32).copy()))
 
 
 def without_as0(vrps: VrpTable) -> VrpTable:
@@ -31,7 +37,7 @@ def count_by_holders(vrps: VrpTable, tables: Mapping[K, VrpTable]) -> Counter[fr
         holders, labels = [frozenset[K]()], np.zeros(len(block), np.intp)
         for name, table in tables.items():
             labels *= 2
-            labels[block.rows_in(table.block(block.family))] += 1
+            labels[table.rows_held(block)] += 1
             in_use = np.bincount(labels) > 0
             holders = [holders[n // 2] | ({name} if n % 2 else set()) for n in in_use.nonzero()[0].tolist()]
             labels = (in_use.cumsum() - 1).take(labels)
@@ -47,7 +53,7 @@ def count_by_trust_anchor(vrps: VrpTable, namers: Iterable[VrpTable] = ()) -> di
     """
     found, unnamed = Counter[str](), vrps
     for table in (vrps, *namers):
-        if not unnamed or all(block.ta is None for block in table.blocks):
+        if not unnamed or not table.annotated or all(block.ta is None for block in table.blocks):
             continue
         named = []
         for block in (table if table is unnamed else table.intersection(unnamed)).blocks:

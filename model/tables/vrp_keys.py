@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.gil import pieces
+from rpki_supervisor.model import gil
 from rpki_supervisor.model.memory import written_bytes
 
 Keys: TypeAlias = NDArray[np.bytes_]
@@ -56,7 +56,7 @@ class RoughOrder:
         packed = self._packed
         packed.sort()
         order, tied, places = np.empty(len(packed), np.intp), np.zeros(len(packed) + 1, bool), []
-        for part in pieces(len(packed)):
+        for part in gil.pieces(len(packed)):
             following = packed[part.start + 1 : part.stop + 1]
             tied[1:][part][: len(following)] = packed[part][: len(following)] ^ following <= self._row_mask
             places.append((tied[part] | tied[1:][part]).nonzero()[0] + part.start)
@@ -66,16 +66,19 @@ class RoughOrder:
 
 def sort_order(keys: Keys) -> tuple[Indices, Indices]:
     """The stable order of `keys`, which must not be empty, and the places in it whose key is a repeat."""
+    if len(keys) <= gil.SMALL_PIECE:
+        order = keys.argsort(kind="stable")
+        return order, (keys[order[1:]] == keys[order[:-1]]).nonzero()[0] + 1
     rough, leading = RoughOrder(len(keys)), keys.getfield(np.dtype(">u8"))
-    for part in pieces(len(keys)):
+    for part in gil.pieces(len(keys)):
         rough.add(part, leading[part].astype(np.uint64))
     order, places = rough.sort_with_ties()
     rows, close = np.empty_like(places), np.empty(len(places), keys.dtype)
-    for part in pieces(len(places)):
+    for part in gil.pieces(len(places)):
         rows[part] = order[places[part]]
         close[part] = keys[rows[part]]
     fine, repeats = close.argsort(kind="stable"), [places[:0]]
-    for part in pieces(len(places)):
+    for part in gil.pieces(len(places)):
         order[places[part]] = rows[fine[part]]
         following = close[fine[1:][part]]
         repeats.append(places[1:][part][following == close[fine[part]][: len(following)]])

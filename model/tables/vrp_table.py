@@ -13,7 +13,7 @@ of a set by another in a single assignment, so no thread can tell.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar, Final, TypeAlias
 
@@ -31,6 +31,7 @@ from rpki_supervisor.model.tables.vrp_block import (
     pack_key,
     unpack_key,
 )
+from rpki_supervisor.model.tables.vrp_keys import Indices
 from rpki_supervisor.model.tables.vrp_plain import block_from_plain, block_to_plain
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.columns import shown
@@ -45,6 +46,8 @@ Blocks: TypeAlias = tuple[Block, Block]
 Overlay: TypeAlias = Mapping[bytes, bool]
 """For each key on which a table differs from its blocks, whether the table holds it."""
 
+_LOOKED_UP_SINGLY: Final = 16
+"""A search in Python is slower than numpy's, but it costs nothing to start and keeps the GIL."""
 _IPV4_WIDTH: Final = LAYOUTS[4].itemsize
 
 
@@ -260,18 +263,25 @@ class VrpTable:
 
     def intersection(self, other: "VrpTable") -> "VrpTable":
         """The VRPs that `other` has too."""
-        if len(self) <= min(len(other), MAX_OVERLAY):
-            return self._those(other._holds)
-        if len(other) <= MAX_OVERLAY and not self.annotated:
+        if len(other) <= MAX_OVERLAY < len(self) and not self.annotated:
             return self._subset(list(filter(self._holds, other._keys())))
-        return self._with(ours.take(ours.rows_in(theirs)) for ours, theirs in self._block_pairs(other))
+        return self._with(block.take(other.rows_held(block)) for block in self.blocks)
+
+    def rows_held(self, block: Block, held: bool = True) -> Indices:
+        """The rows of `block` whose VRPs this table holds, or with `held=False` those that it does not."""
+        if len(block) <= _LOOKED_UP_SINGLY or (self.has_overlay and len(block) <= MAX_OVERLAY):
+            return np.array(
+                [row for row in range(len(block)) if self._holds(block.key(row)) == held], np.intp
+            )
+        ours = self.block(block.family)
+        return block.rows_in(ours) if held else block.rows_not_in(ours)
 
     def apply(self, added: "VrpTable", removed: "VrpTable") -> "VrpTable":
         """This table without `removed`, then with `added`. Either may name VRPs that change nothing."""
         if not added and not removed:
             return self
         if not added and len(self) <= min(len(removed), MAX_OVERLAY):
-            return self._those(lambda key: not removed._holds(key))
+            return self._with(block.take(removed.rows_held(block, False)) for block in self.blocks)
         if len(added) + len(removed) > MAX_OVERLAY or self.annotated or added.annotated:
             return self._with(map(Block.apply, self.blocks, added.blocks, removed.blocks))
         wanted = dict.fromkeys(removed._keys(), False) | dict.fromkeys(added._keys(), True)
@@ -324,13 +334,6 @@ class VrpTable:
 
     def _keys(self) -> list[bytes]:
         return [block.key(row) for block in self.blocks for row in range(len(block))]
-
-    def _those(self, wanted: Callable[[bytes], bool]) -> "VrpTable":
-        """The VRPs whose keys are wanted. It takes a Python step for each, so the table should be small."""
-        return self._with(
-            block.take(np.array([row for row in range(len(block)) if wanted(block.key(row))], np.intp))
-            for block in self.blocks
-        )
 
     def _subset(self, keys: list[bytes]) -> "VrpTable":
         """The VRPs with these keys, all of which the table holds. It must not be annotated."""

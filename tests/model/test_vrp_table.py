@@ -13,6 +13,7 @@ import pytest
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.tables import vrp_block, vrp_keys, vrp_table
+from rpki_supervisor.model.tables.vrp_keys import few_differences
 from rpki_supervisor.model.tables.vrp_table import Rows, VrpTable
 from tests.support.nested_vrps import NestedVrps
 from tests.support.pieces import cut_into_pieces
@@ -36,7 +37,11 @@ def notes(table):
 def both_ways(request, monkeypatch):
     if request.param != "key by key":
         monkeypatch.setattr(vrp_table, "MAX_OVERLAY", 10 if request.param == "in an overlay" else -1)
+    if request.param == "few changes":
+        monkeypatch.setattr(vrp_block, "SMALL_PIECE", 0)
+        monkeypatch.setattr(vrp_keys, "few_differences", lambda *given: few_differences(*given[:3]))
     if request.param == "many changes":
+        monkeypatch.setattr(vrp_block, "SMALL_PIECE", 0)
         monkeypatch.setattr(vrp_block, "FEW", 0)
         monkeypatch.setattr(vrp_keys, "few_differences", lambda *_: None)
 
