@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 LARGE: Final = 1 << 20
 """Work on fewer bytes than this leaves too little behind to matter."""
 
+TIME_TO_PUBLISH: Final = 0.02
+"""About the seconds that new data needs to reach its first queries."""
+
 _BALLAST_PIECES: Final = 96
 
 
@@ -23,12 +27,17 @@ def written_bytes(count: int, dtype: np.dtype[Any], write: Callable[[NDArray[Any
     return stream.getvalue()
 
 
-def return_free_memory(run: Callable[[Callable[[], object]], object] = lambda work: work()) -> None:
+def return_free_memory(
+    run: Callable[[Callable[[], object]], object] = lambda work: work(), *, pause: float = 0
+) -> None:
     """Call it on the thread that did the work. Blocks for milliseconds, and changes no setting.
 
     glibc gives each thread a heap, and keeps up to 64 MiB of what was freed in each: for a global source,
     twice the size of the data. With another C library this does nothing. A thread that must not block passes
     `run`, which is to do the blocking part on another thread.
+
+    Trimming holds up every thread that needs memory. A caller that has just handed on new data gives a
+    `pause`, in seconds, so that the data is published first.
     """
     if (trim := _malloc_trim()) is None:
         return
@@ -37,7 +46,13 @@ def return_free_memory(run: Callable[[Callable[[], object]], object] = lambda wo
         # So reach past that end with memory that is never touched, and hold only the last piece.
         ballast = [np.empty(LARGE, np.uint8) for _ in range(_BALLAST_PIECES)]
         del ballast[:-1]
-        run(lambda: (trim(0), len(ballast)))  # the ballast is held until the trim is done
+
+        def trim_while_the_ballast_is_held() -> None:
+            time.sleep(pause)
+            trim(0)
+            ballast.clear()
+
+        run(trim_while_the_ballast_is_held)
 
 
 @cache

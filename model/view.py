@@ -60,7 +60,9 @@ class View:
 
     def with_records(self, records: Dataset) -> "View":
         """Other records in place of the union. Inputs and rules stay, to tell where a record comes from."""
-        return View(records, self.inputs, self.slurm, *_indexes(records, [self]), derived=False)
+        return View(
+            records, self.inputs, self.slurm, *_indexes(records, [self], deferred=True), derived=False
+        )
 
     def to_plain(self) -> list[Any]:
         """Lists, numbers and bytes. Inputs are written as their small differences from the records."""
@@ -78,7 +80,13 @@ class View:
                 slurm = None if rules is None else Slurm.from_document(rules)
             except ConfigurationError as error:
                 raise InvalidInputError(f"the snapshot's SLURM rules are damaged: {error}") from None
-        return View(records, _ReceivedInputs(records, steps), slurm, *_indexes(records, []), derived=False)
+        return View(
+            records,
+            _ReceivedInputs(records, steps),
+            slurm,
+            *_indexes(records, [], deferred=False),
+            derived=False,
+        )
 
 
 class _ReceivedInputs(Sequence[Dataset]):
@@ -103,12 +111,18 @@ NO_VIEW = View(Dataset(), (), None, VrpIndex(VrpTable.EMPTY), AspaIndex(AspaTabl
 
 
 def build_view(
-    inputs: Sequence[Dataset], slurm: Slurm | None, known: Sequence[View] = (), voting: Voting = UNION
+    inputs: Sequence[Dataset],
+    slurm: Slurm | None,
+    known: Sequence[View] = (),
+    voting: Voting = UNION,
+    *,
+    deferred: bool = False,
 ) -> View:
     """The view of `inputs`. A class that no input supplies stays `None`, whatever SLURM asserts.
 
     `known` are views that exist, with the group's previous one first. They are not kept. A VRP has the `ta`
     and `expires` of the first input that holds it and states such things. A local assertion has none.
+    With `deferred`, the VRP index may be left unbuilt, as `validate/rov.py` describes.
     """
     alike = [v for v in known if v.derived and v.slurm == slurm and v.voting.quorum == voting.quorum]
     tables = {}
@@ -119,14 +133,14 @@ def build_view(
         existing = [r.vrps for r in (*inputs, *(view.records for view in known)) if r.vrps is not None]
         tables[RecordClass.VRPS] = _shared(tables[RecordClass.VRPS], existing)
     records = Dataset.of_tables(tables)
-    return View(records, tuple(inputs), slurm, *_indexes(records, known), voting=voting)
+    return View(records, tuple(inputs), slurm, *_indexes(records, known, deferred), voting=voting)
 
 
 def _ballots(inputs: Iterable[Dataset], name: RecordClass, voting: Voting) -> list[_Ballot]:
     """Of VRP tables, those that state `ta` or `expires` come first, since the first one's are kept."""
     tables = ((at, getattr(records, name)) for at, records in enumerate(inputs))
     ballots = [_Ballot(table, at in voting.supplements) for at, table in tables if table is not None]
-    return sorted(ballots, key=lambda ballot: name is RecordClass.VRPS and _is_bare(ballot.table))
+    return sorted(ballots, key=lambda ballot: name is RecordClass.VRPS and not ballot.table.annotated)
 
 
 def _merged(
@@ -157,14 +171,6 @@ def _merged(
 
 def _same_roles(ours: Sequence[_Ballot], theirs: Sequence[_Ballot]) -> bool:
     return [ballot.is_supplement for ballot in ours] == [ballot.is_supplement for ballot in theirs]
-
-
-def _is_annotated(block: Block) -> bool:
-    return block.ta is not None or block.expires is not None
-
-
-def _is_bare(table: VrpTable) -> bool:
-    return not any(map(_is_annotated, table.blocks))
 
 
 def _elected(candidates: VrpTable, ballots: Sequence[_Ballot], quorum: int) -> VrpTable:
@@ -218,7 +224,7 @@ def _followed(previous: View, ballots: list[_Ballot], quorum: int) -> VrpTable |
     pairs = [
         (was.table, new.table) for was, new in zip(old, ballots, strict=True) if was.table is not new.table
     ]
-    if not all(_is_bare(was) and _is_bare(new) for was, new in pairs):
+    if any(was.annotated or new.annotated for was, new in pairs):
         return None
     changed = VrpTable.union(side for was, new in pairs for side in was.diff(new))
     elected = _elected(changed, ballots, quorum)
@@ -230,6 +236,8 @@ def _followed(previous: View, ballots: list[_Ballot], quorum: int) -> VrpTable |
 
 def _shared(table: VrpTable, existing: list[VrpTable]) -> VrpTable:
     """`table` in memory that is held anyway, where that is equal; `ta` and `expires` stay its own."""
+    if table.has_overlay:  # it shares nearly all its memory as it is, and comparing would merge it
+        return table
     existing = sorted(existing, key=lambda other: other != table)
     blocks = tuple(
         _shared_block(block, [other.block(block.family) for other in existing]) for block in table.blocks
@@ -239,12 +247,12 @@ def _shared(table: VrpTable, existing: list[VrpTable]) -> VrpTable:
 
 def _shared_block(block: Block, existing: list[Block]) -> Block:
     twin = next((other for other in existing if other.data == block.data), block)
-    if not _is_annotated(block) and not _is_annotated(twin):
+    if not block.annotated and not twin.annotated:
         return twin
     return block if twin.data is block.data else replace(block, data=twin.data)
 
 
-def _indexes(records: Dataset, known: Sequence[View]) -> tuple[VrpIndex, AspaIndex]:
+def _indexes(records: Dataset, known: Sequence[View], deferred: bool) -> tuple[VrpIndex, AspaIndex]:
     views = [NO_VIEW, *known]
     vrps, aspas = records.table(RecordClass.VRPS), records.table(RecordClass.ASPAS)
     nearest = [v.vrp_index for v in views if v.vrp_index.table == vrps] or [
@@ -252,4 +260,5 @@ def _indexes(records: Dataset, known: Sequence[View]) -> tuple[VrpIndex, AspaInd
     ]
     vrp_index = next((index for index in nearest if index.table is vrps), None)
     aspa_index = next((v.aspa_index for v in views if v.records.table(RecordClass.ASPAS) == aspas), None)
-    return vrp_index or VrpIndex(vrps, nearest[0] if nearest else None), aspa_index or AspaIndex(aspas)
+    vrp_index = vrp_index or VrpIndex(vrps, nearest[0] if nearest else None, deferred=deferred)
+    return vrp_index, aspa_index or AspaIndex(aspas)

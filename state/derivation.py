@@ -360,4 +360,4 @@ def _view(group: GroupRules, state: GroupState, rules: Rules, work: TableWork) -
 def _built_view(
     inputs: Sequence[Dataset], slurm: Slurm | None, voting: Voting, earlier: Sequence[View]
 ) -> View:
-    return build_view(inputs, slurm, earlier, voting)
+    return build_view(inputs, slurm, earlier, voting, deferred=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rpki_supervisor.actors.messages import SourceCommand
 from rpki_supervisor.model.errors import TransportError
-from rpki_supervisor.model.memory import LARGE, return_free_memory
+from rpki_supervisor.model.memory import LARGE, TIME_TO_PUBLISH, return_free_memory
 from rpki_supervisor.rtr.framing import ends_amid_prefixes
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from rpki_supervisor.transports.stream import Stream
@@ -68,7 +68,7 @@ class CacheLink:
             if large_response_ended:
                 size = 0
                 self._wait_until_consumed()
-                return_free_memory()
+                return_free_memory(pause=TIME_TO_PUBLISH)
 
     def _may_read(self) -> bool:
         """Wait until the actor and the supervisor actor have caught up. False once cancelled."""

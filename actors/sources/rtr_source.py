@@ -22,7 +22,7 @@ from rpki_supervisor.actors.sources.source_actor import (
 )
 from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.clock import monotonic
-from rpki_supervisor.model.memory import LARGE, return_free_memory
+from rpki_supervisor.model.memory import LARGE, TIME_TO_PUBLISH, return_free_memory
 from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
 from rpki_supervisor.rtr.countdown import seconds_left
 from rpki_supervisor.state.source_data import SourceData
@@ -110,7 +110,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
             self.context.report(PublishBarrier(seen))
         self._link.consumed()
         if any(isinstance(action, Synced) and action.size > LARGE for action in actions):
-            return_free_memory(partial(self.spawn, "memory trim"))
+            return_free_memory(partial(self.spawn, "memory trim"), pause=TIME_TO_PUBLISH)
 
     def attempt_ended(self, ended: Ended, now: float) -> None:
         if not self._connected:

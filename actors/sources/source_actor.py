@@ -26,7 +26,7 @@ from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.client import JsonSource, Limits, RtrSource, Source
 from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.errors import RpkiError, log_traceback
-from rpki_supervisor.model.memory import LARGE, return_free_memory
+from rpki_supervisor.model.memory import LARGE, TIME_TO_PUBLISH, return_free_memory
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.transports.cancel import Cancel
 
@@ -151,7 +151,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
                 ended = Ended(None, describe_failure(error))
             reply(ended)
             if self.meter.bytes > LARGE:
-                return_free_memory()
+                return_free_memory(pause=TIME_TO_PUBLISH)
 
         self.attempt, self.due = attempt, math.inf
         attempt.thread = self.spawn(task, attempt_it)

@@ -1,13 +1,20 @@
-"""The actor that does all work that grows with the tables, so that the supervisor actor does none."""
+"""The actor that does all work that grows with the tables, so that the supervisor actor does none.
+
+A view is published before its index is built, since it can answer without. The builder builds the indexes
+as soon as it has nothing more urgent to do, and then hands the memory that is free back to the system.
+"""
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import assert_never
+from weakref import WeakSet
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.messages import Built, SupervisorMessage
 from rpki_supervisor.model.memory import LARGE, return_free_memory
+from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.view import View
 from rpki_supervisor.state.derivation import Step, derive, standby_groups, view_of
 from rpki_supervisor.state.supervisor_state import SupervisorState
@@ -32,8 +39,9 @@ class TrimMemory:
 
 Job = Build | TrimMemory
 
+_PAUSE_BEFORE_INDEXING = 0.005
 _PAUSE_BEFORE_TRIMMING = 0.02
-"""Handing memory back holds up other threads for milliseconds, so subscribers get their events first."""
+"""Both hold up other threads for milliseconds, so those that waited for the new snapshot get to run first."""
 
 
 class ViewBuilder(Actor[Job]):
@@ -43,6 +51,7 @@ class ViewBuilder(Actor[Job]):
         super().__init__()
         self._report = report
         self._bytes_built = 0
+        self._unbuilt: WeakSet[VrpIndex] = WeakSet()
         self._wanted = threading.Event()
 
     def send(self, message: Job) -> None:
@@ -59,12 +68,21 @@ class ViewBuilder(Actor[Job]):
                 derived = derive(state, step, work)
                 for group in standby_groups(derived) if with_standby else ():
                     view_of(derived, group, work)
-                built = {key: result for key, result in work.used.items() if key not in known}
-                self._bytes_built += sum(r.value.nbytes for r in built.values() if isinstance(r.value, View))
+                results = (result.value for key, result in work.used.items() if key not in known)
+                views = [view for view in results if isinstance(view, View)]
+                self._bytes_built += sum(view.nbytes for view in views)
+                self._unbuilt.update(view.vrp_index for view in views if not view.vrp_index.built)
                 self._report(Built(work.used, state.incarnations))
             case TrimMemory():
+                self._build_indexes()
                 if self._bytes_built > LARGE and not self._wanted.wait(_PAUSE_BEFORE_TRIMMING):
                     self._bytes_built = 0
                     return_free_memory()
             case _:
                 assert_never(message)
+
+    def _build_indexes(self) -> None:
+        """Stops when a new `Build` is wanted. The index of a view that has been dropped is never built."""
+        while self._unbuilt and not self._wanted.wait(_PAUSE_BEFORE_INDEXING):
+            with suppress(KeyError):
+                self._unbuilt.pop().build_unless_begun()

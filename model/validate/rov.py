@@ -76,7 +76,7 @@ class VrpIndex:
     once this one is built.
     """
 
-    __slots__ = ("__weakref__", "_forest", "_slow_answers", "_start", "_views", "table")
+    __slots__ = ("__weakref__", "_begun", "_forest", "_slow_answers", "_start", "_views", "table")
 
     def __init__(
         self, table: VrpTable, previous: "VrpIndex | None" = None, *, deferred: bool = False
@@ -85,7 +85,8 @@ class VrpIndex:
         self._start: tuple[Forest, VrpTable] | None = None if previous is None else previous._nearest_built()
         self._forest: Forest | None = None
         self._views: tuple[Any, ...] | None = None
-        self._slow_answers = 0
+        self._slow_answers: int = 0 if previous is None or previous.built else previous._slow_answers
+        self._begun = False
         if not deferred or len(table) < _DEFERRED_FROM:
             self.build()
 
@@ -106,6 +107,7 @@ class VrpIndex:
         start = self._start
         if self._forest is not None:
             return self._forest
+        self._begun = True
         forest = build_forest(self.table) if start is None else update_forest(*start, self.table)
         bits = _bucket_bits(self.table)
         starts = forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << 64 - bits)
@@ -115,6 +117,11 @@ class VrpIndex:
         self._forest = forest
         self._start = None
         return forest
+
+    def build_unless_begun(self) -> None:
+        """Build the index for the sake of other threads, unless one of them is at it already."""
+        if not self._begun:
+            self.build()
 
     def _nearest_built(self) -> tuple[Forest, VrpTable] | None:
         start = self._start
@@ -175,7 +182,7 @@ class VrpIndex:
         family, address, length = parse_prefix(prefix)
         number = parse_origin(origin)
         self._slow_answers += 1
-        if self._slow_answers == _MOST_SLOW_ANSWERS:
+        if self._slow_answers % _MOST_SLOW_ANSWERS == 0:
             self.build()
         covering = list(map(unpack_key, self.table.covering_keys(family, address, length)))
         allowed = [asn for _, _, asn, max_length in covering if length <= max_length]

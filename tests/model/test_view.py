@@ -1,16 +1,21 @@
 import gc
 import ipaddress
+import random
 import weakref
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rpki_supervisor.model.records import Aspa, Vrp
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.slurm.slurm_document import AspaFilter, KeyFilter, PrefixFilter
+from rpki_supervisor.model.tables import vrp_table
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
-from rpki_supervisor.model.view import NO_VIEW, build_view
+from rpki_supervisor.model.validate import rov
+from rpki_supervisor.model.view import NO_VIEW, Voting, build_view
+from tests.support.nested_vrps import NestedVrps
 from tests.support.snapshots import PREFIXES, asns, aspas, bare_vrps, datasets, in_full, prefixes
 
 prefix_filters = st.builds(PrefixFilter, prefixes, st.none() | asns) | st.builds(
@@ -59,6 +64,31 @@ def test_a_view_built_step_by_step_is_the_plain_union_then_slurm(inputs, rules, 
             assert set(view.records.vrps) == naive_vrps(inputs, rules or ())
         for prefix in PREFIXES:
             assert repr(view.vrp_index.covering(prefix)) == repr(plain.vrp_index.covering(prefix))
+
+
+@pytest.mark.parametrize("quorum", [1, 2, 3])
+@pytest.mark.parametrize("seed", range(6))
+def test_views_over_overlays_give_the_verdicts_of_a_plain_count(seed, quorum, monkeypatch):
+    monkeypatch.setattr(vrp_table, "MAX_OVERLAY", 12)
+    monkeypatch.setattr(rov, "_DEFERRED_FROM", 0)
+    rng = random.Random(seed)
+    pool = sorted(NestedVrps(rng).vrps(100))
+    held = [set(pool[:60]) for _ in range(3)]
+    tables, view = [VrpTable.of(each) for each in held], NO_VIEW
+    for _ in range(30):
+        at, added, removed = rng.randrange(3), *(set(rng.sample(pool[50:70], 2)) for _ in range(2))
+        held[at] = held[at] - removed | added
+        tables[at] = tables[at].apply(VrpTable.of(added), VrpTable.of(removed))
+        view = build_view(list(map(Dataset, tables)), None, [view], Voting(quorum), deferred=True)
+        elected = {vrp for vrp in pool if sum(vrp in each for each in held) >= quorum}
+        plain = rov.VrpIndex(VrpTable.of(elected))
+        if rng.random() < 0.3:
+            view.vrp_index.build()
+        assert len(view.records.vrps) == len(elected)
+        for vrp in pool[50:70]:
+            assert (vrp in view.records.vrps) == (vrp in elected)
+            assert view.vrp_index.validate(vrp.prefix, vrp.asn) is plain.validate(vrp.prefix, vrp.asn)
+    assert set(view.records.vrps) == elected
 
 
 def test_a_new_document_puts_only_new_and_filtered_records_through_slurm(monkeypatch):
