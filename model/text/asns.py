@@ -27,12 +27,12 @@ NO_ORIGIN: Final = -1
 BAD_ASN: Final = -2
 
 _PACKED_AT_ONCE: Final = 1024
-_ASN_TEXT: Final = re.compile(r"(?:[Aa][Ss])?([0-9]{1,10})")
-_ASDOT_TEXT: Final = re.compile(r"([Aa][Ss])?(0|[1-9][0-9]{0,4})\.(0|[1-9][0-9]{0,4})")
+_ASN_TEXT: Final = re.compile(r"(?:[Aa][Ss] ?)?([0-9]{1,10})")
+_ASDOT_TEXT: Final = re.compile(r"([Aa][Ss] ?)?(0|[1-9][0-9]{0,4})\.(0|[1-9][0-9]{0,4})")
 
 
 def parse_asn(value: object) -> int:
-    """An AS number from 64496, "64496", "AS64496", 64496.0 or asdot text such as "1.10".
+    """An AS number from 64496, "64496", "AS64496", "AS 64496", 64496.0 or asdot text such as "1.10".
 
     Raises `InvalidInputError`.
     """

@@ -103,9 +103,9 @@ def _router_lines(block: Block, start: bytes, max_word: bytes, as_word: bytes, e
     )
 
 
-def csv_cell(text: str) -> str:
+def csv_cell(text: str, most: int = _MAX_TA_LENGTH) -> str:
     """Outside text as one CSV cell, which a spreadsheet will not take for a formula."""
-    line = printable(text, _MAX_TA_LENGTH)
+    line = printable(text, most)
     out = io.StringIO()
     csv.writer(out).writerow(["'" + line if line.lstrip().startswith(("=", "+", "-", "@")) else line, ""])
     return out.getvalue().removesuffix(",\r\n")

@@ -5,6 +5,7 @@ reads the usual spellings with numpy, and hands it every other row. Text is alwa
 """
 
 import ipaddress
+import re
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,8 +87,18 @@ def split_prefix(value: object) -> tuple[int, int, int]:
         raise InvalidInputError(f"{shown(value)} is not an IP prefix: the address is malformed") from None
     length = LENGTHS[family].get(digits) if slash else BITS[family]
     if length is None:
-        raise InvalidInputError(f"{shown(value)} is not an IP prefix: the length must be 0 to {BITS[family]}")
+        raise InvalidInputError(f"{shown(value)} is not an IP prefix: {_length_fault(family, digits)}")
     return family, address, length
+
+
+def _length_fault(family: int, text: str) -> str:
+    """Say what is wrong with the text after the slash, which often is a good length with more behind it."""
+    found = re.fullmatch(r"([0-9]+)([\s,;|-].*)", text, re.DOTALL)
+    if found is None or found[1] not in LENGTHS[family]:
+        return f"the length must be 0 to {BITS[family]}"
+    if re.fullmatch(r"-[0-9]+", found[2]):
+        return f"leave out {shown(found[2])}, which is the max length of a ROA"
+    return f"leave out the {shown(found[2].strip())} that follows its length"
 
 
 def parse_prefix(value: object, *, strict: bool = False) -> tuple[int, int, int]:

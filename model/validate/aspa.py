@@ -7,6 +7,7 @@ and, only where it came from a provider, a down-ramp to the neighbor with at mos
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
 from typing import Any
 
 from rpki_supervisor.model.errors import InvalidInputError
@@ -106,8 +107,28 @@ def explain_path(
     parsed, role, neighbor_asn = parse_path(path), Role.parse(role), parse_neighbor(neighbor)
     verdict, flaw, offending = _verify(aspas, parsed, role, neighbor_asn)
     hops = tuple(offending)
-    reason = flaw or "; ".join(dict.fromkeys(map(str, hops))) or "every hop that needs an ASPA's word has it"
+    if verdict is PathValidity.VALID:
+        reason = _why_valid(aspas, parsed.asns, role)
+    elif flaw or len(aspas):
+        reason = flaw or "; ".join(dict.fromkeys(map(str, hops)))
+    else:
+        # To say that an AS has no ASPA would mislead: it may have one that the sources do not pass on.
+        reason = "the data has no ASPAs at all, so no hop can be checked"
     return PathExplanation(parsed.asns, role, neighbor_asn, verdict, reason, hops, snapshot_id)
+
+
+def _why_valid(aspas: AspaTable, asns: tuple[int, ...], role: Role) -> str:
+    """Name the ASPAs that a valid path rests on, or say why it needs none."""
+    if len(asns) == 1:
+        return "the path has only one AS, so no ASPA is needed"
+    if len(asns) == 2 and role is Role.PROVIDER:
+        return "a provider may pass on a route from any of its neighbors, so no ASPA is needed"
+    climbed = next(iter(_obstacles(aspas, asns[::-1])[1]), len(asns))
+    up, down = asns[::-1][:climbed], asns[: len(asns) - climbed]
+    facts = [f"AS{a} lists AS{b} as a provider" for ramp in (up, down) for a, b in pairwise(ramp)]
+    if down:
+        facts.append(f"the hop from AS{up[-1]} to AS{down[-1]} is the top of the path, and needs no ASPA")
+    return "; ".join(facts)
 
 
 def _verify(

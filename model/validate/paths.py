@@ -21,7 +21,7 @@ from rpki_supervisor.model.validate.routes import OnError, check_on_error, refus
 
 AsPathLike: TypeAlias = str | Iterable[Any]
 
-_SEGMENT = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,{}()\[\]]+|[^\s,]")
+_SEGMENT = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|(?:[Aa][Ss] )?[^\s,{}()\[\]]+|[^\s,]")
 _AS_SET = "{}"
 _BRACKETS = (_AS_SET, "()", "[]")
 _LISTS = (list, tuple, np.ndarray)

@@ -93,8 +93,36 @@ def test_an_explanation_names_the_offending_hops(snapshot):
 
 
 @pytest.mark.parametrize(
+    ("path", "role", "reason"),
+    [
+        ("9", "customer", "the path has only one AS, so no ASPA is needed"),
+        ("8 9", "provider", "a provider may pass on a route from any of its neighbors, so no ASPA is needed"),
+        ("3 2 1", "peer", "AS1 lists AS2 as a provider; AS2 lists AS3 as a provider"),
+        (
+            "4 5 2 1",
+            "provider",
+            "AS1 lists AS2 as a provider; AS4 lists AS5 as a provider;"
+            " the hop from AS2 to AS5 is the top of the path, and needs no ASPA",
+        ),
+    ],
+)
+def test_a_valid_path_names_the_aspas_that_it_rests_on(path, role, reason):
+    found = snapshot_of([Aspa(1, [2]), Aspa(2, [3]), Aspa(4, [5])]).explain_path(path, role)
+    assert (found.verdict, found.reason) == ("valid", reason)
+
+
+def test_no_as_is_blamed_when_the_data_has_no_aspas_at_all():
+    found = snapshot_of([Vrp("192.0.2.0/24", 24, 1)]).explain_path("2 1", "customer")
+    assert (found.verdict, found.reason) == (
+        "unknown",
+        "the data has no ASPAs at all, so no hop can be checked",
+    )
+
+
+@pytest.mark.parametrize(
     ("path", "origin", "verdict"),
     [
+        ("AS 70 as 67 AS 65", 65, "valid"),
         ("AS70  as67\t67, 65\r\n", 65, "valid"),
         ("(65001 65002) [65003,65004] 67 65", 65, "valid"),
         (np.array([67, 65]), 65, "valid"),

@@ -68,14 +68,14 @@ BAD_PREFIXES = [
 ]
 GOOD_ORIGINS = [
     *((value, 64496) for value in (64496, "64496", "AS64496", "as64496", " As64496 ", b"AS64496", 64496.0)),
-    *((value, 64496) for value in (np.uint32(64496), np.float32(64496))),
+    *((value, 64496) for value in ("AS 64496", np.uint32(64496), np.float32(64496))),
     *((value, None) for value in (None, float("nan"), pd.NA, "{64496}", "{1,2}", "{1 2}")),
     *((0, 0), (1, 1), ("AS0", 0), (2**32 - 1, 2**32 - 1), ("AS4294967295", 2**32 - 1)),
     *(("1.10", 65546), ("AS1.1", 65537), ("AS2.0", 131072), ("65535.65535", 2**32 - 1), ("{1.10}", None)),
 ]
 BAD_ORIGINS = [
     *(-1, -2, 2**32, 2**32 + 64496, 2**64 + 64496, 10**5000, 1.5, -1.0, float("inf"), True, False, np.True_),
-    *("", "AS", "-1", "+1", "1_0", "1.01", "64496.0", "1e3", "0x10", "4294967296", "AS 1", "ASAS1", "1 2"),
+    *("", "AS", "-1", "+1", "1_0", "1.01", "64496.0", "1e3", "0x10", "4294967296", "A S1", "ASAS1", "1 2"),
     *("1000000064496", "9" * 5000, "\u0661", "\u00b2", "1\x00", "1\n2", "{}", "{x}", "{1", [1], 1j),
     *("1.65536", "65536.1", "AS65536.0", "1.", ".1", "1.2.3", "01.1", "2.0"),
     np.float32(4200000001),
@@ -95,6 +95,20 @@ def origin_code(value):
     except InvalidInputError:
         return BAD_ASN
     return NO_ORIGIN if origin is None else origin
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("192.0.2.0/24 AS64496", "leave out the 'AS64496' that follows its length"),
+        ("192.0.2.0/24,", "leave out the ',' that follows its length"),
+        ("192.0.2.0/23-24", "leave out '-24', which is the max length of a ROA"),
+        ("192.0.2.0/33,", "the length must be 0 to 32"),
+    ],
+)
+def test_a_good_length_is_not_blamed_for_what_follows_it(text, advice):
+    with pytest.raises(InvalidInputError, match=advice):
+        parse_prefix(text)
 
 
 def among(value, filler):
