@@ -32,7 +32,7 @@ def run(work: Workload) -> Iterator[Row]:
     yield Row("the same to a first batch, which needs the index", ours, "BIRD", theirs)
     ours = work.median(lambda: first_answer_of_program(work.cache.url, work.probe))
     theirs = bird_sync(work, work.cache, whole_process=True)
-    yield Row("full RTR sync from process start, imports included", ours, "BIRD", theirs)
+    yield Row("full RTR sync from process start, imports included", ours, "BIRD", theirs, better=1.4)
     with Replay(work.vrps.shuffled()) as cache:
         ours = work.fresh(first_answer, config_of([cache]), work.probe)
         yield Row(

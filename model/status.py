@@ -63,7 +63,8 @@ class SourceStatus:
     """Updates that cost it at least 1,000 VRPs and 1% of them."""
     acknowledged_revision: int = 0
     transport: str | None = None
-    """What is in use: `tcp`, `tls`, `ssh`, `custom` (a transport of yours), `file`, `http` or `https`."""
+    """What is in use: `tcp`, `tls`, `ssh`, `custom` (a transport of yours), `file`, `http` or `https`.
+    It is `None` for a `SharedSnapshotClient`, which connects to no source."""
 
     @property
     def healthy(self) -> bool:

@@ -9,7 +9,7 @@ serial are random too, and it lets routers resume with a delta.
 """
 
 import math
-import secrets
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -27,6 +27,7 @@ Encoding = tuple[tuple[memoryview, ...], ...]
 """By version, the payload PDUs of one response. All routers share it."""
 
 _LEAST_HISTORY_RECORDS = 100_000
+_RANDOM = random.SystemRandom()  # as in `secrets`, which would load OpenSSL at every start
 _SHORTEST_LEAP, _LONGEST_LEAP = 2**24, 2**31 - 2**24
 """Serials wrap around, and one that is 2**31 or more ahead counts as older."""
 
@@ -78,8 +79,8 @@ class EncodedSerial:
         """A new session without data. Its serial is random too, lest a restart repeat a pair."""
         return cls(
             max_version,
-            secrets.randbits(16) if session_id is None else session_id,
-            secrets.randbits(30) if serial is None else serial,
+            _RANDOM.getrandbits(16) if session_id is None else session_id,
+            _RANDOM.getrandbits(30) if serial is None else serial,
         )
 
     @classmethod
@@ -145,7 +146,7 @@ class EncodedSerial:
     def _next_serial(self) -> int:
         while True:
             leap = (
-                _SHORTEST_LEAP + secrets.randbelow(_LONGEST_LEAP - _SHORTEST_LEAP) if self.is_resumed else 1
+                _SHORTEST_LEAP + _RANDOM.randrange(_LONGEST_LEAP - _SHORTEST_LEAP) if self.is_resumed else 1
             )
             serial = (self.serial + leap) % 2**32
             # After several leaps the serials have wrapped, and the history must not lie just ahead.

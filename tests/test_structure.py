@@ -2,11 +2,14 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import grimp
 
 import rpki_supervisor
+from rpki_supervisor.testing import RtrCache
 
 PACKAGE = Path(rpki_supervisor.__file__).parent
 ROOT = Path(__file__).parent.parent
@@ -45,3 +48,28 @@ def test_nothing_above_the_engine_reaches_past_it():
         and ast.unparse(node.value).removesuffix("()").endswith(("engine", "supervisor"))
     ]
     assert reaches == []
+
+
+def test_a_first_answer_over_rtr_waits_for_no_module_that_it_does_not_need():
+    program = """
+import sys
+from rpki_supervisor import ClientConfig, Supervisor
+with Supervisor.start(ClientConfig.of(sys.argv[1])) as sup:
+    sup.wait_ready(30)
+    print(sup.validate("192.0.2.0/24", 64496).value, *sys.modules)
+"""
+    with RtrCache([rpki_supervisor.Vrp("192.0.2.0/24", 24, 64496)]) as cache:
+        verdict, *loaded = subprocess.check_output(
+            [sys.executable, "-c", program, cache.url], text=True
+        ).split()
+    unneeded = {
+        "asyncio",
+        "hashlib",
+        "msgspec",
+        "pydantic",
+        "sqlite3",
+        "ssl",
+        "tomllib",
+        "rpki_supervisor.readers",
+    }
+    assert (verdict, unneeded.intersection(loaded)) == ("valid", set())

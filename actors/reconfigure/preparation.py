@@ -6,6 +6,7 @@ from dataclasses import replace
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.reconfigure.limits import check_limits
 from rpki_supervisor.actors.state_publisher import Published
+from rpki_supervisor.actors.supervisor.children import actor_class
 from rpki_supervisor.config.schema.client import ClientConfig, is_hand_kept
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
@@ -64,6 +65,7 @@ def prepare(change: ApplyConfig, state: SupervisorState, context: Context) -> Ca
     problems = binding_problems(bindings, state.bindings, config, set(candidate.starting))
     problems += _promoted_supplements(state, config)
     for id in candidate.starting:
+        actor_class(config.sources[id].kind)  # imported here, so that the supervisor actor reads no file
         found = check_source(bindings.located(config.sources[id]))
         problems += [problem._replace(path=(*paths[id], *problem.path)) for problem in found]
     if problems:

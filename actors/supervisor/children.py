@@ -7,8 +7,6 @@ from typing import Any
 from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.messages import SourceCommand, SourceCrashed
 from rpki_supervisor.actors.scheduler import backoff
-from rpki_supervisor.actors.sources.json_source import JsonSourceActor
-from rpki_supervisor.actors.sources.rtr_source import RtrSourceActor
 from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor
 from rpki_supervisor.config.schema.sources import scrubbed
 from rpki_supervisor.model.text.printable import describe_failure, printable
@@ -24,6 +22,17 @@ class _Child:
     started_at: float
 
 
+def actor_class(kind: str) -> type[SourceActor[Any]]:
+    """The actor for a kind of source. Its modules are loaded when the first such source is prepared."""
+    if kind == "rtr":
+        from rpki_supervisor.actors.sources.rtr_source import RtrSourceActor
+
+        return RtrSourceActor
+    from rpki_supervisor.actors.sources.json_source import JsonSourceActor
+
+    return JsonSourceActor
+
+
 class Children:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -34,8 +43,7 @@ class Children:
         incarnation = state.sources[source_id].incarnation
         meter = context.meters[source_id] = Meter()
         delay = backoff(crashes, _LONGEST_RESTART_DELAY) if crashes else 0.0
-        kind = RtrSourceActor if source.kind == "rtr" else JsonSourceActor
-        actor = kind(
+        actor = actor_class(source.kind)(
             context, _settings(state, source_id), state.bindings.of(source_id), incarnation, meter, delay
         )
         self._children[source_id] = _Child(actor, crashes, context.clock.now() + delay)

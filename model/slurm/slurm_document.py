@@ -7,7 +7,6 @@ describes the six kinds of rule for both reading and writing.
 import base64
 import json
 from collections.abc import Callable, Iterator, Mapping
-from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -266,6 +265,8 @@ def _unknown(name: str, known: Place) -> str:
     if name in ("aspaFilters", "aspaAssertions") and not any(k.startswith("aspa") for k in known):
         return "needs slurmVersion 2"
     by_lower = {member.lower(): member for member in known}
+    from difflib import get_close_matches
+
     near = get_close_matches(name.lower(), by_lower, 1, 0.7)
     hint = f"did you mean {by_lower[near[0]]}?" if near else f"allowed here: {', '.join(known)}"
     return f"unknown member, which RFC 8416 makes an error; {hint}"

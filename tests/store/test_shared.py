@@ -54,7 +54,7 @@ def test_a_reader_answers_as_the_writer_does(start, cache, stored, follow):
     assert ours.snapshot_id != theirs.snapshot_id and ours.snapshot_id.config_revision == ours.config_revision
     assert (ours.groups, ours.counts, ours.deadline) == (theirs.groups, theirs.counts, theirs.deadline)
     assert ours.sources["cache"] == replace(
-        theirs.sources["cache"], activity="stored", acknowledged_revision=0
+        theirs.sources["cache"], activity="stored", acknowledged_revision=0, transport=None
     )
     assert list(pickle.loads(pickle.dumps(reader.snapshot())).vrps) == [B]
     assert not hasattr(reader, "apply_config") and not hasattr(reader, "ask")

@@ -8,6 +8,7 @@ import trustme
 
 from rpki_supervisor import (
     Aspa,
+    ClientConfig,
     DataUnavailableError,
     JsonSource,
     Limits,
@@ -28,6 +29,7 @@ from tests.support.running import (
     A,
     B,
     C,
+    all_healthy,
     apply,
     caught_up,
     config,
@@ -367,3 +369,21 @@ def test_a_store_of_format_1_is_read(path):
         status = sup.get_status()
         assert (status.deadline, status.sources["cache"].session) == (1_800_007_200, 7)
         assert verdict(sup, Vrp("192.0.2.0/24", 24, 1)) == "invalid"
+
+
+def test_data_that_was_stored_under_the_ids_of_release_0_1_0_is_found(start, cache, path, tmp_path):
+    """That release named a location after its host or file alone, and numbered those that clashed."""
+    a, b, export = cache([A]), cache([B]), write_export(tmp_path / "vrps.json", [C])
+    settings = {"persistence": Persistence(path), "cleanup_timeout": 20}
+    old = ClientConfig.of(
+        a.source("127.0.0.1"), b.source("127.0.0.1-2"), JsonSource("vrps.json", export), **settings
+    )
+    first = start(old)
+    all_healthy(first)
+    first.close()
+    a.stop(), b.stop(), export.unlink()
+
+    new = ClientConfig.of(b.url, export, a.url, **settings)
+    assert not new.sources.keys() & old.sources.keys()
+    sup = start(new)
+    assert [list(sup.snapshot(id).vrps) for id in new.sources] == [[B], [C], [A]]
