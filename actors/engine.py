@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
-from weakref import WeakSet, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
@@ -54,6 +54,7 @@ from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice, Status, Worker
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.state.config_changes import (
     ApplyConfig,
     ConfigReceipt,
@@ -136,6 +137,10 @@ class Engine:
         self._refusals: deque[Notice] = deque(maxlen=_REFUSALS_SHOWN)
         self._owned: list[Callable[[], object]] = []
         self.files: AttachedFiles | None = None
+        self.route_watches: WeakValueDictionary[str, WatchedRoutes] = WeakValueDictionary()
+        """The routes of each open `watch_routes`. A plan looks at them, except in the daemon."""
+        self.daemon_watches: Callable[[], Mapping[str, WatchedRoutes | None]] | None = None
+        """Gives the routes of each watch of the daemon, or `None` while its files are being read."""
         self.annotations: list[Callable[[Status], Status]] = [
             self.context.ledger.annotate,
             self._with_refusals,
@@ -324,7 +329,10 @@ class Engine:
         return pending.future
 
     def plan(self, change: ApplyConfig) -> ConfigReceipt:
-        return plan(change, self.current(), self.context)
+        watches = self.route_watches.copy() if self.daemon_watches is None else self.daemon_watches()
+        return plan(
+            change, self.current(), self.context, {id: w for id, w in watches.items() if w is not None}
+        )
 
     def refresh(self, source_id: str | None) -> None:
         state = self.publisher.read().state

@@ -10,6 +10,7 @@ from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change
 from rpki_supervisor.model.errors import ConfigurationConflictError, ConfigurationError
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.validate.effect import PlanEffect
 
 if TYPE_CHECKING:
     from rpki_supervisor.readers.exports.formats import JsonReader
@@ -126,6 +127,8 @@ class ConfigReceipt:
     """Why the most preferred group is not the one that answers."""
     queued: tuple[Change, ...] = ()
     """What a patch has saved that takes effect only when the daemon reloads."""
+    effect: PlanEffect | None = field(default=None, compare=False)
+    """What it would do to the records and to watched routes. Only a plan has it, and `==` ignores it."""
 
 
 class CurrentConfig(NamedTuple):

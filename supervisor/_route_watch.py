@@ -36,6 +36,15 @@ class RouteWatch(Follower[RouteEvent]):
         self._initial: Snapshot | None = self._first
         del self._first
         self._checking: asyncio.Future[RouteEvent | None] | None = None
+        self.id = str(self._watched.serial)
+        """Its key among the `watches` of a plan's `effect`."""
+        self._open_watches = engine.route_watches
+        self._open_watches[self.id] = self._watched
+
+    def close(self) -> None:
+        """Drop what is queued, and wake the reader. Any thread may call it."""
+        self._open_watches.pop(self.id, None)
+        super().close()
 
     def _poll(self) -> RouteEvent | None:
         if self._initial is not None:

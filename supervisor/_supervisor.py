@@ -129,7 +129,9 @@ class Supervisor(SupervisorBase):
     ) -> ConfigReceipt:
         """The receipt that `apply_config` would give now, or the error that it would raise. Changes nothing.
 
-        Blocks while it reads the key and certificate files of new sources.
+        The receipt's `effect` counts the records that would come and go, and gives the verdicts that would
+        change for each open `watch_routes`. Blocks while it works that out, and while it reads the key and
+        certificate files of new sources.
         """
         revision = self.get_config().revision if expected_revision is None else expected_revision
         return self.engine.plan(

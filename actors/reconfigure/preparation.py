@@ -1,6 +1,6 @@
 """All that is checked of a change before the commit. It opens no connection, and calls no user code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from rpki_supervisor.actors.context import Context
@@ -14,6 +14,8 @@ from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.concurrency.threads import join_all
 from rpki_supervisor.model.errors import ConfigurationError, Problem
 from rpki_supervisor.model.revision import SnapshotId
+from rpki_supervisor.model.validate.effect import PlanEffect
+from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.state.bindings import binding_problems, rebind, with_folders
 from rpki_supervisor.state.config_changes import ApplyConfig, ApplySaved, ConfigReceipt, check_revision
 from rpki_supervisor.state.derivation import Step, derive
@@ -96,13 +98,19 @@ def _promoted_supplements(state: SupervisorState, config: ClientConfig) -> Itera
                 )
 
 
-def plan(change: ApplyConfig, published: Published, context: Context) -> ConfigReceipt:
+def plan(
+    change: ApplyConfig, published: Published, context: Context, watched: Mapping[str, WatchedRoutes]
+) -> ConfigReceipt:
     """The receipt that `change` would get now, without a snapshot id. Raises what it would raise."""
     candidate = prepare(change, published.state, context)
     after = derive(
         *reconfigured(published.state, candidate, 0, Step.at(context.clock)), TableWork(published.results)
     )
-    return receipt_for(candidate, after, None)
+    unknown = tuple(
+        sorted(id for id, source in after.sources.items() if source.data is None or source.inherited)
+    )
+    effect = PlanEffect.between(published.snapshot.view, after.view, watched, after.selection.active, unknown)
+    return replace(receipt_for(candidate, after, None), effect=effect)
 
 
 def receipt_for(

@@ -4,8 +4,9 @@ A VRP can change only the verdicts of the routes that it covers. So the routes a
 and after a delta only those inside a changed prefix are validated again.
 """
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -17,16 +18,19 @@ from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import NO_ORIGIN
 from rpki_supervisor.model.text.prefixes import BITS, HIGH_MASKS, Prefixes
 from rpki_supervisor.model.validate.routes import Routes, refuse_marked
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
+from rpki_supervisor.model.view import View
 
 Cause = Literal["initial", "data", "expiry", "failover", "config"]
 NO_DATA_CODE = 255
 _VERDICTS: dict[int, Validity | None] = {**dict(enumerate(Validity)), NO_DATA_CODE: None}
 _CHUNK_ROWS = 4096
+_serials = itertools.count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +91,21 @@ class RouteChanges:
                 responsible = (index.covering(prefix) for index in self._changed_vrps)
                 yield RouteChange(row, prefix, asn, _VERDICTS[old], _VERDICTS[new], *responsible)
 
+    def take(self, which: NDArray[Any] | slice) -> "RouteChanges":
+        """The changes that a mask, an array of indices or a slice selects."""
+        return replace(self, rows=self.rows[which], before=self.before[which], after=self.after[which])
+
+    def worst_first(self) -> "RouteChanges":
+        """The same changes, with the routes that became invalid first and those that became valid last."""
+        return self.take(np.argsort(~self.after, kind="stable"))
+
+    def counts(self) -> dict[str, int]:
+        """How many routes took each step, such as `valid to invalid`. The worst step comes first."""
+        names = {code: "unknown" if verdict is None else verdict.value for code, verdict in _VERDICTS.items()}
+        steps = np.bincount(self.after.astype(np.intp) << 8 | self.before)
+        taken = sorted(np.flatnonzero(steps).tolist(), key=lambda step: (-(step >> 8), step))
+        return {f"{names[step & 255]} to {names[step >> 8]}": int(steps[step]) for step in taken}
+
     @cached_property
     def _changed_vrps(self) -> list[VrpIndex]:
         sides = () if self.delta is None else (self.delta.added, self.delta.removed)
@@ -119,6 +138,8 @@ class WatchedRoutes:
     def __init__(self, routes: Routes) -> None:
         refuse_marked(routes.errors, "raise")
         self.routes = routes
+        self.serial = next(_serials)
+        """A number that no other `WatchedRoutes` of this process has."""
         self._codes = np.full(len(routes), NO_DATA_CODE, np.uint8)
         self._has_data = False
         self._by_address = {family: _sorted_rows(routes.prefixes, family) for family in BITS}
@@ -126,6 +147,21 @@ class WatchedRoutes:
     @property
     def has_data(self) -> bool:
         return self._has_data
+
+    @property
+    def codes(self) -> NDArray[np.uint8]:
+        """A copy of the code of each route's verdict."""
+        return self._codes.copy()
+
+    def between(self, before: View, after: View, delta: Delta) -> RouteChanges:
+        """The changes from one view to another, to which `delta` leads. Any thread may call this.
+
+        It neither reads nor changes the verdicts that `update` keeps.
+        """
+        is_whole = (before.records.vrps is None) != (after.records.vrps is None)
+        rows = np.arange(len(self.routes)) if is_whole else self._covered(delta)
+        old, new = self._codes_in(before, rows), self._codes_in(after, rows)
+        return RouteChanges(self.routes, rows, old, new, None if is_whole else delta).take(old != new)
 
     def update(self, snapshot: Snapshot, delta: Delta | None = None) -> RouteChanges:
         """Move on to `snapshot`. `delta` leads there from the last one; without it all routes are checked.
@@ -137,18 +173,21 @@ class WatchedRoutes:
         if had_data != self._has_data:
             delta = None
         rows = np.arange(len(self.routes)) if delta is None else self._covered(delta)
-        if self._has_data and len(rows):
-            after = snapshot.view.vrp_index.codes(self.routes if delta is None else self.routes.take(rows))
-        else:
-            after = np.full(len(rows), NO_DATA_CODE, np.uint8)
-        before = self._codes[rows]
+        before, after = self._codes[rows], self._codes_in(snapshot.view, rows)
         self._codes[rows] = after
         changed = before != after
         return RouteChanges(self.routes, rows[changed], before[changed], after[changed], delta)
 
+    def _codes_in(self, view: View, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
+        if view.records.vrps is None or not len(rows):
+            return np.full(len(rows), NO_DATA_CODE, np.uint8)
+        return view.vrp_index.codes(self.routes if len(rows) == len(self.routes) else self.routes.take(rows))
+
     def _covered(self, delta: Delta) -> NDArray[np.intp]:
-        """The sorted rows whose first 64 bits lie in a changed VRP's: all that it covers, and a few more."""
-        tables = (side.table(RecordClass.VRPS) for side in (delta.added, delta.removed))
+        return self.rows_under(delta.added.table(RecordClass.VRPS), delta.removed.table(RecordClass.VRPS))
+
+    def rows_under(self, *tables: VrpTable) -> NDArray[np.intp]:
+        """The sorted rows whose first 64 bits lie in those of a VRP: all that it covers, and a few more."""
         changed = Prefixes.concat([block.prefixes() for table in tables for block in table.blocks])
         found = []
         for family, (addresses, rows) in self._by_address.items():
