@@ -167,7 +167,9 @@ def _type_text(field: Field) -> str:
         return _FORMS[field.declared.form]
     schema = _bare_schema(field)
     item = schema.get("items", schema)
-    text = ", ".join(f'`"{choice}"`' for choice in item.get("enum", ())) or _TYPES[item["type"]]
+    kinds = item["type"] if isinstance(item.get("type"), list) else [item.get("type")]
+    choices = ", ".join(f'`"{choice}"`' for choice in item.get("enum", ()))
+    text = choices or " or ".join(_TYPES[kind] for kind in kinds)
     if field.declared.form is Form.FILE:
         text = "path"
     elif item.get("type") == "integer" and "maximum" in item:

@@ -113,6 +113,13 @@ groups:
         annotations:
           summary: The store cannot be written, so a restart would begin with old data or none.
 
+      - alert: RpkiWatchFailing
+        expr: rpki_supervisor_watch_healthy == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A route file or the webhook of the watch {{ $labels.watch }} is failing. The status says why.
+
       - alert: RpkiReloadRefused
         expr: rpki_supervisor_reload_refused == 1
         for: 10m

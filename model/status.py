@@ -7,6 +7,7 @@ from typing import Any, Literal
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.ledger import Ledger, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
+from rpki_supervisor.model.validate.watch_results import WatchStatus
 
 SourceCondition = Literal["not-loaded", "failed", "healthy", "degraded", "expired"]
 _NO_RECORDS = Ledger()
@@ -202,6 +203,8 @@ class Status:
     left_off: tuple[LeftOff, ...] = ()
     certificate_expiry: Mapping[str, float] = field(default_factory=dict)
     """When the certificate that each listener of the daemon has loaded expires, by `http` or `rtr`."""
+    watches: Mapping[str, WatchStatus] = field(default_factory=dict)
+    """The daemon's watches, by id."""
 
     def describe_sources(self) -> str:
         """One line on what each source is doing."""

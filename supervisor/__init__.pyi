@@ -33,6 +33,7 @@ from .config.schema.service import AdminService as AdminService
 from .config.schema.service import HttpService as HttpService
 from .config.schema.service import RtrService as RtrService
 from .config.schema.service import ServiceConfig as ServiceConfig
+from .config.schema.watch import WatchService as WatchService
 from .model.errors import ClosedError as ClosedError
 from .model.errors import ConfigurationConflictError as ConfigurationConflictError
 from .model.errors import ConfigurationError as ConfigurationError
@@ -75,6 +76,8 @@ from .model.tables.vrp_table import VrpTable as VrpTable
 from .model.validate.aspa import PathExplanation as PathExplanation
 from .model.validate.aspa import Role as Role
 from .model.validate.audit import Audit as Audit
+from .model.validate.effect import ChangedRoutes as ChangedRoutes
+from .model.validate.effect import PlanEffect as PlanEffect
 from .model.validate.explain import Explanation as Explanation
 from .model.validate.paths import Paths as Paths
 from .model.validate.routes import Routes as Routes
@@ -84,6 +87,7 @@ from .model.validate.verdicts import Verdicts as Verdicts
 from .model.validate.watch import RouteChange as RouteChange
 from .model.validate.watch import RouteChanges as RouteChanges
 from .model.validate.watch import RouteEvent as RouteEvent
+from .model.validate.watch_results import WatchStatus as WatchStatus
 from .readers.exports.formats import JsonReader as JsonReader
 from .readers.routes.route_file import iter_routes as iter_routes
 from .readers.routes.route_file import read_routes as read_routes

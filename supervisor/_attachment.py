@@ -14,7 +14,7 @@ from rpki_supervisor.actors.engine import Engine, PendingChange
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.live.live_config import LiveConfig
 from rpki_supervisor.config.schema.client import ClientConfig
-from rpki_supervisor.config.schema.diff import Change, diff_config, diff_sections
+from rpki_supervisor.config.schema.diff import Change, diff_config, diff_service
 from rpki_supervisor.model.errors import ConfigurationError, Problem, RpkiError
 from rpki_supervisor.model.ledger import RELOAD_REQUIRED, SCOPE_UNAVAILABLE, LedgerRecord, LeftOff
 from rpki_supervisor.model.revision import ConfigRevision
@@ -72,7 +72,7 @@ class Attachment:
             if published.state.revision == change.expected_revision:
                 raise
             log.error("revision %s is committed, though %s followed", published.state.revision, type(error))
-            receipt = replace(planned, snapshot_id=published.snapshot.snapshot_id)
+            receipt = replace(planned, effect=None, snapshot_id=published.snapshot.snapshot_id)
         return replace(receipt, queued=self.needing_reload(document))
 
     def patch(self, patch: PatchConfig, pending: PendingChange) -> None:
@@ -110,7 +110,7 @@ class Attachment:
     def needing_reload(self, document: ConfigDocument) -> tuple[Change, ...]:
         """What `document` changes that no live commit can apply."""
         fixed = diff_config(self.engine.publisher.last.state.config, document.client).restart_required
-        return (*fixed, *diff_sections(self.service, document.service, ("service",)))
+        return (*fixed, *diff_service(self.service, document.service))
 
     def fell_behind(self) -> None:
         if not self._behind:

@@ -24,7 +24,8 @@ It is generated from the docstrings: `python -m tests.api_page`."""
 # A name with a colon is in that module of the package.
 TOPICS = {
     "Running": "Supervisor Client Subscription SnapshotEvent Reason RouteWatch RouteEvent RouteChanges"
-    " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus Incident Breakdown",
+    " RouteChange AsyncSubscription AsyncRouteWatch Status GroupStatus SourceStatus Incident Breakdown"
+    " WatchStatus",
     "Asking": "Snapshot load_snapshot read_routes iter_routes RouteRows Routes Paths Role Validity"
     " PathValidity Verdicts Explanation PathExplanation Audit SnapshotId",
     "The past": "open_journal JournalFile JournalChanges JournalEntry JournalReason Timeline VerdictPeriod"
@@ -33,8 +34,9 @@ TOPICS = {
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group Guard "
     "RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
-    " ServiceConfig HttpService RtrService AdminService",
-    "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt ConfigRevision Change Effect",
+    " ServiceConfig HttpService RtrService AdminService WatchService",
+    "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt"
+    " PlanEffect ChangedRoutes ConfigRevision Change Effect",
     "Files": "load_config ConfigDocument Origin LiveConfig Rule Watcher Ledger LedgerRecord LeftOff",
     "Other processes": "SharedSnapshotClient RemoteClient RemoteRouteWatch AdminClient AdminEvents"
     " pair unpair service.http:create_app service.http:metrics_collector service.http.server:HttpServer",

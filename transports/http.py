@@ -1,4 +1,4 @@
-"""Fetches an export with an HTTP GET, directly or through a proxy.
+"""Fetches an export with an HTTP GET, or posts to a webhook, directly or through a proxy.
 
 urllib3 cannot bound or cancel a whole request, so we open the socket ourselves and hand it over. One deadline
 and one cancellation then reach every step. Credentials go only to the configured origin, and those of a proxy
@@ -23,6 +23,7 @@ from urllib3.util import Url, parse_url
 from urllib3.util.response import assert_header_parsing
 
 from rpki_supervisor.config.schema.client import JsonSource, Tls
+from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, monotonic
 from rpki_supervisor.model.errors import TransportError
@@ -139,9 +140,39 @@ def _follow(source: JsonSource, validators: Validators | None, budget: Budget) -
     raise TransportError(f"more than {MAX_REDIRECTS} redirects")
 
 
+class Rejected(TransportError):
+    """The server answered a POST in such a way that sending it again would not help."""
+
+
+def post_json(location: Secret, body: bytes, tls: Tls | None, proxy: str | None, budget: Budget) -> None:
+    """Send `body` to a URL that is a secret as a whole. A redirect is not followed, and no reply is read.
+
+    Blocks within `budget`. Raises `TransportError`, which may be `Rejected`, `RetryLater` or `Cancelled`.
+    """
+    try:
+        url, via = parse_url(location.reveal()), None if proxy is None else parse_url(proxy)
+        headers = _HEADERS | _basic_login("authorization", url) | {"content-type": "application/json"}
+        with _exchange(url._replace(auth=None), headers, tls, via, budget, body) as response:
+            status = response.status
+    except _FAILURES as error:
+        cause = cause_of(error)
+    else:
+        if status // 100 == 2:
+            return
+        refusal = _refusal("the server", status, response.headers)
+        may_pass = status >= 500 or status in (408, 429) or isinstance(refusal, RetryLater)
+        raise refusal if may_pass else Rejected(str(refusal))
+    raise TransportError(f"HTTP request failed: {cause}")
+
+
 @contextmanager
 def _exchange(
-    url: Url, headers: dict[str, str], tls: Tls | None, proxy: Url | None, budget: Budget
+    url: Url,
+    headers: dict[str, str],
+    tls: Tls | None,
+    proxy: Url | None,
+    budget: Budget,
+    body: bytes | None = None,
 ) -> Iterator[BaseHTTPResponse]:
     scheme, host, _ = _origin(url)
     budget.check()
@@ -163,7 +194,8 @@ def _exchange(
                 headers = headers | _basic_login("proxy-authorization", proxy)
             connection = stack.enter_context(closing(_Connection(url, target, _time_left(budget))))
             connection.sock = sock
-            connection.request("GET", "/", headers=headers, preload_content=False, decode_content=False)
+            method = "GET" if body is None else "POST"
+            connection.request(method, "/", body, headers, preload_content=False, decode_content=False)
             yield stack.enter_context(connection.getresponse())
         except Exception as error:
             failure = error

@@ -85,7 +85,14 @@ class Builder(ABC):
     def _is_table(self, path: KeyPath, value: Any) -> bool:
         if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
             return True
-        hint = f", as in [{'.'.join(path)}.NAME]" if path[-1:] in (("groups",), ("sources",)) else ""
+        if path[:-1] == ("service", "watch"):
+            self.problems.append(
+                Problem(path, "should be in a table with a name, as in [service.watch.NAME]")
+            )
+            return False
+        hint = (
+            f", as in [{'.'.join(path)}.NAME]" if path[-1:] in (("groups",), ("sources",), ("watch",)) else ""
+        )
         self.problems.append(Problem(path, f"should be a table{hint}"))
         return False
 
@@ -134,7 +141,7 @@ class Builder(ABC):
         if is_source(path):
             made = self._source(path, table)
         elif field.declared.form is Form.MEMBERS:
-            made = self.section(Group, path, table, id=path[-1])
+            made = self.section(field.holds[0], path, table, id=path[-1])
         else:
             made = self.section(field.holds[0], path, table)
         can_be_off = is_source(path) or field.owner is ServiceConfig

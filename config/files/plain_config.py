@@ -39,7 +39,8 @@ def tree_of(part: Section, write: Writer, path: KeyPath = (), *, defaults: bool 
     chosen = {declared.name for declared, _ in stated(part)}
     for name, declared in settings_of(type(part)).items():
         here, form, value = (*path, name), declared.form, getattr(part, name)
-        wanted = name in chosen or form is Form.MEMBERS or (defaults and value is not None)
+        is_required = form is Form.MEMBERS and name != "watch"
+        wanted = name in chosen or is_required or (defaults and value is not None)
         if form is Form.ID or not wanted:
             continue
         if form is Form.MEMBERS:

@@ -27,6 +27,7 @@ from rpki_supervisor.config.schema.section import (
 )
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.config.schema.typed_text import annotations_of, bare
+from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.errors import refusal
 
 Tree = dict[str, Any]
@@ -35,6 +36,11 @@ Changes = Mapping[Any, Any]
 
 MAX_DEPTH = 12
 KINDS: Mapping[str, type[Section]] = {"rtr": RtrSource, "json": JsonSource}
+_MEMBERS: Mapping[str, tuple[type[Section], ...]] = {
+    "groups": (Group,),
+    "sources": tuple(KINDS.values()),
+    "watch": (WatchService,),
+}
 _NAME = r"""(?:[A-Za-z0-9_-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 DOTTED = re.compile(rf"{_NAME}(?:[ \t]*\.[ \t]*{_NAME})*")
 
@@ -58,7 +64,7 @@ class Root(Section):
         form=Form.FILE,
     )
     service: Annotated[ServiceConfig, v.instance_of(ServiceConfig)] | None = setting(
-        Effect.SERVICE, "The daemon's listeners.", default=None, form=Form.SECTION
+        Effect.SERVICE, "The daemon's listeners and watches.", default=None, form=Form.SECTION
     )
 
 
@@ -70,7 +76,7 @@ class Field(NamedTuple):
     def holds(self) -> tuple[type[Section], ...]:
         """The classes of the table that is this field's value, or of its member tables."""
         if self.declared.form is Form.MEMBERS:
-            return (Group,) if self.owner is ClientConfig else tuple(KINDS.values())
+            return _MEMBERS[self.declared.name]
         if self.declared.form is Form.SECTION:
             return (bare(annotations_of(self.owner)[self.declared.name]),)
         return (SlurmFiles,) if self.declared.form is Form.SLURM else ()

@@ -11,8 +11,9 @@ from typing import Any
 
 from rpki_supervisor.config.schema.client import ClientConfig, Source
 from rpki_supervisor.config.schema.section import CONSEQUENCES, Effect, Form, KeyPath, Section, settings_of
+from rpki_supervisor.config.schema.service import ServiceConfig
 
-__all__ = ["Change", "ConfigDiff", "Effect", "diff_config", "diff_sections", "identity_of"]
+__all__ = ["Change", "ConfigDiff", "Effect", "diff_config", "diff_sections", "diff_service", "identity_of"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +75,17 @@ def diff_sections(
             yield from diff_sections(before, after, (*path, name), source_id)
         elif old._comparable(declared) != new._comparable(declared):
             yield _change((*path, name), declared.effect, source_id)
+
+
+def diff_service(old: ServiceConfig, new: ServiceConfig) -> Iterator[Change]:
+    """The changes to the daemon's listeners and watches."""
+    yield from diff_sections(old, new, ("service",))
+    before, after = ({watch.id: watch for watch in service.watch} for service in (old, new))
+    for id in before | after:
+        if id in before and id in after:
+            yield from diff_sections(before[id], after[id], ("service", "watch", id))
+        else:
+            yield _change(("service", "watch", id), Effect.WATCH)
 
 
 def identity_of(source: Source) -> dict[str, Any]:

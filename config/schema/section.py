@@ -58,6 +58,7 @@ class Effect(StrEnum):
     SERVICE = "service"
     SLURM = "slurm"
     GUARD = "guard"
+    WATCH = "watch"
 
 
 CONSEQUENCES: Mapping[Effect, str] = {
@@ -74,6 +75,7 @@ CONSEQUENCES: Mapping[Effect, str] = {
     Effect.SERVICE: "takes effect when the daemon reloads",
     Effect.SLURM: "sources stay; the view is rebuilt under the new rules",
     Effect.GUARD: "sources stay; losses, holds and short groups are judged by the new value at once",
+    Effect.WATCH: "the daemon applies it at once, and the watch repeats no alert",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from rpki_supervisor.config.schema import values as v
 from rpki_supervisor.config.schema.section import Effect, Form, Section, section, setting
+from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.errors import Problem
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -211,7 +212,7 @@ class AdminService(Section):
 
 @section
 class ServiceConfig(Section):
-    """The daemon's listeners. A supervisor's `apply_config` does not touch them."""
+    """The daemon's listeners and watches. A supervisor's `apply_config` does not touch them."""
 
     http: Annotated[HttpService, v.instance_of(HttpService)] | None = setting(
         Effect.SERVICE, "Serve HTTP.", default=None, form=Form.SECTION
@@ -222,3 +223,10 @@ class ServiceConfig(Section):
     admin: Annotated[AdminService, v.instance_of(AdminService)] | None = setting(
         Effect.SERVICE, "Take commands from other processes.", default=None, form=Form.SECTION
     )
+    watch: tuple[Annotated[WatchService, v.instance_of(WatchService)], ...] = setting(
+        Effect.WATCH, "Warn about routes and VRPs.", default=(), form=Form.MEMBERS
+    )
+
+    def _problems(self) -> Iterator[Problem]:
+        if len({watch.id for watch in self.watch}) < len(self.watch):
+            yield Problem(("watch",), "has two watches with the same id")

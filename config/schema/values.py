@@ -97,18 +97,18 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _location(value: Any) -> str:
-    location = _path(value)
-    if not is_url(location):
-        if is_mistyped_url(location):
+def location(value: Any) -> str:
+    place = _path(value)
+    if not is_url(place):
+        if is_mistyped_url(place):
             raise ValueError(
                 "looks like a mistyped URL: it should start with http:// or https://, or for a cache with"
                 " rtr://, and have no quotes around it. If it is a file, write ./ in front of it"
             )
-        return location
+        return place
     try:
-        url = urlsplit(location)
-        usable = host(url.hostname) and url.port != 0 and " " not in location
+        url = urlsplit(place)
+        usable = host(url.hostname) and url.port != 0 and " " not in place
     except ValueError:
         usable = False
     if not usable or url.scheme not in ("http", "https"):
@@ -116,12 +116,12 @@ def _location(value: Any) -> str:
             "should be a file's path, or an http:// or https:// URL with a valid host and port"
             " (percent-encode spaces, and special characters in a password)"
         )
-    return location
+    return place
 
 
 def _proxy(value: Any) -> str:
     try:
-        url = urlsplit(_location(value))
+        url = urlsplit(location(value))
         if url.scheme == "http" and url.path in ("", "/") and not url.query and not url.fragment:
             return str(value)
     except ValueError:
@@ -172,7 +172,7 @@ Text = Annotated[str, Check(text)]
 Host = Annotated[str, Check(host)]
 File = Annotated[str | os.PathLike[str], Check(_file)]
 """Always a `str` once it is in a section."""
-Location = Annotated[str, Check(_location)]
+Location = Annotated[str, Check(location)]
 Proxy = Annotated[str, Check(_proxy)]
 Credential = Annotated[Secret, Check(_secret)]
 HeaderMap = Annotated[Mapping[str, Secret], Check(_headers)]

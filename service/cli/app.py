@@ -22,7 +22,7 @@ from rpki_supervisor.service.cli import (
     nagios,
     output,
 )
-from rpki_supervisor.service.cli.daemon import daemon_commands
+from rpki_supervisor.service.cli.daemon import daemon_commands, watch_commands
 from rpki_supervisor.service.cli.history.command import history
 from rpki_supervisor.service.cli.route_files import route_commands
 
@@ -89,6 +89,7 @@ app.command()(daemon_commands.serve)
 app.command()(daemon_commands.plan)
 app.command()(daemon_commands.reload)
 app.command()(daemon_commands.accept)
+app.command()(watch_commands.test_webhook)
 app.command()(daemon_commands.pair)
 app.command()(daemon_commands.unpair)
 app.add_typer(

@@ -11,6 +11,7 @@ from rpki_supervisor.model.status import RouterInfo, SourceStatus, Status
 from rpki_supervisor.model.validate.aspa import PathExplanation
 from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
 from rpki_supervisor.service.cli.answers import cause
+from rpki_supervisor.service.cli.daemon.watch_commands import watch_lines
 from rpki_supervisor.service.cli.output import records, show, span, state, table, text
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ def show_status(status: Status) -> None:
         for server in status.rtr_servers
         if server.problem
     ]
+    remarks += [line for watch in status.watches.values() for line in watch_lines(watch)]
     remarks += _config_remarks(status)
     if remarks:
         show("", *map(text, remarks))

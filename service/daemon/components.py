@@ -35,6 +35,7 @@ from rpki_supervisor.model.errors import (
 )
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, LeftOff
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.service.watches.watches import Watches
 from rpki_supervisor.transports.check import check_listeners
 from rpki_supervisor.transports.tcp import listen_on
 
@@ -57,8 +58,9 @@ class _Listener(NamedTuple):
 class Components:
     """The running components. Any thread may read `supervisor` and `engine`; the rest needs the lock."""
 
-    def __init__(self, config: ClientConfig) -> None:
-        """Start the supervisor, with no listeners yet."""
+    def __init__(self, config: ClientConfig, config_file: Path | None = None) -> None:
+        """Start the supervisor, with no listeners and no watches yet."""
+        self.watches = Watches(config_file)
         self._listeners: dict[str, _Listener] = {}
         self._admin: AdminServer | None = None
         self._off: dict[str, LeftOff] = {}
@@ -134,6 +136,7 @@ class Components:
             expiries = _certificate_expiries(service, off)
             yield
         self._off, self._expiries = off, expiries
+        self.watches.configure(service.watch)
         self._record_limit = service.admin.record_limit if service.admin else DEFAULT_RECORD_LIMIT
         self.engine.ledger.set_limit(self._record_limit)
 
@@ -243,6 +246,7 @@ class Components:
         engine = supervisor.engine
         engine.ledger.set_limit(self._record_limit)
         engine.annotations.append(self._annotate)
+        self.watches.join(engine)
         self.on_new_engine(engine)
         self.supervisor = supervisor
 
@@ -256,6 +260,7 @@ class Components:
             self._admin.close()
         for name in list(self._listeners):
             self._stop(name)
+        self.watches.close()
         _close(self.supervisor)
 
 

@@ -34,7 +34,7 @@ class Daemon:
         self._lock = threading.RLock() if self.live is None else self.live.lock
         # An admin's patch or reload, which can arrive as soon as its listener is up, waits for this lock.
         with self._lock:
-            self.components = Components(document.client)
+            self.components = Components(document.client, document.paths[-1] if document.paths else None)
             try:
                 if self.live is not None:
                     self.live.attach(self)
@@ -87,6 +87,20 @@ class _RebuildingAttachment(Attachment):
         fixed = {change.path[0] for change in diff_config(running, config).restart_required}
         return replace(config, **{name: getattr(running, name) for name in fixed}) if fixed else config
 
+    def commit_patch(
+        self, document: ConfigDocument, plan: tuple[ApplyConfig, ConfigReceipt]
+    ) -> ConfigReceipt:
+        """Commit the patch with its watches, which are the one part of `service` that needs no reload."""
+        receipt = super().commit_patch(document, plan)
+        applied = tuple(change for change in receipt.queued if change.effect is Effect.WATCH)
+        if not applied:
+            return receipt
+        self._components.watches.configure(document.service.watch)
+        self.service = replace(self.service, watch=document.service.watch)
+        self.write([LedgerRecord(change.path, self.revision, "applied_live") for change in applied])
+        queued = self.needing_reload(document)
+        return replace(receipt, changed=True, changes=receipt.changes + applied, queued=queued)
+
     def require_rebuildable(self, document: ConfigDocument) -> None:
         """Refuse nothing, because the daemon can rebuild every component."""
 
@@ -131,6 +145,7 @@ class _RebuildingAttachment(Attachment):
             published = self.engine.current()
             return replace(
                 planned,
+                effect=None,
                 config_revision=published.state.revision,
                 snapshot_id=published.snapshot.snapshot_id,
                 leaves_no_data=published.state.active is None,

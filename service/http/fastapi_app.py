@@ -14,6 +14,7 @@ from rpki_supervisor.service.http.api_state import ApiState, without_frames
 from rpki_supervisor.service.http.page.page_routes import mount_page
 from rpki_supervisor.service.http.replies import error_reply, json_reply
 from rpki_supervisor.service.http.routes import (
+    daemon_watch_routes,
     query_routes,
     record_routes,
     routinator_routes,
@@ -39,7 +40,14 @@ def build_app(api: ApiState) -> FastAPI:
         },
     )
     app.state.api = api
-    for module in (query_routes, routinator_routes, record_routes, watch_routes, state_routes):
+    for module in (
+        query_routes,
+        routinator_routes,
+        record_routes,
+        watch_routes,
+        daemon_watch_routes,
+        state_routes,
+    ):
         app.include_router(module.router)
     mount_page(app)
     app.add_middleware(AccessMiddleware, policy=api.access)

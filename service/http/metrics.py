@@ -64,6 +64,7 @@ class SupervisorCollector(Collector):
             *_operation(status),
             *_groups(status),
             *_sources(status),
+            *_watches(status),
             *_disputes(lasting, self._lag),
         ]
         rows += _client_certificates(config)
@@ -201,6 +202,25 @@ def _sources(status: Status) -> Rows:
     yield "source_trust_anchor_vrps", "Its VRPs of one trust anchor, if it names them.", anchors
     for name, text, read in _OF_EACH_SOURCE:
         yield f"source_{name}", text, [(at, read(source)) for at, source in sources]
+
+
+def _watches(status: Status) -> Rows:
+    watches = [({"watch": id}, watch) for id, watch in status.watches.items()]
+    verdicts = [(at | {"verdict": name}, n) for at, w in watches for name, n in w.counts.items()]
+    held = [(at | {"source": id}, n) for at, w in watches for id, n in w.protected.items()]
+    hooks = [(at, w.webhook) for at, w in watches if w.webhook is not None]
+    yield "watch_routes", "Watched routes by verdict. Absent without data.", verdicts
+    yield "watch_expiring_routes", "Valid for under 30 more minutes.", [(at, w.expiring) for at, w in watches]
+    yield "watch_protected_routes", "Valid only because of the source's hold.", held
+    yield (
+        "watch_healthy",
+        "0 while a file or the webhook fails.",
+        [(at, not w.problems()) for at, w in watches],
+    )
+    yield "watch_alerts_total", "Alerts of the watch.", [(at, w.alerts) for at, w in watches]
+    yield "webhook_queued", "Alerts that wait for the webhook.", [(at, h.queued) for at, h in hooks]
+    yield "webhook_delivered_total", "Alerts that the webhook took.", [(at, h.delivered) for at, h in hooks]
+    yield "webhook_undelivered_total", "Alerts that were given up.", [(at, h.undelivered) for at, h in hooks]
 
 
 def _disputes(lasting: Mapping[tuple[str | None, Any], int], lag: float) -> Rows:

@@ -65,6 +65,7 @@ FAULTS = {
     "RpkiRouterBehind": ({'router_lag_seconds{router="192.0.2.1"}': "0+60x90"}, 70, 71),
     "RpkiRoutersGone": ({"routers": "1x99 0x30"}, 114, 115),
     "RpkiStoreFailing": ({"store_healthy": "0x20"}, 9, 10),
+    "RpkiWatchFailing": ({'watch_healthy{watch="mine"}': "0x20"}, 14, 15),
     "RpkiReloadRefused": ({"reload_refused": "1x20"}, 9, 10),
     "RpkiPartLeftOff": ({"left_off_parts": "1x20"}, 9, 10),
     "RpkiCertificateExpiring": ({"certificate_expiry_timestamp_seconds": f"{DAYS_8}x9 86400x90"}, 69, 70),

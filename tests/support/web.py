@@ -14,6 +14,8 @@ class Request(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.server.script(self)
 
+    do_POST = do_GET
+
     def answer(self, body=b"", status=200, **headers):
         self.send_response_only(status)
         for name, value in ({"Content_Length": len(body)} | headers).items():
@@ -26,7 +28,7 @@ class Request(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """Calls `script(request)` for each GET. A script that stalls waits on `closing`."""
+    """Calls `script(request)` for each GET or POST. A script that stalls waits on `closing`."""
 
     daemon_threads = False
 

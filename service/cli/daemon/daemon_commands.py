@@ -10,6 +10,7 @@ from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.config_commands import Configs, Overrides
+from rpki_supervisor.service.cli.daemon.watch_commands import effect_lines
 from rpki_supervisor.service.cli.options import AdminAddress, AdminKey, AsJson, UsageError
 
 if TYPE_CHECKING:
@@ -134,6 +135,8 @@ def _show(receipt: "ConfigReceipt", as_json: bool) -> None:
     lines = [
         f"  {format_path(change.path)}: {_reason(change.effect, change.reason)}" for change in receipt.changes
     ]
+    if lines and receipt.effect is not None:
+        lines += effect_lines(receipt.effect)
     output.write(
         "".join(printable(line, 2000) + "\n" for line in [head if lines else "Nothing to change.", *lines])
     )

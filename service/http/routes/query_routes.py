@@ -122,11 +122,9 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
 
     def answer(data: Snapshot, body: bytes) -> Response:
         asked = schemas.decode(body, schemas.WhatIf)
-        _ = data.vrps  # raises if there are none
-        changed = data.with_changes(_vrps(asked.add, "add"), _vrps(asked.remove, "remove"))
+        changed = changed_snapshot(data, asked.add, asked.remove)
         watched = WatchedRoutes(Routes.parse(asked.prefixes, asked.origins))
-        watched.update(data)
-        changes = watched.update(changed, data.diff(changed))
+        changes = watched.between(data.view, changed.view, data.diff(changed))
         chunks = changes_json({"snapshot_id": data.snapshot_id}, changes)
         # A change may be megabytes long when thousands of the added VRPs cover its route.
         if len(changes) * (1 + len(asked.add) + len(asked.remove)) <= 10_000:
@@ -134,6 +132,11 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
         return Streamed(api.stream(chunks), JSON)
 
     return await _batch(request, snapshot, source, answer, costly=True)
+
+
+def changed_snapshot(data: Snapshot, add: list[schemas.Roa], remove: list[schemas.Roa]) -> Snapshot:
+    _ = data.vrps  # raises if there are none
+    return data.with_changes(_vrps(add, "add"), _vrps(remove, "remove"))
 
 
 def _vrps(roas: list[schemas.Roa], member: str) -> list[Vrp]:

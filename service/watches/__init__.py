@@ -1,0 +1,1 @@
+"""The daemon's watches, which warn about routes before traffic is lost."""

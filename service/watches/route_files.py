@@ -1,0 +1,140 @@
+"""The route files of a watch, read again when they change.
+
+A router writes its dump over many seconds, and half of a text file looks like a whole one. So a changed file
+is read only once it has held still from one look to the next and nobody has it open for writing. A file that
+cannot be used keeps its last good routes, since forgetting routes would end the warnings about them.
+"""
+
+import io
+import logging
+import os
+import stat
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rpki_supervisor.config.files.disk import is_open_for_writing
+from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.validate.routes import Routes
+from rpki_supervisor.model.validate.watch import WatchedRoutes
+from rpki_supervisor.model.validate.watch_results import RouteFileStatus
+from rpki_supervisor.transports.cancel import Cancel
+
+if TYPE_CHECKING:
+    from rpki_supervisor.readers.routes.route_rows import RouteRows
+
+log = logging.getLogger(__name__)
+
+_LOOKS_AT_AN_OPEN_FILE = 30
+"""A file that has held still for this many looks is read even if its writer never closes it."""
+
+
+class LoadedRoutes(NamedTuple):
+    """The distinct routes of all files, and the state of each file."""
+
+    watched: WatchedRoutes
+    files: tuple[RouteFileStatus, ...]
+
+
+@dataclass
+class _File:
+    status: RouteFileStatus
+    routes: Routes | None = None
+    seen: object = None
+    """The version at the last look. It had been the same for `still` looks before."""
+    still: int = 0
+    tried: object = None
+    """The version that was read last, with or without success."""
+    notes: list[str] = field(default_factory=list)
+
+
+class RouteFiles:
+    """It is for one thread. `remembered` stands in for the files until each of them has been read once."""
+
+    def __init__(self, remembered: Routes | None) -> None:
+        self._remembered = remembered
+        self._files: dict[tuple[str, object], _File] = {}
+        self._parts: list[Routes] = []
+        self._watched: WatchedRoutes | None = None
+
+    def look(self, service: WatchService, cancel: Cancel) -> LoadedRoutes:
+        """Read the files that have changed. Blocks on the disk, and raises only `Cancelled`."""
+        keys = [(os.fspath(path), service.local_asn) for path in service.routes]
+        self._files = {key: self._files.get(key) or _File(RouteFileStatus(path=key[0])) for key in keys}
+        for file in self._files.values():
+            _refresh(file, service, cancel)
+        parts = [file.routes for file in self._files.values() if file.routes is not None]
+        if len(parts) == len(self._files):
+            self._remembered = None
+        elif self._remembered is not None:
+            parts.append(self._remembered)
+        if self._watched is None or parts != self._parts:
+            self._watched = WatchedRoutes(parts[0] if len(parts) == 1 else Routes.concat(parts).distinct())
+            self._parts = parts
+        return LoadedRoutes(self._watched, tuple(file.status for file in self._files.values()))
+
+
+def _refresh(file: _File, service: WatchService, cancel: Cancel) -> None:
+    path = Path(file.status.path)
+    is_first, version = file.seen is None, _version(path)
+    file.seen, file.still = version, file.still + 1 if version == file.seen else 0
+    if version == file.tried or not (is_first or file.still):
+        return
+    if file.still < _LOOKS_AT_AN_OPEN_FILE and path.is_file() and is_open_for_writing(path):
+        return
+    notes: list[str] = []
+    try:
+        routes, modified_at = _read(path, service, notes, cancel)
+        status = RouteFileStatus(path=file.status.path, routes=len(routes), modified_at=modified_at)
+    except Exception as error:
+        cancel.check()
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
+        routes, status = None, replace(file.status, error=printable(cause, 500))
+    if _version(path) != version:
+        return
+    for note in notes if notes != file.notes else ():
+        log.warning("watch %s: %s: %s", service.id, path, note)
+    file.tried, file.status, file.notes = version, status, notes
+    if routes is not None:
+        file.routes = routes
+
+
+def _version(path: Path) -> object:
+    """A value that changes whenever the file is written, replaced, removed or given other permissions."""
+    try:
+        found = path.stat()
+    except OSError as error:
+        return str(error)
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _read(path: Path, service: WatchService, notes: list[str], cancel: Cancel) -> tuple[Routes, float]:
+    from rpki_supervisor.readers.routes.route_file import distinct_routes, iter_routes
+
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise InvalidInputError("it is not a regular file")
+    with _CancellableFile(path, cancel) as file:
+        batches = iter_routes(file, local_asn=service.local_asn, on_note=notes.append)
+        return distinct_routes(map(_with_known_origins, batches)), found.st_mtime
+
+
+def _with_known_origins(rows: "RouteRows") -> Routes:
+    """A router's own routes would otherwise be checked as routes of AS0, and be reported as invalid."""
+    if len(rows.without_known_origin()):
+        raise InvalidInputError("it has routes that the router made itself; set local_asn to the router's AS")
+    return rows.routes
+
+
+class _CancellableFile(io.FileIO):
+    """Lets the daemon stop in the middle of a dump that takes minutes to read."""
+
+    def __init__(self, path: Path, cancel: Cancel) -> None:
+        super().__init__(path)
+        self._cancel = cancel
+
+    def readinto(self, buffer: Any) -> int:
+        self._cancel.check()
+        return super().readinto(buffer) or 0
