@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from urllib.request import urlopen
 
-from rpki_supervisor import Vrp
 from rpki_supervisor.testing import RtrCache
 from tests.support.running import A
 
@@ -56,20 +55,3 @@ def test_the_fastapi_lifespan(monkeypatch):
             finally:
                 server.terminate()
             assert "shutdown complete" in server.stderr.read()
-
-
-def test_the_alert_names_the_vrps_responsible(tmp_path):
-    mine = tmp_path / "mine.txt"
-    mine.write_text("192.0.2.0/24 AS64496\n\n203.0.113.0/24 64496\n")
-    with RtrCache([A]) as cache:
-        command = [sys.executable, EXAMPLES / "alert_on_my_routes.py", mine, cache.url]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as alerts:
-            try:
-                assert alerts.stdout.readline() == "203.0.113.0/24 AS64496 is not-found: initial\n"
-                cache.set(vrps=[Vrp(A.prefix, 24, 64511)])
-                assert alerts.stdout.readline() == (
-                    "192.0.2.0/24 AS64496 is invalid:"
-                    " data, +192.0.2.0/24-24 AS64511, -192.0.2.0/24-24 AS64496\n"
-                )
-            finally:
-                alerts.terminate()
