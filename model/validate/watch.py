@@ -21,7 +21,7 @@ from rpki_supervisor.model.tables.dataset import Delta
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import NO_ORIGIN
 from rpki_supervisor.model.text.prefixes import BITS, HIGH_MASKS, Prefixes
-from rpki_supervisor.model.validate.routes import Routes, refuse_marked
+from rpki_supervisor.model.validate.routes import FEW_ROUTES, Routes, refuse_marked
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
 from rpki_supervisor.model.view import View
@@ -181,7 +181,14 @@ class WatchedRoutes:
     def _codes_in(self, view: View, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
         if view.records.vrps is None or not len(rows):
             return np.full(len(rows), NO_DATA_CODE, np.uint8)
-        return view.vrp_index.codes(self.routes if len(rows) == len(self.routes) else self.routes.take(rows))
+        index, routes = (
+            view.vrp_index,
+            self.routes if len(rows) == len(self.routes) else self.routes.take(rows),
+        )
+        if len(rows) < FEW_ROUTES and not index.built:
+            # Just after a small delta, a batch would have to wait until the index is built.
+            return np.array([index.validate(*route).code for route in routes.pairs()], np.uint8)
+        return index.codes(routes)
 
     def _covered(self, delta: Delta) -> NDArray[np.intp]:
         return self.rows_under(delta.added.table(RecordClass.VRPS), delta.removed.table(RecordClass.VRPS))
