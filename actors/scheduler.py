@@ -5,7 +5,6 @@ only prompts an actor to look at the time again. One that fires late therefore c
 """
 
 import math
-import random
 import threading
 from collections.abc import Callable, Hashable
 
@@ -53,8 +52,3 @@ class Scheduler:
             self._stopped = True
             self._timers.clear()
             self._changed.notify()
-
-
-def backoff(failures: int, longest: float) -> float:
-    """About a second after the first failure, doubling up to `longest`. Jitter keeps a fleet out of step."""
-    return min(2.0 ** min(failures - 1, 30), longest) * random.uniform(0.75, 1.0)

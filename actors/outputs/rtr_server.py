@@ -20,12 +20,11 @@ from functools import partial
 from typing import Protocol, Self
 
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.config.files.disk import Content
 from rpki_supervisor.config.schema.service import RtrService, split_address
 from rpki_supervisor.config.schema.values import join_address
-from rpki_supervisor.model.concurrency.waiting import wait_for
+from rpki_supervisor.model.concurrency.waiting import backoff, wait_for
 from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.snapshot import Snapshot

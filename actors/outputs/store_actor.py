@@ -13,9 +13,9 @@ from functools import partial
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.outputs.store_content import Identities, content_of
-from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.client import Persistence
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.errors import PersistenceError, log_safely, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status

@@ -22,9 +22,9 @@ from rpki_supervisor.actors.messages import (
     SourceFailed,
     SourceReport,
 )
-from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.client import JsonSource, Limits, RtrSource, Source
 from rpki_supervisor.config.schema.sources import scrubbed
+from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.errors import RpkiError, log_traceback
 from rpki_supervisor.model.memory import LARGE, TIME_TO_PUBLISH, return_free_memory
 from rpki_supervisor.model.text.printable import describe_failure, printable

@@ -6,9 +6,9 @@ from typing import Any
 
 from rpki_supervisor.actors.context import Context, Meter
 from rpki_supervisor.actors.messages import SourceCommand, SourceCrashed
-from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.actors.sources.source_actor import Retune, SourceActor
 from rpki_supervisor.config.schema.sources import scrubbed
+from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.state.supervisor_state import SupervisorState
 

@@ -3,6 +3,7 @@
 A waiter starts to listen before it first looks, and looks again after each wake-up, so it misses no change.
 """
 
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -70,3 +71,8 @@ async def await_for(look: Callable[[], T | None], listening: Listening, timeout:
                 changed.clear()
             return found
     return None
+
+
+def backoff(failures: int, longest: float) -> float:
+    """About a second after the first failure, doubling up to `longest`. Jitter keeps a fleet out of step."""
+    return min(2.0 ** min(failures - 1, 30), longest) * random.uniform(0.75, 1.0)

@@ -20,8 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rpki_supervisor.actors.engine import Engine
-from rpki_supervisor.actors.state_publisher import Published
+from rpki_supervisor.actors.engine import Engine, Published
 from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import PersistenceError

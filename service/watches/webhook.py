@@ -10,10 +10,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from rpki_supervisor.actors.scheduler import backoff
 from rpki_supervisor.config.schema.sources import Tls
 from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.model.validate.watch_results import WebhookStatus
 from rpki_supervisor.transports.budget import Budget, RetryLater

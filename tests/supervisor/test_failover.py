@@ -4,7 +4,7 @@ import pytest
 
 from rpki_supervisor import Aspa, DataUnavailableError, Validity
 from rpki_supervisor.actors.messages import Built, Relay, Wake
-from rpki_supervisor.actors.scheduler import backoff
+from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
