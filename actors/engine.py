@@ -25,8 +25,16 @@ from weakref import WeakSet, WeakValueDictionary, ref
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.logbook import Logbook
-from rpki_supervisor.actors.messages import Accept, PublishBarrier, RefreshSources, SupervisorMessage, Wake
+from rpki_supervisor.actors.messages import (
+    Accept,
+    PublishBarrier,
+    RefreshSources,
+    SetPin,
+    SupervisorMessage,
+    Wake,
+)
 from rpki_supervisor.actors.outputs.announcer import Announce, Announcer
+from rpki_supervisor.actors.outputs.recorder import UpdateRecorder
 from rpki_supervisor.actors.outputs.subscriptions import Feed, QueuedEvent
 from rpki_supervisor.actors.reconfigure.config_actor import ConfigActor, Prepare
 from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
@@ -44,6 +52,8 @@ from rpki_supervisor.model.concurrency.threads import Workers
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
+    DataUnavailableError,
+    PersistenceError,
     ResourceLimitError,
     RpkiError,
     log_safely,
@@ -54,6 +64,7 @@ from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice, Status, Worker
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.typed_times import MomentLike, parse_moment
 from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.state.config_changes import (
     ApplyConfig,
@@ -63,22 +74,26 @@ from rpki_supervisor.state.config_changes import (
     require_config,
 )
 from rpki_supervisor.state.derivation import Step, derive, expiries_due
+from rpki_supervisor.state.pin import Pin, check_pinnable, pinned_view, seconds_of
 from rpki_supervisor.state.reporting import incidents_of, status_of
 from rpki_supervisor.state.selection import Selection
 from rpki_supervisor.state.supervisor_state import SupervisorState, before_start, reconfigured, state_of
 from rpki_supervisor.state.table_work import TableWork
 
 if TYPE_CHECKING:
+    from rpki_supervisor.actors.outputs.journal_actor import JournalActor
     from rpki_supervisor.actors.outputs.rtr_server import RtrServer as RtrServer
     from rpki_supervisor.actors.outputs.store_actor import StoreActor
     from rpki_supervisor.config.schema.service import RtrService
+    from rpki_supervisor.store.journal.reader import JournalReader
 
 __all__ = ["Engine", "Feed", "PendingChange", "Published", "QueuedEvent", "StatePublisher"]
 
 log = logging.getLogger(__name__)
 logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
 
-_SETTLE_TIMEOUT = 30.0
+_SETTLE_TIMEOUT = _FLUSH_TIMEOUT = 30.0
+_JOURNAL_PATIENCE = 5.0
 _REFUSALS_SHOWN = 10
 _publishers: WeakSet[StatePublisher] = WeakSet()
 
@@ -152,12 +167,21 @@ class Engine:
         context = self.context
         builder, announcer = ViewBuilder(lambda news: context.report(news)), Announcer(context)
         logbook = Logbook()
+        self._journal: JournalActor | None = None
+        if (journal := self.publisher.last.state.config.journal) is not None:
+            from rpki_supervisor.actors.outputs import journal_actor
+
+            self._journal = journal_actor.JournalActor(context, journal)
+        self.recorder = recorder = UpdateRecorder(context, logbook, self._journal)
 
         def announce(news: Announce | Notice) -> None:
             if isinstance(news, Notice):
                 logbook.write(news)
             else:
-                announcer.send(news)
+                # A subscriber joins before it reads the published state, so looking now misses nobody.
+                if context.subscribers.feeds():
+                    announcer.send(news)
+                recorder.note(news)
 
         self._config_actor = ConfigActor(context)
         self._supervisor = SupervisorActor(context, builder.send, announce)
@@ -165,18 +189,24 @@ class Engine:
             "config actor": self._config_actor,
             "view builder": builder,
             "announcer": announcer,
-            "logbook": logbook,
+            "recorder": recorder,
             "supervisor actor": self._supervisor,
         }
         if self._store is not None:
             self._store.publisher_ended = self._supervisor.actor_stopped
             self._actors["store actor"] = self._store
             self.annotations.append(self._store.annotate)
+        recorder.publisher_ended = self._supervisor.actor_stopped
+        # The recorder ends these two, after the last update.
+        actors = {"logbook": logbook, **self._actors}
+        if self._journal is not None:
+            actors["journal actor"] = self._journal
+            self.annotations.append(self._journal.annotate)
         self._stop_listening = context.clock.listen(self._clock_moved)
         _publishers.add(self.publisher)
         try:
             context.workers.spawn("scheduler", context.scheduler.run)
-            for name, actor in self._actors.items():
+            for name, actor in actors.items():
                 actor.launch(partial(context.workers.spawn, name), partial(self._died, name))
         except BaseException:
             self.close()
@@ -188,6 +218,7 @@ class Engine:
     def _clock_moved(self) -> None:
         self.context.scheduler.fire_due()
         self._settle(fully=True)
+        self.recorder.heartbeat()
 
     def _settle(self, *, fully: bool = False) -> None:
         done = threading.Event()
@@ -348,6 +379,34 @@ class Engine:
         left = {incident.key for incident in self.publisher.read().incidents}
         return tuple(incident for incident in published.incidents if incident.key not in left)
 
+    def pin(self, as_of: MomentLike | None, duration: object, by: str | None = None) -> Status:
+        """Serve one fixed set, and block until that is published. It is prepared on the caller's thread."""
+        clock, seconds = self.clock, seconds_of(duration)
+        moment = None if as_of is None else parse_moment(as_of, clock.wall())
+        snapshot = self.set_to_pin(moment)
+        view, by = pinned_view(snapshot.view), by or _this_program()
+        return self.set_pin(Pin(view, clock.now() + seconds, by, clock.wall(), moment, snapshot.group))
+
+    def set_to_pin(self, moment: float | None) -> Snapshot:
+        """The present set, or that of a past moment. Raises `DataUnavailableError` if it is of no use."""
+        published = self.current()
+        snapshot = published.snapshot
+        if moment is not None:
+            journal, written = self.journal_reader(), Future[None]()
+            self.recorder.heartbeat(written)
+            # A journal that cannot be written may still have the moment, and says so if it does not.
+            with suppress(PersistenceError, TimeoutError):
+                written.result(_JOURNAL_PATIENCE)
+            snapshot = journal.snapshot(moment)
+        check_pinnable(snapshot, published.state.rules.required, moment)
+        return snapshot
+
+    def set_pin(self, pin: Pin | None, by: str | None = None) -> Status:
+        """Put a pin in effect; or with `None` end the present one, in the name of `by`."""
+        done = threading.Event()
+        self._await(SetPin(pin, by or _this_program(), done), done)
+        return self.status()
+
     def without_past(self) -> Published:
         """The present data as if all sources had loaded at the same moment. Its work grows with the tables.
 
@@ -362,9 +421,27 @@ class Engine:
 
     def flush(self, timeout: float | None) -> ConfigRevision | None:
         settings = self.current().state.config.persistence
-        if self._store is None or settings is None:
-            return None
-        return self._store.flush(settings.flush_timeout if timeout is None else timeout)
+        if timeout is None:
+            timeout = _FLUSH_TIMEOUT if settings is None else settings.flush_timeout
+        deadline, recorded = monotonic() + timeout, Future[None]()
+        self.recorder.heartbeat(recorded)
+        revision = None if self._store is None else self._store.flush(timeout)
+        try:
+            recorded.result(max(deadline - monotonic(), 0))
+        except TimeoutError:
+            from rpki_supervisor.actors.outputs.store_actor import FlushTimeoutError
+
+            raise FlushTimeoutError(f"the journal was not written within {timeout:g} s") from None
+        return revision
+
+    def journal_reader(self) -> "JournalReader":
+        """Raises `DataUnavailableError` if the config has no journal."""
+        settings = self.publisher.read().state.config.journal
+        if settings is None:
+            raise DataUnavailableError("the past is not recorded, because the config has no [journal]")
+        from rpki_supervisor.store.journal.reader import JournalReader
+
+        return JournalReader(settings.path, self.context.clock.wall)
 
     def release_store(self) -> None:
         """Write the store a last time and leave it to a successor, while everything else goes on."""
@@ -420,6 +497,8 @@ class Engine:
         self.context.retention.clear()
         if left and self._store is not None:
             self._store.finish_before_exit()
+        if left and self._journal is not None:
+            self._journal.finish_before_exit()
         if left:
             log.warning("still running after cleanup_timeout: %s", ", ".join(map(str, left)))
         return left
@@ -439,6 +518,11 @@ class Engine:
             self.context.scheduler.stop()
             for actor in self._actors.values():
                 actor.dismiss()
+
+
+def _this_program() -> str:
+    """Who made or lifted a pin, if that did not come over the admin channel."""
+    return f"the program itself (pid {os.getpid()})"
 
 
 def _first_published(

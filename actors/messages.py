@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
 from rpki_supervisor.state.freshness import Arrival
+from rpki_supervisor.state.pin import Pin
 from rpki_supervisor.state.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import Candidate
 from rpki_supervisor.state.table_work import Results
@@ -84,6 +85,15 @@ class Accept:
     done: threading.Event
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class SetPin:
+    """Begin a pin, or with `None` end the present one. `done` is set once the effect is published."""
+
+    pin: Pin | None
+    by: str
+    done: threading.Event
+
+
 @dataclass(frozen=True, slots=True)
 class Commit:
     pending: PendingChange
@@ -114,5 +124,5 @@ class Reconcile:
 
 
 SupervisorMessage = (
-    SourceReport | Built | Accept | Commit | RefreshSources | PublishBarrier | Wake | Reconcile
+    SourceReport | Built | Accept | SetPin | Commit | RefreshSources | PublishBarrier | Wake | Reconcile
 )

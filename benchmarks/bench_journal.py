@@ -1,10 +1,11 @@
-"""The journal: the size of a year, questions about its past, and the import of archives.
+"""The journal: the size of a year, questions about it, the cost of recording, and importing archives.
 
 The year is made up. Every ten minutes 8 VRPs come and 7 go, and each month a random fifth of the set is
 lost and returns ten minutes later. It is handed straight to the writer, as a supervisor's recorder would.
 """
 
 import os
+import statistics
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -13,13 +14,16 @@ from pathlib import Path
 import numpy as np
 from numpy.random import default_rng
 
+from benchmarks import made_up
+from benchmarks.bench_changes import serving, time_of_valid
 from benchmarks.measure import Probe, Row, check, in_fresh_process, timed
 from benchmarks.processes import memory_of
 from benchmarks.table import Table, verdicts
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, config_of, synced
 from rpki_supervisor import (
     Dataset,
     Delta,
+    Journal,
     JournalEntry,
     JournalReason,
     Reason,
@@ -134,6 +138,26 @@ def write_archives(work: Workload, year: Year, count: int) -> list[Path]:
     return files
 
 
+def delta_seconds(work: Workload) -> tuple[float, float]:
+    """From End of Data to the new answer, with a journal and without. The two take turns."""
+    seconds: tuple[list[float], list[float]] = [], []
+    with (
+        serving([work.vrps] * 2) as caches,
+        synced(replace(config_of(caches[:1]), journal=Journal(work.folder / "live.db"))) as recording,
+        synced(config_of(caches[1:])) as plain,
+    ):
+        for number in range(2, 2 + min(20 * work.repeats, len(work.vrps) // 20)):
+            added, removed = made_up.delta(work.vrps, number)
+            for side in (0, 1) if number % 2 else (1, 0):
+                recording.flush()
+                sent = caches[side].update(added, removed)
+                seconds[side].append(time_of_valid((recording, plain)[side], added) - sent)
+        recording.flush()
+        past = open_journal(work.folder / "live.db").snapshot()
+        check("the journal's last set", past.vrps == plain.snapshot().vrps, True)
+    return statistics.median(seconds[0]), statistics.median(seconds[1])
+
+
 def run(work: Workload) -> Iterator[Row]:
     year, path = Year(work.vrps, work.scaled(UPDATES, least=240)), work.folder / "year.db"
     with closing(JournalWriter(path)) as writer:
@@ -162,6 +186,11 @@ def run(work: Workload) -> Iterator[Row]:
     codes = {step: int(verdicts(year.at(step), route)[0]) for step in (0, *steps)}
     seconds = work.fresh(timeline, path, route.prefixes()[0], int(route.asn[0]), codes)
     yield Row("one route's timeline over the year", seconds, "our full sync", work.full_sync, within=1)
+
+    recorded, plain = delta_seconds(work)
+    yield Row(
+        "a 20-record delta with a journal, End of Data to answer", recorded, "without", plain, within=1.05
+    )
 
     files, target = write_archives(work, year, 12), work.folder / "imported.db"
     _, few = in_fresh_process(importing, target, files[:4])

@@ -13,6 +13,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 
 def _first_clock(*names: str) -> Callable[[], float]:
@@ -27,6 +28,14 @@ monotonic = _first_clock("CLOCK_UPTIME_RAW", "CLOCK_MONOTONIC")
 """The seconds of `time.monotonic`, read from the clock that it reads on macOS and on Linux."""
 
 
+class ClockReading(NamedTuple):
+    """A date, and the values of `Clock.now` between which it was read. Two of them show a date being set."""
+
+    utc: float
+    earliest: float
+    latest: float
+
+
 class Clock:
     """The system's clock. Deadlines are values of `now()`; `math.inf` is no deadline."""
 
@@ -38,6 +47,10 @@ class Clock:
     def wall(self) -> float:
         """UTC, in seconds since 1970. It may jump either way."""
         return datetime.datetime.now(datetime.UTC).timestamp()
+
+    def read(self) -> ClockReading:
+        earliest = self.now()
+        return ClockReading(self.wall(), earliest, self.now())
 
     def to_wall(self, moment: float) -> float:
         """The UTC time of a value of `now()`."""

@@ -22,6 +22,10 @@ class Reason(StrEnum):
     """Another group is active; a failback too."""
     HOLD_ENDED = "hold_ended"
     """Records that the guard was holding have been withdrawn."""
+    PINNED = "pinned"
+    """A pin has begun, or has replaced another."""
+    UNPINNED = "unpinned"
+    """A pin was lifted, or its time was up."""
     INCIDENT = "incident"
     """The records are the same, but an incident has begun or ended."""
 

@@ -173,7 +173,10 @@ class Status:
     ready: bool
     """Queries are answered."""
     healthy: bool
-    """The active group is healthy."""
+    """The active group is healthy, and there is no pin."""
+    pinned_until: float | None = None
+    """When the pin ends, if one decides what is served. The groups and sources show what it hides."""
+    pinned_by: str | None = None
     counts: Mapping[str, int]
     deadline: float | None
     groups: Mapping[str, GroupStatus]
@@ -195,6 +198,8 @@ class Status:
     """The newest revision that this start has written to the store."""
     store_error: str | None = None
     """Why the store cannot be opened, written or read. None again once it can."""
+    journal_error: str | None = None
+    """Why the journal cannot be written. None again once it can."""
     pending_reload: bool = False
     """The attached files are known to say something that is not in effect."""
     differs_from_files: bool | None = None

@@ -7,6 +7,7 @@ reply the caller reads the revision to learn whether it was committed.
 import math
 import os
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, Self
 
 from rpki_supervisor.config.files.plain_config import from_tree, to_tree
@@ -28,6 +29,8 @@ from rpki_supervisor.model.packing import checking, expect, from_plain
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
+from rpki_supervisor.model.tables.dataset import Delta
+from rpki_supervisor.model.text.typed_times import MomentLike, parse_moment
 from rpki_supervisor.remote.admin_keys import ClientKeys
 from rpki_supervisor.remote.admin_link import Link
 from rpki_supervisor.remote.admin_wire import event_from_plain, plain_setting
@@ -39,6 +42,7 @@ from rpki_supervisor.state.config_changes import (
     require_change,
     require_config,
 )
+from rpki_supervisor.state.pin import seconds_of
 
 
 class AdminClient:
@@ -98,6 +102,25 @@ class AdminClient:
     def accept(self, source: str) -> tuple[Incident, ...]:
         """As `Supervisor.accept`. The other side logs who asked for it."""
         return from_plain(self._link.call("accept", self.timeout, source=source), tuple[Incident, ...])
+
+    def pin(self, as_of: MomentLike | None = None, duration: float | timedelta | str = 3600) -> Status:
+        """As `Supervisor.pin`. Text such as `03:12` is read here. The other side records who asked."""
+        arguments = {
+            "as_of": None if as_of is None else parse_moment(as_of),
+            "duration": seconds_of(duration),
+        }
+        return Status.from_dict(self._link.call("pin", self.timeout, **arguments))
+
+    def plan_pin(self, as_of: MomentLike | None = None) -> Delta:
+        """The records that `pin` would add and remove now, or the error that it would raise."""
+        reply = self._link.call(
+            "plan_pin", self.timeout, as_of=None if as_of is None else parse_moment(as_of)
+        )
+        return Delta.from_bytes(expect(reply, bytes))
+
+    def unpin(self) -> Status:
+        """As `Supervisor.unpin`."""
+        return Status.from_dict(self._link.call("unpin", self.timeout))
 
     def get_config(self) -> CurrentConfig:
         """The config and its revision. Secrets are placeholders, which mean "unchanged" when sent back."""

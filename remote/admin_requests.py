@@ -23,6 +23,7 @@ from rpki_supervisor.model.errors import ClosedError, InvalidInputError, ResyncR
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.packing import from_plain, to_plain
 from rpki_supervisor.model.revision import ConfigRevision
+from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.remote.admin_wire import event_to_plain, pack_error, pack_result, unpack_request
 from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, PatchConfig, check_revision
@@ -45,6 +46,8 @@ class Arguments:
     revision: str | None = None
     handover: float | None = None
     source: str | None = None
+    as_of: float | None = None
+    duration: float = 0.0
     feed: str = ""
     wait: float = 0.0
 
@@ -73,6 +76,7 @@ class Requests:
             "snapshot": self._snapshot,
             "plan": self._plan,
             "plan_reload": lambda given: to_plain(engine().attached().plan_reload(given.handover)),
+            "plan_pin": self._plan_pin,
             "subscribe": self._subscribe,
             "next_event": self._next_event,
             "unsubscribe": lambda given: self.drop_subscribers(lambda name, _: name == given.feed),
@@ -87,6 +91,8 @@ class Requests:
                 return pack_result(to_plain(self._audited(operation, given, who))), True
             if operation == "accept":
                 return pack_result(to_plain(self._accept(given.source or "", who))), False
+            if operation in ("pin", "unpin"):
+                return pack_result(self._pin(operation, given, who).to_dict()), False
             if operation == "tell":
                 self._tell(given, who)
                 return pack_result(None), True
@@ -120,6 +126,17 @@ class Requests:
         what = ", ".join(" ".join(incident.key) for incident in ended) or "nothing"
         log.info("accept of source %s by %s: it ended %s", source_id, who, what)
         return ended
+
+    def _pin(self, operation: str, given: Arguments, who: str) -> Status:
+        """The supervisor logs the pin itself, with its maker."""
+        with _refusal_logged(operation, who):
+            if operation == "unpin":
+                return self._engine().set_pin(None, who)
+            return self._engine().pin(given.as_of, given.duration, who)
+
+    def _plan_pin(self, given: Arguments) -> bytes:
+        pinned = self._engine().set_to_pin(given.as_of)
+        return self._engine().current().snapshot.view.records.diff(pinned.view.records).to_bytes()
 
     def _tell(self, given: Arguments, who: str) -> None:
         with _refusal_logged(given.change, who):

@@ -98,7 +98,7 @@ class SharedSnapshotClient(Queries):
 
         def look() -> ReaderState | None:
             adopted = self._current()
-            return adopted if adopted.state.active and classes <= adopted.snapshot.capabilities else None
+            return adopted if adopted.state.ready and classes <= adopted.snapshot.capabilities else None
 
         found = look() or wait_for(look, self._changes.listening, timeout)
         status = reader_status(found or self._current(), self._problem, self._clock)

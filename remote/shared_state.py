@@ -23,7 +23,7 @@ from rpki_supervisor.state.derivation import (
 )
 from rpki_supervisor.state.reporting import status_of
 from rpki_supervisor.state.rules import Rules
-from rpki_supervisor.state.stored import restored_state
+from rpki_supervisor.state.stored import restored_pin, restored_state
 from rpki_supervisor.state.table_work import Results, TableWork
 from rpki_supervisor.store.chains import Chain, load_chains
 from rpki_supervisor.store.head import HEAD, Head, StoredState, decode_head, load_slurm
@@ -78,6 +78,7 @@ def adopt(copy: StoreCopy, before: ReaderState, clock: Clock) -> ReaderState:
     shift = shift_between(head.written, Moment.of(clock), head.state.clock_tolerance, by_date_too=False)
     records = {name: copy.records[chain] for name, chain in head.chains.items()}
     state = restored_state(head.state, records, copy.slurm, shift)
+    state = replace(state, pin=restored_pin(head.state.pin, records, shift, before.state.pin))
     return brought_up_to_date(replace(before, state=state, stored=head.state), clock)
 
 

@@ -8,6 +8,7 @@ to different answers. It has these steps, in this order:
 3. The sources are compared with each other, which confirms losses and finds frozen sources.
 4. Each group takes the union or the quorum of its sources (`groups.py`).
 5. One group is selected (`selection.py`), and SLURM is applied to its view (`model/view.py`).
+6. While a pin lasts, its set is served in place of that view (`pin.py`).
 
 It reads no clock and starts no thread. All work that grows with the tables goes through `TableWork`.
 """
@@ -26,6 +27,7 @@ from rpki_supervisor.model.view import NO_VIEW, View, Voting, build_view
 from rpki_supervisor.state import guard
 from rpki_supervisor.state.freshness import aged_by_date, pruned
 from rpki_supervisor.state.groups import GroupState, group_state, leaves_at
+from rpki_supervisor.state.pin import PIN_ENDED, Pin
 from rpki_supervisor.state.rules import LARGE_SET, GroupRules, Rules, SourceRules
 from rpki_supervisor.state.selection import Selection, select
 from rpki_supervisor.state.source_data import NO_RECORDS, SourceData, date_of, supplied
@@ -46,12 +48,20 @@ class DataState:
     selection: Selection = field(default_factory=Selection)
     view: View = NO_VIEW
     """The view of the active group."""
+    pin: Pin | None = None
+    pin_ending: str = ""
+    """Why the last pin ended."""
     time: float = 0.0
     """The moment of the last derivation."""
 
     @property
     def active(self) -> GroupState | None:
         return None if self.selection.active is None else self.selection.groups[self.selection.active]
+
+    @property
+    def ready(self) -> bool:
+        """Whether queries are answered."""
+        return self.pin is not None or self.active is not None
 
 
 class Step(NamedTuple):
@@ -91,6 +101,8 @@ def derive(state: S, step: Step, work: TableWork) -> S:
     selection = select(rules, groups, active, now, regrouped=step.regrouped, accepted=step.accepted)
     answering = (group for group in rules.groups if group.id == selection.active)
     view = next((_view(group, groups[group.id], rules, work) for group in answering), NO_VIEW)
+    if state.pin is not None and state.pin.until <= now:
+        state = replace(state, pin=None, pin_ending=PIN_ENDED)
     return replace(state, sources=sources, selection=selection, view=view, time=now)
 
 
@@ -106,6 +118,10 @@ def view_of(state: DataState, group: GroupRules, work: TableWork) -> View:
 
 def snapshot_of(state: DataState, name: SnapshotId, clock: Clock, why_empty: str) -> Snapshot:
     """The snapshot of a derived state. `why_empty` is what queries are told if no group is usable."""
+    if (pin := state.pin) is not None:
+        return Snapshot(
+            pin.view, name, deadline=pin.until, clock=clock, group=pin.group, generated_at=pin.made_at
+        )
     if state.active is None:
         return Snapshot(NO_VIEW, name, clock=clock, why_empty=why_empty)
     members = state.active.members
@@ -131,6 +147,8 @@ def snapshot_of(state: DataState, name: SnapshotId, clock: Clock, why_empty: str
 def next_change(state: DataState) -> float:
     """The next time at which a derivation would give another result with no report from any source."""
     now, moments = state.time, list(state.selection.failbacks.values())
+    if state.pin is not None:
+        moments.append(state.pin.until)
     for source in state.sources.values():
         history = source.history
         if (data := source.usable_data(now)) is not None:

@@ -15,9 +15,11 @@ from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.view import NO_VIEW
 from rpki_supervisor.state.derivation import DataState
 from rpki_supervisor.state.groups import GroupState, Shortfall
 from rpki_supervisor.state.guard import Addition, Collapse, Loss, Peak, SourceHistory, first_history
+from rpki_supervisor.state.pin import Pin
 from rpki_supervisor.state.rules import LARGE_SET, GroupRules, GuardRules, Rules, SourceRules
 from rpki_supervisor.state.selection import Selection
 from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
@@ -25,6 +27,7 @@ from rpki_supervisor.state.source_state import Frozen, SourceState
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.state.timed_records import NOTHING, TimedRecords, plus
 from rpki_supervisor.store.head import (
+    PIN_CHAIN,
     StoredBreakdown,
     StoredCollapse,
     StoredData,
@@ -32,6 +35,7 @@ from rpki_supervisor.store.head import (
     StoredGroup,
     StoredHistory,
     StoredLoss,
+    StoredPin,
     StoredSource,
     StoredState,
 )
@@ -81,9 +85,25 @@ def stored_groups(state: SupervisorState, identities: Mapping[str, str | None]) 
     return tuple(map(stored_group, state.rules.groups))
 
 
+def stored_pin(pin: Pin | None) -> StoredPin | None:
+    return None if pin is None else StoredPin(pin.until, pin.by, pin.made_at, pin.as_of, pin.group)
+
+
+def restored_pin(
+    stored: StoredPin | None, records: Mapping[str, Dataset], shift: Shift, known: Pin | None = None
+) -> Pin | None:
+    """`known` is a pin that was restored before. Its index is used again if the records are the same."""
+    if stored is None:
+        return None
+    pinned = records[PIN_CHAIN]
+    view = known.view if known is not None and known.view.records is pinned else NO_VIEW.with_records(pinned)
+    until = min(stored.until + shift.by, shift.trusted_until)
+    return Pin(view, until, stored.by, stored.made_at, stored.as_of, stored.group)
+
+
 def stored_records(state: DataState) -> dict[str, Dataset]:
     """The large values of `state`, by the names of their chains. The guard's empty sets are left out."""
-    records: dict[str, Dataset] = {}
+    records = {} if state.pin is None else {PIN_CHAIN: state.pin.view.records}
     for id, source in state.sources.items():
         if source.data is not None:
             sets = {name: timed.records for name, timed in _timed_sets(source.history).items()}

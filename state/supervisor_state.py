@@ -57,7 +57,9 @@ class Candidate:
 
 def before_start(config: ClientConfig, first: ConfigRevision) -> SupervisorState:
     """The state without sources from which the start, like any other change, leads to revision `first`."""
-    nothing = ClientConfig(clock_tolerance=config.clock_tolerance, persistence=config.persistence)
+    nothing = ClientConfig(
+        clock_tolerance=config.clock_tolerance, persistence=config.persistence, journal=config.journal
+    )
     revision = replace(first, revision=first.revision - 1)
     return SupervisorState(config=nothing, bindings=Bindings(), rules=Rules(), revision=revision)
 
@@ -106,6 +108,8 @@ def reason_between(before: DataState, after: DataState) -> Reason:
     """Why `after` has another snapshot than `before`."""
     if after.revision != before.revision:
         return Reason.CONFIGURATION_CHANGED
+    if after.pin is not before.pin:
+        return Reason.UNPINNED if after.pin is None else Reason.PINNED
     if after.active is None:
         return Reason.EXPIRED
     if before.active is None:

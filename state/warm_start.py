@@ -14,7 +14,7 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.state.freshness import DATE_JITTER
 from rpki_supervisor.state.selection import Selection
 from rpki_supervisor.state.source_data import SourceData
-from rpki_supervisor.state.stored import freshness_of, restored_group, restored_source
+from rpki_supervisor.state.stored import freshness_of, restored_group, restored_pin, restored_source
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.store.head import Head, StoredSource
 from rpki_supervisor.store.times import Moment, shift_between
@@ -69,7 +69,12 @@ def warmed(
         for group in kept
     }
     active = head.state.active_group if head.state.active_group in ids else None
-    return replace(state, sources={**state.sources, **sources}, selection=Selection(groups, active))
+    return replace(
+        state,
+        sources={**state.sources, **sources},
+        selection=Selection(groups, active),
+        pin=restored_pin(head.state.pin, records, shift),
+    )
 
 
 def _admissible(data: SourceData, stored: StoredSource, source: Source, limits: Limits) -> bool:

@@ -125,6 +125,19 @@ class StoredGroup(Struct, frozen=True):
     shortfall: tuple[float, str, int] | None = None
 
 
+PIN_CHAIN = "/pin"
+"""The name of the chain that has the pinned records. No source id is empty, so it is no source's."""
+
+
+class StoredPin(Struct, frozen=True):
+    until: float
+    by: str
+    made_at: float
+    as_of: float | None
+    """This and `made_at` are UTC."""
+    group: str | None
+
+
 class StoredState(Struct, frozen=True):
     """What a supervisor has published, but for the large values."""
 
@@ -138,6 +151,7 @@ class StoredState(Struct, frozen=True):
     active_group: str | None
     dropped_messages: int
     failovers: int
+    pin: StoredPin | None = None
 
     @property
     def revision(self) -> ConfigRevision:

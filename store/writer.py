@@ -9,6 +9,7 @@ from rpki_supervisor.store.backend import MOST_DATED_NAMES, DamagedStoreError, S
 from rpki_supervisor.store.chains import Chain, extended, load_chains
 from rpki_supervisor.store.head import (
     HEAD,
+    PIN_CHAIN,
     Head,
     StoredDates,
     StoredState,
@@ -92,7 +93,11 @@ class StoreWriter:
             return
         head = decode_head(encoded)
         ids = set(wanted(head.state))
-        chains = {name: chain for name, chain in head.chains.items() if name.partition("/")[0] in ids}
+        chains = {
+            name: chain
+            for name, chain in head.chains.items()
+            if name.partition("/")[0] in ids or name == PIN_CHAIN
+        }
         loaded = load_chains(chains.values(), {}, read)
         self.holds = StoreContents(
             head,

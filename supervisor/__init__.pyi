@@ -19,6 +19,7 @@ from .config.live.live_config import Watcher as Watcher
 from .config.schema.client import ClientConfig as ClientConfig
 from .config.schema.client import Group as Group
 from .config.schema.client import Guard as Guard
+from .config.schema.client import Journal as Journal
 from .config.schema.client import JsonSource as JsonSource
 from .config.schema.client import Limits as Limits
 from .config.schema.client import Persistence as Persistence

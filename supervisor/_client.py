@@ -7,6 +7,7 @@ be cancelled, so when a task is cancelled, whatever its thread goes on to open i
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from rpki_supervisor._supervisor import Readers, Transports
     from rpki_supervisor.actors.engine import RtrServer
     from rpki_supervisor.config.live.live_config import LiveConfig
+    from rpki_supervisor.model.text.typed_times import MomentLike
     from rpki_supervisor.remote.admin_server import AdminServer
 
 T = TypeVar("T")
@@ -160,6 +162,16 @@ class Client(SupervisorBase):
     async def accept(self, source: str) -> tuple[Incident, ...]:
         """As `Supervisor.accept`."""
         return await asyncio.to_thread(self._on_our_loop().accept, source)
+
+    async def pin(
+        self, as_of: "MomentLike | None" = None, duration: float | timedelta | str = 3600
+    ) -> Status:
+        """As `Supervisor.pin`."""
+        return await asyncio.to_thread(self._on_our_loop().pin, as_of, duration)
+
+    async def unpin(self) -> Status:
+        """As `Supervisor.unpin`."""
+        return await asyncio.to_thread(self._on_our_loop().unpin)
 
     async def flush(self, timeout: float | None = None) -> ConfigRevision | None:
         """As `Supervisor.flush`."""

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 _CAUSES: dict[Reason, Cause] = {
     Reason.DATA_CHANGED: "data",
     Reason.RENEWED: "data",
+    Reason.HOLD_ENDED: "data",
+    Reason.INCIDENT: "data",
     Reason.EXPIRED: "expiry",
     Reason.FAILOVER: "failover",
     Reason.CONFIGURATION_CHANGED: "config",
+    Reason.PINNED: "pin",
+    Reason.UNPINNED: "pin",
 }
 
 

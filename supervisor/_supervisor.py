@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from rpki_supervisor._supervisor_base import SupervisorBase
@@ -17,6 +18,7 @@ from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, Pat
 if TYPE_CHECKING:
     from rpki_supervisor.actors.engine import RtrServer
     from rpki_supervisor.config.live.live_config import LiveConfig
+    from rpki_supervisor.model.text.typed_times import MomentLike
     from rpki_supervisor.readers.exports.formats import JsonReader
     from rpki_supervisor.remote.admin_server import AdminServer
     from rpki_supervisor.transports.custom import TransportFactory
@@ -154,10 +156,24 @@ class Supervisor(SupervisorBase):
         """
         return self.engine.accept(source)
 
-    def flush(self, timeout: float | None = None) -> ConfigRevision | None:
-        """Block until the present state is in the store, and return its revision; None without a store.
+    def pin(self, as_of: "MomentLike | None" = None, duration: float | timedelta | str = 3600) -> Status:
+        """Serve one fixed set for `duration` seconds: the present one, or from the journal that of `as_of`.
 
-        Raises `PersistenceError` if the write fails, or takes longer than `timeout`, by default the
+        Queries, routers and readers of the store all get that set, even past its deadline, while the sources
+        go on syncing. A pin replaces the one before it. Blocks until it is published, and returns the status
+        then. Raises `DataUnavailableError` if there is no such set, and then nothing has changed.
+        """
+        return self.engine.pin(as_of, duration)
+
+    def unpin(self) -> Status:
+        """End the pin, if there is one. Blocks until that is published, and returns the status then."""
+        return self.engine.set_pin(None)
+
+    def flush(self, timeout: float | None = None) -> ConfigRevision | None:
+        """Block until the present state is in the store and the journal.
+
+        Returns its revision, or None without a store.
+        Raises `PersistenceError` if a write fails, or takes longer than `timeout`, by default the
         config's `flush_timeout` (it is then a `TimeoutError` too). Nothing is undone, and writing goes on.
         """
         return self.engine.flush(timeout)

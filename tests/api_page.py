@@ -33,7 +33,7 @@ TOPICS = {
     "Records": "Vrp RouterKey Aspa RecordClass Delta Slurm PrefixRule",
     "Tables": "VrpTable AspaTable RouterKeyTable Dataset DeltaSide",
     "Config": "ClientConfig Group Guard "
-    "RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Secret"
+    "RtrSource JsonSource Tls Ssh SshCredentials Limits Persistence Journal Secret"
     " ServiceConfig HttpService RtrService AdminService WatchService",
     "Changing the config": "ApplyConfig PatchConfig CurrentConfig ConfigReceipt"
     " PlanEffect ChangedRoutes ConfigRevision Change Effect",
@@ -69,7 +69,7 @@ INTERNAL = {
     "ConfigDocument": "loaded of",
     "Bindings": "folders located of transport_of lost_since",
     "Rule": "problems",
-    "ManualClock": "nap listen",
+    "ManualClock": "nap listen read",
     "ConfigRevision": "next",
     "SnapshotId": "of",
     "ConfigurationError": "of",

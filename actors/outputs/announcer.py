@@ -18,6 +18,8 @@ class Announce:
     incidents: tuple[Incident, ...]
     has_incident_news: bool
     """An incident has begun or ended."""
+    note: str = ""
+    """More about the cause, for the log and the journal."""
 
 
 class Announcer(Actor[Announce]):

@@ -226,6 +226,8 @@ class RtrServer:
 
 def _has_loaded(status: Status) -> bool:
     """Whether there is data, and every group has data or has heard from all of its sources."""
+    if status.pinned_until is not None:
+        return True
     return status.ready and all(
         group.usable or all(status.sources[id].errors or status.sources[id].usable for id in group.sources)
         for group in status.groups.values()

@@ -155,7 +155,7 @@ class StoreActor(Actor[None]):
             self._seen, old, new = after, before.state, after.state
             # Readers that have no data should not wait out the interval for the first.
             self._wake(
-                at_once=old.revision != new.revision or (old.active is None and new.active is not None)
+                at_once=(old.revision, old.pin) != (new.revision, new.pin) or (new.ready and not old.ready)
             )
 
     def _wake(self, *, at_once: bool) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rpki_supervisor.actors.state_publisher import Published
 from rpki_supervisor.state.freshness import DocumentDates
-from rpki_supervisor.state.stored import stored_groups, stored_records
+from rpki_supervisor.state.stored import stored_groups, stored_pin, stored_records
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.store.head import StoredState
 from rpki_supervisor.store.identity import fingerprint, trust_of
@@ -81,5 +81,6 @@ def content_of(published: Published, identities: Identities, dates: DocumentDate
         state.selection.active,
         published.dropped_messages,
         published.failovers,
+        stored_pin(state.pin),
     )
     return Content(stored, stored_records(state), state.rules.slurm, dates)

@@ -45,7 +45,12 @@ def publish(
         reason = reason_between(before.state, state)
     elif has_incident_news:
         reason = Reason.INCIDENT
-    lines = notices_between(before.state, before.incidents, state, incidents)
+    lines, note = list(notices_between(before.state, before.incidents, state, incidents)), ""
+    if state.pin is not before.state.pin:
+        note = state.pin_ending if state.pin is None else state.pin.describe(context.clock.to_wall(0))
+        lines.append(
+            ("info", f"the pin has ended: {note}") if state.pin is None else ("warning", f"pinned {note}")
+        )
     notices = tuple(Notice(utc, level, text) for level, text in lines)
     context.publisher.post(
         Published(
@@ -59,9 +64,8 @@ def publish(
             (*before.notices, *notices)[-_NOTICES_KEPT:],
         )
     )
-    # A subscriber joins before it reads the published state, so looking after the post misses nobody.
-    if reason is not None and context.subscribers.feeds():
-        announce(Announce(old, snapshot, reason, utc, incidents, has_incident_news))
+    if reason is not None:
+        announce(Announce(old, snapshot, reason, utc, incidents, has_incident_news, note))
     for notice in notices:
         announce(notice)
 

@@ -20,11 +20,7 @@ def is_ready(
     """Whether the active group supplies `required`; or, with `source_id`, that source itself does."""
     if source_id is None:
         snapshot = published.snapshot
-        return (
-            published.state.active is not None
-            and now < snapshot.deadline
-            and required <= snapshot.capabilities
-        )
+        return published.state.ready and now < snapshot.deadline and required <= snapshot.capabilities
     source = state_of(published.state, source_id)
     classes = source.records.capabilities
     return (

@@ -19,6 +19,7 @@ from rpki_supervisor.actors.messages import (
     Reconcile,
     RefreshSources,
     Relay,
+    SetPin,
     SourceCrashed,
     SourceReport,
     SupervisorMessage,
@@ -113,6 +114,9 @@ class SupervisorActor(Actor[SupervisorMessage]):
                 self._commit = message
             case Accept():
                 self._accept(message)
+            case SetPin(pin, by, done):
+                self._state = replace(self._state, pin=pin, pin_ending=f"lifted by {by}")
+                self._barriers.append(PublishBarrier(done, fully=False))
             case RefreshSources(wanted):
                 for id in self._state.sources.keys() & ({wanted} if wanted else self._state.sources):
                     self._children.order(id, Refresh())

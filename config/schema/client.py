@@ -22,6 +22,7 @@ __all__ = [
     "ClientConfig",
     "Group",
     "Guard",
+    "Journal",
     "JsonSource",
     "Limits",
     "Persistence",
@@ -161,6 +162,24 @@ class Persistence(Section):
 
 
 @section
+class Journal(Section):
+    """Records every change of the effective set, to answer later what the routers had at any moment."""
+
+    path: v.File = setting(
+        Effect.RESTART, "The SQLite file. It is not the file of the store.", form=Form.FILE, kw_only=False
+    )
+    keep: v.Seconds = setting(
+        Effect.RETENTION,
+        "Seconds for which the past is kept. The default is 90 days.",
+        default=90 * 86_400.0,
+        kw_only=False,
+    )
+    max_bytes: v.Count = setting(
+        Effect.RETENTION, "Past this size of the file, the oldest is dropped.", default=_GIB, kw_only=False
+    )
+
+
+@section
 class ClientConfig(Section):
     """All that a supervisor is told. The order of groups and sources does not count, in `==` either."""
 
@@ -199,6 +218,9 @@ class ClientConfig(Section):
     persistence: Annotated[Persistence, v.instance_of(Persistence)] | None = setting(
         Effect.RESTART, "Keep state on disk.", default=None, form=Form.SECTION
     )
+    journal: Annotated[Journal, v.instance_of(Journal)] | None = setting(
+        Effect.RESTART, "Record the past on disk.", default=None, form=Form.SECTION
+    )
 
     @classmethod
     def of(cls, *locations: str | os.PathLike[str] | Source, **fields: Any) -> "ClientConfig":
@@ -223,6 +245,8 @@ class ClientConfig(Section):
 
     def _problems(self) -> Iterator[Problem]:
         yield from self._clashes()
+        if self.journal and self.persistence and self.journal.path == self.persistence.path:
+            yield Problem(("journal", "path"), "should differ from persistence.path")
         has_voters = any(len(group.sources) > len(group.supplements) for group in self.groups)
         if not self.required:
             yield Problem(("required",), "should name at least one class of record")

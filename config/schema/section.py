@@ -54,6 +54,7 @@ class Effect(StrEnum):
     DEFAULTS = "defaults"
     TIMEOUTS = "timeouts"
     LIMITS = "limits"
+    RETENTION = "retention"
     RESTART = "restart"
     SERVICE = "service"
     SLURM = "slurm"
@@ -71,6 +72,7 @@ CONSEQUENCES: Mapping[Effect, str] = {
     Effect.DEFAULTS: "readiness and health use the new value; a wait under way keeps its own",
     Effect.TIMEOUTS: "later waits use the new value; one under way is not reset",
     Effect.LIMITS: "applies at once, and is refused if below what is in use",
+    Effect.RETENTION: "the journal is cut to the new bound within seconds",
     Effect.RESTART: "needs a restart; a live change is refused whole",
     Effect.SERVICE: "takes effect when the daemon reloads",
     Effect.SLURM: "sources stay; the view is rebuilt under the new rules",

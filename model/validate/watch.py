@@ -26,7 +26,7 @@ from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import Validity
 from rpki_supervisor.model.view import View
 
-Cause = Literal["initial", "data", "expiry", "failover", "config"]
+Cause = Literal["initial", "data", "expiry", "failover", "config", "pin"]
 NO_DATA_CODE = 255
 _VERDICTS: dict[int, Validity | None] = {**dict(enumerate(Validity)), NO_DATA_CODE: None}
 _CHUNK_ROWS = 4096

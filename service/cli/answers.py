@@ -8,6 +8,7 @@ from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import SourceStatus, Status
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.service.cli import output
 
 
@@ -22,7 +23,7 @@ class Data:
 
     def describe(self) -> str:
         records = output.records(self.snapshot.view.records.counts())
-        return f"{records} from {', '.join(self.snapshot.source_ids)}"
+        return f"{records} from {', '.join(self.snapshot.source_ids) or 'a pin'}"
 
     def provenance(self) -> dict[str, Any]:
         return {"sources": list(self.snapshot.source_ids), "healthy": self.status.healthy}
@@ -31,10 +32,18 @@ class Data:
         """Why the group that answers is not healthy."""
         if self.status.healthy:
             return None
+        if pin := pin_remark(self.status):
+            return pin
         members = (s for s in self.status.sources.values() if s.group == self.status.active_group)
         return (
             "; ".join(cause(source) for source in members if not source.healthy) or self.status.active_reason
         )
+
+
+def pin_remark(status: Status) -> str | None:
+    if status.pinned_until is None:
+        return None
+    return f"the records are pinned until {utc_text(status.pinned_until)}, by {status.pinned_by}"
 
 
 def cause(source: SourceStatus, need: Collection[RecordClass] = ()) -> str:

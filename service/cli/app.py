@@ -24,6 +24,7 @@ from rpki_supervisor.service.cli import (
 )
 from rpki_supervisor.service.cli.daemon import daemon_commands, watch_commands
 from rpki_supervisor.service.cli.history.command import history
+from rpki_supervisor.service.cli.history.pin_commands import pin, unpin
 from rpki_supervisor.service.cli.route_files import route_commands
 
 FAILED, MISUSED = 1, 2
@@ -89,6 +90,8 @@ app.command()(daemon_commands.serve)
 app.command()(daemon_commands.plan)
 app.command()(daemon_commands.reload)
 app.command()(daemon_commands.accept)
+app.command()(pin)
+app.command()(unpin)
 app.command()(watch_commands.test_webhook)
 app.command()(daemon_commands.pair)
 app.command()(daemon_commands.unpair)

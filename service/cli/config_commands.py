@@ -59,6 +59,10 @@ port = 3323
 [persistence]
 path = "state.db"
 
+# The journal records every change for 90 days, for 'history', --as-of and 'pin --as-of'.
+[journal]
+path = "journal.db"
+
 # The API, the status page and the metrics. To serve other machines, see hosts, token and cert_file.
 [service.http]
 listen = ["127.0.0.1:8323"]

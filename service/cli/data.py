@@ -32,7 +32,7 @@ from rpki_supervisor.model.tables.dataset import Dataset, Delta
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.view import build_view
 from rpki_supervisor.service.cli import output
-from rpki_supervisor.service.cli.answers import Data, cause
+from rpki_supervisor.service.cli.answers import Data, cause, pin_remark
 from rpki_supervisor.service.cli.daemon.find_daemon import (
     NO_CHANNEL,
     client_for,
@@ -211,8 +211,10 @@ def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
     if options.slurm:
         slurm = Slurm.load(*(() if slurm is None else slurm.paths), *options.slurm)
     timeout = config.startup_timeout if options.timeout is None else options.timeout
-    # The store has one writer, and that is the daemon.
-    return replace(config, groups=groups, slurm=slurm, startup_timeout=timeout, persistence=None)
+    # The store and the journal have one writer, and that is the daemon.
+    return replace(
+        config, groups=groups, slurm=slurm, startup_timeout=timeout, persistence=None, journal=None
+    )
 
 
 def _for_one_read(source: Source, options: DataOptions) -> Source:
@@ -243,6 +245,9 @@ def _decided(status: Status) -> bool:
 
 def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
     """Say what is wrong with the sources that answer and those preferred to them. Raise if none answers."""
+    if pin := pin_remark(status):
+        output.warn(pin)
+        return
     causes, notes = [], []
     for group in status.groups.values():
         members = [status.sources[id] for id in group.sources]

@@ -10,7 +10,7 @@ from rpki_supervisor.model.records import Aspa, RouterKey
 from rpki_supervisor.model.status import RouterInfo, SourceStatus, Status
 from rpki_supervisor.model.validate.aspa import PathExplanation
 from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
-from rpki_supervisor.service.cli.answers import cause
+from rpki_supervisor.service.cli.answers import cause, pin_remark
 from rpki_supervisor.service.cli.daemon.watch_commands import watch_lines
 from rpki_supervisor.service.cli.output import records, show, span, state, table, text
 
@@ -55,7 +55,9 @@ def show_path(written: str, path: PathExplanation) -> None:
 
 
 def show_status(status: Status) -> None:
-    if status.active_group is None:
+    if pin := pin_remark(status):
+        show(text(state("pinned"), f": {records(status.counts)}; {pin}"))
+    elif status.active_group is None:
         show(text(state("failed"), ": no usable data"))
     else:
         condition = state("healthy" if status.healthy else "degraded")
@@ -78,6 +80,7 @@ def show_status(status: Status) -> None:
         if server.problem
     ]
     remarks += [line for watch in status.watches.values() for line in watch_lines(watch)]
+    remarks += filter(None, [status.journal_error])
     remarks += _config_remarks(status)
     if remarks:
         show("", *map(text, remarks))

@@ -26,7 +26,7 @@ PIPE_CLOSED = 141
 
 _STYLES = {
     **dict.fromkeys(("valid", "healthy"), "bold green"),
-    **dict.fromkeys(("not-found", "unknown", "degraded", "not-loaded"), "bold yellow"),
+    **dict.fromkeys(("not-found", "unknown", "degraded", "not-loaded", "pinned"), "bold yellow"),
     **dict.fromkeys(("invalid", "failed", "expired"), "bold red"),
 }
 _NOUNS = {"vrps": "VRP", "router_keys": "router key", "aspas": "ASPA"}

@@ -231,14 +231,19 @@ class Components:
 
     def _switch_to(self, new: Supervisor) -> None:
         old, rtr = self.supervisor, self._listeners.get("rtr")
+        if (pin := old.engine.current().state.pin) is not None:
+            new.engine.set_pin(pin)
         if old.get_status().ready:
             with suppress(TimeoutError):
                 new.wait_ready(min(new.get_config().config.startup_timeout, _WARM_UP_SECONDS))
         if rtr is not None:
             rtr.server.leave()
+        # A journal has one writer, which is the supervisor whose records go out.
+        old.engine.recorder.release_journal()
         self._adopt(new)
         if rtr is not None:
             rtr.server.join(self.engine)
+        self.engine.recorder.heartbeat()
         time.sleep(_DRAIN_SECONDS)
         _close(old)
 

@@ -15,6 +15,7 @@ from rpki_supervisor.service.http.page.page_routes import mount_page
 from rpki_supervisor.service.http.replies import error_reply, json_reply
 from rpki_supervisor.service.http.routes import (
     daemon_watch_routes,
+    history_routes,
     query_routes,
     record_routes,
     routinator_routes,
@@ -44,6 +45,7 @@ def build_app(api: ApiState) -> FastAPI:
         query_routes,
         routinator_routes,
         record_routes,
+        history_routes,
         watch_routes,
         daemon_watch_routes,
         state_routes,

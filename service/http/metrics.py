@@ -90,7 +90,7 @@ def _time_left(seconds: float | None, usable: bool) -> float:
 def _life(*, up: bool, ready: bool, healthy: bool) -> Rows:
     yield "up", "1 while the supervisor runs.", [({}, up)]
     yield "ready", "1 while queries are answered.", [({}, ready)]
-    yield "healthy", "1 while the active group is healthy.", [({}, healthy)]
+    yield "healthy", "1 while the active group is healthy, and there is no pin.", [({}, healthy)]
 
 
 def _overall(status: Status) -> Rows:
@@ -103,6 +103,10 @@ def _overall(status: Status) -> Rows:
     yield "config_revision", "The revision in effect.", [({}, current.revision)]
     yield "persisted_revision", "The newest revision of this start that is stored.", [({}, stored)]
     yield "store_healthy", "0 while the store cannot be opened or written.", [({}, not status.store_error)]
+    yield "journal_healthy", "0 while the journal cannot be written.", [({}, not status.journal_error)]
+    pinned = status.pinned_until is not None
+    yield "pinned", "1 while a pin decides what is served.", [({}, pinned)]
+    yield "pin_time_left_seconds", "Until the pin ends.", [({}, _time_left(left, True) if pinned else None)]
     yield "failovers_total", "Changes of the active group, failbacks included.", [({}, status.failovers)]
     yield "dropped_messages_total", "Late messages of retired sources.", [({}, status.dropped_messages)]
     yield "retiring_workers", "Threads told to end that have not.", [({}, len(status.retiring_workers))]

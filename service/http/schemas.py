@@ -153,7 +153,7 @@ class Changes(Struct):
 class WatchEvent(Changes):
     """One line of the stream."""
 
-    cause: Literal["initial", "data", "expiry", "failover", "config"]
+    cause: Literal["initial", "data", "expiry", "failover", "config", "pin"]
     has_data: bool
 
 
@@ -206,6 +206,65 @@ class SourceComparison(Struct):
     agreed: dict[str, int]
     disputed: dict[str, int]
     disagreements: list[dict[str, Any]]
+
+
+class HistoryEntry(Struct):
+    """`added` and `removed` list records by class. A long list is cut short, but its count is not."""
+
+    time: float
+    reason: str
+    sources: list[str]
+    group: str | None
+    config_revision: str | None
+    snapshot_id: SnapshotId | None
+    serial: int | None
+    note: str
+    counts: dict[str, int]
+    added_counts: dict[str, int]
+    added: dict[str, list[dict[str, Any]]]
+    removed_counts: dict[str, int]
+    removed: dict[str, list[dict[str, Any]]]
+
+
+class HistoryPeriod(Struct):
+    """`vrps` covered the route at `start`. `added` and `removed` are those whose change began the period."""
+
+    start: float
+    end: float
+    verdict: Validity | None
+    reason: str | None
+    sources: list[str]
+    group: str | None
+    serial: int | None
+    note: str
+    vrps: list[Vrp]
+    added: list[Vrp]
+    removed: list[Vrp]
+
+
+class HistoryCoverage(Struct):
+    """A stretch of time that the journal covers, and why it ends."""
+
+    start: float
+    end: float
+    ending: str
+
+
+class HistoryReply(Struct):
+    """`since` and `until` are the moments that were taken from the request. Times are Unix seconds."""
+
+    since: float | None
+    until: float | None
+    coverage: list[HistoryCoverage]
+
+
+class HistoryChanges(HistoryReply):
+    truncated: bool
+    changes: list[HistoryEntry]
+
+
+class HistoryTimeline(HistoryReply):
+    periods: list[HistoryPeriod]
 
 
 def documented(

@@ -31,6 +31,9 @@ from rpki_supervisor.store.sqlite import SqliteBackend
 ARCHIVE_LASTS: Final = 86_400.0
 """Seconds for which the last archive answers."""
 
+LOCK_PATIENCE: Final = 1.0
+"""Seconds that a supervisor waits for another process. After that it tries again with its next write."""
+
 LEAST_REPLAY: Final = 20_000
 """A checkpoint is due after changes that amount to half of the set, but never after fewer than this."""
 
@@ -115,7 +118,7 @@ class JournalWriter:
 
         The first update of a writer must begin a coverage and bring the whole set.
         """
-        with transaction(self._path, write=True, patience=1.0) as db:
+        with transaction(self._path, write=True, patience=LOCK_PATIENCE) as db:
             last = db.value("SELECT max(position) FROM entries")
             fresh = bool(updates) and updates[0].entry.reason in (
                 JournalReason.STARTED,
@@ -146,7 +149,7 @@ class JournalWriter:
 
         Returns whether it fits. The newest set always stays.
         """
-        with transaction(self._path, write=True, patience=1.0) as db:
+        with transaction(self._path, write=True, patience=LOCK_PATIENCE) as db:
             _drop_old(db, keep)
             if _used_bytes(db) > max_bytes:
                 # Going well below the bound saves writing a new checkpoint for every later entry.

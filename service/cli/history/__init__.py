@@ -1,1 +1,1 @@
-"""The command line's side of the journal: the `history` command, and `--as-of` for the others."""
+"""The command line's side of the journal: `history`, `pin`, and `--as-of` for the other commands."""

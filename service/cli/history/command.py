@@ -16,7 +16,7 @@ from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.options import AsJson, UsageError
 
 if TYPE_CHECKING:
-    from rpki_supervisor import JournalChanges, JournalEntry, JournalFile, Timeline
+    from rpki_supervisor import Delta, JournalChanges, JournalEntry, JournalFile, Timeline
 
 _ENTRIES_SHOWN, _RECORDS_SHOWN = 50, 10
 _ENTRY_CELLS = "time", "reason", "sources", "group", "serial", "config_revision", "note"
@@ -30,6 +30,9 @@ class HistoryFormat(StrEnum):
 
 def history(
     words: Annotated[list[str] | None, typer.Argument(metavar="[PREFIX] [ASN] | import FILE...")] = None,
+    configs: Annotated[
+        list[Path] | None, typer.Option("--config", "-c", metavar="FILE", help="Use this config's journal.")
+    ] = None,
     journal: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this journal.")] = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 2026-01-31T12:00:00Z, 03:12 or '2h ago'.")
@@ -53,18 +56,23 @@ def history(
     """
     from rpki_supervisor._journal import JournalFile
     from rpki_supervisor.model.text.typed_times import moment_with_zone
-    from rpki_supervisor.service.cli.history.past_data import moment_of
+    from rpki_supervisor.service.cli.history.past_data import journal_of, moment_of
 
     output.set_up_logging(False)
     if as_json and format is HistoryFormat.CSV:
         raise UsageError("give --json or --format csv, not both")
     format, words = HistoryFormat.JSON if as_json else format, words or []
-    if journal is None:
-        raise UsageError("name the journal: give --journal FILE")
-    file = JournalFile(journal)
+    settings = None if journal else journal_of(configs)
+    path = journal if settings is None else settings.path
+    if path is None:
+        raise UsageError("name the journal: give --journal FILE, or a --config that has [journal]")
+    file = JournalFile(path)
     if words[:1] == ["import"]:
         if since or until or limit or not words[1:]:
             raise UsageError("'history import' takes one or more files, and no --since, --until or --limit")
+        if settings is not None:
+            days = settings.keep / 86_400
+            output.warn(f"the daemon drops what is older than journal.keep ({days:g} days)", label="note")
         _import(file, words[1:], format)
         return
     prefix, asn = _question(words)
@@ -167,7 +175,6 @@ def _write_changes(changes: "JournalChanges", format: HistoryFormat) -> None:
 
 def _change_lines(entry: "JournalEntry") -> Iterator[str]:
     from rpki_supervisor.model.text.typed_times import moment_text
-    from rpki_supervisor.service.cli.display import record_text
 
     facts = [
         _cause(entry, entry.note) + (f" from {', '.join(entry.sources)}" if entry.sources else ""),
@@ -177,10 +184,17 @@ def _change_lines(entry: "JournalEntry") -> Iterator[str]:
         *([] if entry.serial is None else [f"serial {entry.serial}"]),
     ]
     yield f"{moment_text(entry.time, local=True)}  {'; '.join(facts)}"
-    for sign, records in ("+", entry.added), ("-", entry.removed):
+    yield from record_lines(entry.delta)
+
+
+def record_lines(delta: "Delta") -> Iterator[str]:
+    """The first few records that came and went."""
+    from rpki_supervisor.service.cli.display import record_text
+
+    for sign, records in ("+", delta.added), ("-", delta.removed):
         yield from (f"  {sign} {record_text(record)}" for record in islice(records, _RECORDS_SHOWN))
         if records.size > _RECORDS_SHOWN:
-            yield f"  {sign} and {records.size - _RECORDS_SHOWN:,} more (all with --format csv)"
+            yield f"  {sign} and {records.size - _RECORDS_SHOWN:,} more"
 
 
 def _change_rows(entry: "JournalEntry") -> Iterator[list[Any]]:

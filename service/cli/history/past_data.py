@@ -1,15 +1,19 @@
 """Finds the journal that a command is to answer from, and the moment that it was asked about."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.text.typed_times import moment_text, moment_with_zone, parse_moment
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.answers import Data
+from rpki_supervisor.service.cli.daemon.find_daemon import has_config
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
 
 if TYPE_CHECKING:
+    from rpki_supervisor.config.schema.client import Journal
     from rpki_supervisor.store.journal.reader import PastSet
 
 
@@ -45,9 +49,19 @@ def moment_of(option: str, text: str) -> float:
         raise UsageError(f"{option}: {error}") from None
 
 
+def journal_of(configs: Sequence[Path] | None) -> "Journal | None":
+    """The `[journal]` of the config files, if there are any and they have one."""
+    from rpki_supervisor.config.files.document import load_config
+
+    return load_config(*configs or ()).client.journal if has_config(configs) else None
+
+
 def load_past(options: DataOptions) -> PastData | None:
     """The set that a journal has for `--as-of`. `None` if the options name no journal."""
     path = options.journal
+    if path is None and not (options.sources or options.admin or options.direct):
+        settings = journal_of(options.configs)
+        path = None if settings is None else Path(settings.path)
     if path is None:
         return None
     if options.sources or options.admin or options.direct or options.slurm or options.ignore_expiry:

@@ -1,21 +1,28 @@
-"""Counts and changes over time, for the page's plot. Its size is bounded, and it lasts with the process."""
+"""Counts and changes over time, for the page's plot.
+
+A supervisor with a journal has recorded all of this already, so the history is read from there and outlasts
+a restart. Only for one without a journal is it recorded here, in memory of a bounded size.
+"""
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rpki_supervisor._subscription import Subscription
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.model.concurrency.threads import start_thread
-from rpki_supervisor.model.errors import ClosedError, ResyncRequired
+from rpki_supervisor.model.errors import ClosedError, DataUnavailableError, PersistenceError, ResyncRequired
 from rpki_supervisor.model.events import SnapshotEvent
 from rpki_supervisor.model.packing import to_plain
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.tables.dataset import Dataset
+
+if TYPE_CHECKING:
+    from rpki_supervisor.store.journal.reader import JournalReader
 
 SPANS = (120, 600, 3600, 6 * 3600, 24 * 3600, 7 * 24 * 3600)
 INTERVALS = 120
@@ -57,10 +64,10 @@ class Change:
 class History:
     """One series of points per span. Any thread may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, spans: Iterable[int] = SPANS) -> None:
         self._lock = threading.Lock()
         # The one point more says what held when the span began.
-        self._series = {span: deque[Point](maxlen=INTERVALS + 1) for span in SPANS}
+        self._series = {span: deque[Point](maxlen=INTERVALS + 1) for span in spans}
         self._changes = deque[Change](maxlen=CHANGES_KEPT)
         self._since: float | None = None
         self._counts: Mapping[str, int] = {}
@@ -91,12 +98,42 @@ class History:
                 point.added.update(added.counts())
                 point.removed.update(removed.counts())
             if added.size or removed.size:
-                sample = (*_sample("+", added), *_sample("\N{MINUS SIGN}", removed))
-                self._changes.append(
-                    Change(
-                        event.snapshot_id, event.time, event.reason, added.counts(), removed.counts(), sample
-                    )
-                )
+                self._changes.append(_change(event.snapshot_id, event.time, event.reason, added, removed))
+
+    @classmethod
+    def of_journal(
+        cls, journal: "JournalReader", now: float, span: int | None, known: dict[int, Change]
+    ) -> "History":
+        """The history of one span. `known` keeps the listed changes, to spare unpacking them again."""
+        from rpki_supervisor.store.journal.entries import Ending, JournalReason
+
+        coverage = journal.coverage()
+        since = min([now, *(part.start for part in coverage)])
+        span = span or _shortest_span(now - since)
+        history, listed = cls([span]), {}
+        history._since = since
+        gaps = {part.positions.stop: part for part in coverage if part.ending is not Ending.CLOCK_CHANGED}
+        for entry, added, removed in journal.sizes(now - span):
+            if gap := gaps.get(entry.position):
+                history._move(gap.end, {}, None)
+            steady = [RecordClass(name) for name in entry.counts if name in history._counts]
+            for point in history._move(entry.time, entry.counts, entry.group):
+                point.added.update({name.value: added[name] for name in steady})
+                point.removed.update({name.value: removed[name] for name in steady})
+                point.incomplete |= entry.reason is JournalReason.RESUMED
+            if any(added[name] or removed[name] for name in steady):
+                listed[entry.position] = entry.time, steady
+        listed = dict(list(listed.items())[-CHANGES_KEPT:])
+        if missing := [time for position, (time, _) in listed.items() if position not in known]:
+            for entry in journal.changes(min(missing), max(missing)):
+                if entry.position in listed:
+                    sides = (side.only(listed[entry.position][1]) for side in (entry.added, entry.removed))
+                    name = entry.snapshot_id or str(entry.position)
+                    known[entry.position] = _change(name, entry.time, entry.reason, *sides)
+        history._changes.extend(filter(None, map(known.get, listed)))
+        for position in sorted(known)[:-CHANGES_KEPT]:
+            known.pop(position, None)
+        return history
 
     def _move(self, time: float, counts: Mapping[str, int], group: str | None) -> list[Point]:
         points = [_point_at(series, time, span // INTERVALS) for span, series in self._series.items()]
@@ -113,7 +150,7 @@ class History:
         """One of `SPANS` up to `now`, as JSON values; by default the shortest that holds all there is."""
         with self._lock:
             since = now if self._since is None else min(self._since, now)
-            whole = span or next((span for span in SPANS if now - since < span), SPANS[-1])
+            whole = span or _shortest_span(now - since)
             plain: dict[str, Any] = to_plain(
                 {"points": list(self._series[whole]), "changes": list(self._changes)}
             )
@@ -134,6 +171,15 @@ def _point_at(series: deque[Point], time: float, step: int) -> Point:
     return series[-1]
 
 
+def _shortest_span(seconds: float) -> int:
+    return next((span for span in SPANS if seconds < span), SPANS[-1])
+
+
+def _change(name: str, time: float, reason: str, added: Dataset, removed: Dataset) -> Change:
+    sample = (*_sample("+", added), *_sample("\N{MINUS SIGN}", removed))
+    return Change(name, time, reason, added.counts(), removed.counts(), sample)
+
+
 def _sample(sign: str, records: Dataset) -> list[str]:
     return [f"{sign} {record}"[:_SAMPLE_CHARACTERS] for record in islice(records, _SAMPLE)]
 
@@ -141,7 +187,8 @@ def _sample(sign: str, records: Dataset) -> list[str]:
 class Recorder:
     """Feeds a `History` from one subscription, on a thread that ends with the supervisor or at `close`.
 
-    If `supervisor` returns another one by then, it goes on with that one.
+    If `supervisor` returns another one by then, it goes on with that one. It does not follow a supervisor
+    that has a journal.
     """
 
     def __init__(self, supervisor: Callable[[], SupervisorBase]) -> None:
@@ -151,6 +198,16 @@ class Recorder:
         self._subscription: Subscription | None = None
         self._thread: threading.Thread | None = None
         self._wanted = True
+        self._known_changes: dict[int, Change] = {}
+
+    def read(self, span: int | None) -> dict[str, Any]:
+        """As `History.read`, up to now. With a journal it blocks on the disk."""
+        engine = self._supervisor().engine
+        now, history = engine.clock.wall(), self.history
+        # A journal that cannot be read, or has not been written yet, gives an empty plot.
+        with suppress(DataUnavailableError, PersistenceError):
+            history = History.of_journal(engine.journal_reader(), now, span, self._known_changes)
+        return history.read(now, span)
 
     def follow(self) -> None:
         """Start, unless it is running or there is nothing to subscribe to yet. Does not block."""
@@ -178,11 +235,12 @@ class Recorder:
             # Closed, at the limit of subscriptions, or not there yet, which a host may say in any way.
             with suppress(Exception):
                 supervisor = self._supervisor()
-                now = supervisor.engine.clock.wall()
-                subscription = supervisor.subscribe()
-                first = subscription.snapshot
-                del subscription.snapshot  # it would keep its tables in memory for as long as we run
-                self.history.begin(now, first.view.records.counts(), first.group)
+                if supervisor.get_config().config.journal is None:
+                    now = supervisor.engine.clock.wall()
+                    subscription = supervisor.subscribe()
+                    first = subscription.snapshot
+                    del subscription.snapshot  # it would keep its tables in memory for as long as we run
+                    self.history.begin(now, first.view.records.counts(), first.group)
         self._subscription = subscription
         return subscription
 

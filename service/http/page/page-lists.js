@@ -3,7 +3,7 @@
 import { $, h, icon, show, table, terms, toned } from "./page-dom.js";
 import { NOUNS, bytes, change, clock, day, duration, listed, number } from "./page-words.js";
 
-const CAUSES = { expired: " by expiry", failover: " by a failover", configuration_changed: " by a config change" };
+const CAUSES = { expired: " by expiry", failover: " by a failover", configuration_changed: " by a config change", hold_ended: " at the end of a hold", pinned: " by a pin", unpinned: " at the end of a pin" };
 const ROUTER_COLUMNS = {
   Address: "",
   Protocol: ".optional",

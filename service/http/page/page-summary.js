@@ -30,6 +30,9 @@ export function showSilence(why, since) {
 function verdict(status, concerns) {
   const groups = groupsOf(status);
   const answering = `Answering from group ${status.active_group}`;
+  if (status.pinned_until != null) {
+    return ["warn", "Pinned", `A fixed set is served for another ${duration(status.pinned_until - status.time)}, whatever the sources say. Pinned by ${status.pinned_by}.`];
+  }
   if (!status.ready) {
     const sources = Object.values(status.sources);
     if (sources.length && sources.every((source) => source.state === "not-loaded")) {
@@ -61,6 +64,7 @@ function concernsOf(status) {
   return [
     ...returning.map(({ id, failback_at }) => about(`Group ${id}`, `healthy again; it takes over in ${duration(failback_at - status.time)}`)),
     status.store_error && about("Store", status.store_error),
+    status.journal_error && about("Journal", status.journal_error),
     ...status.rtr_servers.map(({ problem }) => problem && about("RTR server", problem)),
     status.pending_reload && about("Config", "the files have changes that are not in effect"),
     ...status.left_off.map(({ path, problems }) => about(`${path.join(".")} is left off`, problems.join("; "))),

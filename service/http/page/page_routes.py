@@ -52,8 +52,8 @@ def _serve_file(app: FastAPI, path: str, body: bytes, media_type: str) -> None:
 async def _history(request: Request, span: int | None = None) -> Response:
     if span is not None and span not in SPANS:
         raise InvalidInputError(f"parameter span: use one of {', '.join(map(str, SPANS))}")
-    now = api_state_of(request).engine.clock.wall()
-    return json_reply(request.app.state.recorder.history.read(now, span))
+    recorder = request.app.state.recorder
+    return json_reply(await api_state_of(request).quick_threads.run(lambda: recorder.read(span)))
 
 
 class _Following:
