@@ -15,9 +15,9 @@ class DamagedStoreError(PersistenceError):
     """The store's content is not what was written. A full disk, a lock or a permission is never this."""
 
 
-def newer_format(version: int) -> PersistenceError:
+def newer_format(version: int, known: int = FORMAT) -> PersistenceError:
     return PersistenceError(
-        f"it has format {version} and this release knows format {FORMAT}; it is left as it is:"
+        f"it has format {version} and this release knows format {known}; it is left as it is:"
         " upgrade, or choose another path"
     )
 

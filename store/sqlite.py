@@ -18,6 +18,11 @@ from rpki_supervisor.store import locks
 from rpki_supervisor.store.backend import FORMAT, DamagedStoreError, newer_format
 
 APPLICATION_ID = int.from_bytes(b"RPKI")
+JOURNAL_APPLICATION_ID = int.from_bytes(b"RPKJ")
+_OUR_KINDS = {
+    APPLICATION_ID: "a store and not a journal",
+    JOURNAL_APPLICATION_ID: "a journal and not a store",
+}
 _BUSY_TIMEOUT = 0.5
 _JOURNAL = "-journal"
 # The statements are fixed, so the generic error means that the table is not as we made it.
@@ -33,7 +38,7 @@ class SqliteBackend:
 
     def open(self) -> None:
         with locks.alone_in_process():
-            _check_header(_header(self._path))
+            check_header(self._path)
         folder = os.path.dirname(self._path)
         if not os.path.isdir(folder):
             raise PersistenceError("its folder does not exist")
@@ -75,8 +80,8 @@ class SqliteBackend:
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         with locks.alone_in_process():
-            _check_header(_header(self._path))
-            with _connected(self._path, "mode=rwc") as db:
+            check_header(self._path)
+            with connected(self._path, "mode=rwc") as db:
                 db.execute("PRAGMA synchronous = EXTRA")
                 # Some builds default to overwriting all that is deleted, with a copy in the journal.
                 db.execute("PRAGMA secure_delete = OFF")
@@ -113,27 +118,33 @@ class SqliteReader:
 
     def read(self, names: Collection[str]) -> dict[str, bytes]:
         with locks.alone_in_process():
-            _check_header(_header(self.path))
-            with _connected(self.path, "mode=ro&immutable=1") as db:
+            check_header(self.path)
+            with connected(self.path, "mode=ro&immutable=1") as db:
                 return {} if _is_new(db) else _select(db, names)
 
     @contextmanager
     def rolled_back(self) -> Iterator[SqliteBackend]:
         """A private copy without the write that a killed writer left half done."""
-        import shutil
-        import tempfile
-
-        path = os.path.realpath(self.path)
-        with tempfile.TemporaryDirectory(prefix="rpki-store-") as folder:
-            copy = os.path.join(folder, "copy")
-            with locks.alone_in_process():
-                for suffix in (_JOURNAL, ""):
-                    shutil.copyfile(path + suffix, copy + suffix)
+        with private_copy(self.path) as copy:
             yield SqliteBackend(copy)
 
 
 @contextmanager
-def _connected(path: str, options: str) -> Iterator[sqlite3.Connection]:
+def private_copy(path: str) -> Iterator[str]:
+    """A copy of a database and its rollback journal, which a user without write access can roll back."""
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="rpki-store-") as folder:
+        copy = os.path.join(folder, "copy")
+        with locks.alone_in_process():
+            for suffix in (_JOURNAL, ""):
+                shutil.copyfile(os.path.realpath(path) + suffix, copy + suffix)
+        yield copy
+
+
+@contextmanager
+def connected(path: str, options: str) -> Iterator[sqlite3.Connection]:
     uri = f"{Path(path).as_uri()}?{options}"
     try:
         with closing(sqlite3.connect(uri, timeout=_BUSY_TIMEOUT, isolation_level=None, uri=True)) as db:
@@ -178,12 +189,14 @@ def _header(path: str) -> bytes:
         return b""
 
 
-def _check_header(header: bytes) -> None:
+def check_header(path: str, ours: int = APPLICATION_ID, newest: int = FORMAT) -> None:
     """Refuse what is not ours to change. SQLite itself may write to a file just to open it."""
+    header = _header(path)
     if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
         return
     schema_changes, version, application = (int.from_bytes(header[at : at + 4]) for at in (40, 60, 68))
-    if application != APPLICATION_ID and (application or schema_changes):
-        raise PersistenceError("it is another program's SQLite database, and is left as it is")
-    if version > FORMAT:
-        raise newer_format(version)
+    if application != ours and (application or schema_changes):
+        kind = _OUR_KINDS.get(application, "another program's SQLite database")
+        raise PersistenceError(f"it is {kind}, and is left as it is")
+    if version > newest:
+        raise newer_format(version, newest)

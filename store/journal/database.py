@@ -41,10 +41,9 @@ from rpki_supervisor.store.backend import DamagedStoreError
 from rpki_supervisor.store.journal import chunks
 from rpki_supervisor.store.journal.chunks import OBJECTS, Anchors, ParsedPrefix, VrpRows
 from rpki_supervisor.store.journal.entries import NO_CHANGE, Coverage, Ending, JournalEntry, JournalReason
-from rpki_supervisor.store.sqlite import _connected, _header
+from rpki_supervisor.store.sqlite import JOURNAL_APPLICATION_ID, check_header, connected
 
 FORMAT: Final = 1
-APPLICATION_ID: Final = int.from_bytes(b"RPKJ")
 LAST_POSITION: Final = 2**63 - 2
 HEARTBEAT: Final = 5.0
 """A supervisor that records confirms this often, in seconds, that nothing else has changed."""
@@ -55,7 +54,7 @@ CLASSES: Final = tuple(RecordClass)
 _REASONS: Final[dict[str, Reason | JournalReason]] = {r.value: r for r in (*Reason, *JournalReason)}
 
 _SCHEMA: Final = (
-    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA application_id = {JOURNAL_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
     """CREATE TABLE entries (
         position INTEGER PRIMARY KEY, time REAL NOT NULL, reason TEXT NOT NULL, sources TEXT NOT NULL,
@@ -89,17 +88,7 @@ class UnfinishedWriteError(PersistenceError):
 
 def check_format(path: str) -> None:
     """Raise `PersistenceError` for a database that is not ours to read or change."""
-    header = _header(path)
-    if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
-        return
-    schema_changes, version, application = (int.from_bytes(header[at : at + 4]) for at in (40, 60, 68))
-    if application != APPLICATION_ID and (application or schema_changes):
-        raise PersistenceError("it is an SQLite database but not a journal, and is left as it is")
-    if version > FORMAT:
-        raise PersistenceError(
-            f"it has format {version} and this release knows format {FORMAT}; it is left as it is:"
-            " upgrade, or choose another path"
-        )
+    check_header(path, JOURNAL_APPLICATION_ID, FORMAT)
 
 
 @contextmanager
@@ -111,7 +100,7 @@ def transaction(path: str, *, write: bool, patience: float = 10.0) -> Iterator["
     with locks.alone_in_process():
         check_format(path)
         # A reader asks for write access too, to undo what a killed writer began. SQLite does without.
-        with _connected(os.path.abspath(path), "mode=rwc" if write else "mode=rw") as sql:
+        with connected(os.path.abspath(path), "mode=rwc" if write else "mode=rw") as sql:
             sql.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
             if write:
                 sql.execute("PRAGMA secure_delete = OFF")
@@ -120,7 +109,7 @@ def transaction(path: str, *, write: bool, patience: float = 10.0) -> Iterator["
             sql.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             if _is_blank(sql, path):
                 if not write:
-                    with _connected(os.path.abspath(path), "mode=memory") as blank:
+                    with connected(os.path.abspath(path), "mode=memory") as blank:
                         yield _created(blank)
                     return
                 _created(sql)

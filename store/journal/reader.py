@@ -6,8 +6,6 @@ than once, only if the records were the same each time.
 
 import math
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -23,7 +21,6 @@ from rpki_supervisor.model.text.prefixes import PrefixLike, parse_prefix
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.model.text.typed_times import MomentLike, moment_text, parse_moment
 from rpki_supervisor.model.view import NO_VIEW
-from rpki_supervisor.store import locks
 from rpki_supervisor.store.backend import DamagedStoreError
 from rpki_supervisor.store.journal.changes import JournalChanges, StoredChanges
 from rpki_supervisor.store.journal.chunks import ParsedPrefix
@@ -40,6 +37,7 @@ from rpki_supervisor.store.journal.database import (
 )
 from rpki_supervisor.store.journal.entries import Coverage, Ending, JournalEntry, JournalReason
 from rpki_supervisor.store.journal.timeline import GAP_CAUSES, Timeline, timeline
+from rpki_supervisor.store.sqlite import private_copy
 
 T = TypeVar("T")
 
@@ -202,13 +200,8 @@ class JournalReader:
                 return query(db)
         except UnfinishedWriteError:
             pass
-        with tempfile.TemporaryDirectory(prefix="rpki-journal-") as folder:
-            copy = os.path.join(folder, "copy")
-            with locks.alone_in_process():
-                for suffix in "-journal", "":
-                    shutil.copyfile(os.path.realpath(self.path) + suffix, copy + suffix)
-            with transaction(copy, write=False) as db:
-                return query(db)
+        with private_copy(self.path) as copy, transaction(copy, write=False) as db:
+            return query(db)
 
     def _guarded(self, work: Callable[..., T], *arguments: object) -> T:
         try:

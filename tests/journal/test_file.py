@@ -254,7 +254,7 @@ def test_what_is_no_journal_of_ours_is_refused_and_left_alone(night, path, tmp_p
     (text := tmp_path / "vrps.json").write_text("{}" * 100)
     for file, words in {
         changed("newer", "PRAGMA user_version = 2"): "has format 2 and this release knows format 1",
-        changed("other", "PRAGMA application_id = 7"): "not a journal",
+        changed("other", "PRAGMA application_id = 7"): "another program's",
         text: "damaged",
     }.items():
         before = file.read_bytes()
