@@ -3,6 +3,7 @@
 import selectors
 import socket
 import struct
+import subprocess
 import sys
 import time
 import zlib
@@ -13,10 +14,11 @@ from pathlib import Path
 
 from benchmarks.measure import PATIENCE, Row, check, if_installed
 from benchmarks.peers import StayRtr
-from benchmarks.processes import Process, memory_of
+from benchmarks.processes import Process, find, free_port, memory_of
 from benchmarks.replay import prefix_pdus
 from benchmarks.workload import Workload, synced
 from rpki_supervisor import ClientConfig
+from tests.support.secure import SshKey
 
 ROUTERS = 500
 _RESET_QUERY = struct.pack("!BBHI", 1, 2, 0, 8)
@@ -33,9 +35,14 @@ def sorted_pdus(data: bytes) -> list[bytes]:
 
 
 def full_load(port: int, expected: list[bytes]) -> tuple[float, bytes]:
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as router:
+        return load_on(router, expected)
+
+
+def load_on(router: socket.socket, expected: list[bytes]) -> tuple[float, bytes]:
     """Seconds from Reset Query to End of Data, and the response."""
     size = _HEAD + sum(map(len, expected)) + _TAIL
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as router, router.makefile("rb") as stream:
+    with router.makefile("rb") as stream:
         start = time.perf_counter()
         router.sendall(_RESET_QUERY)
         response = stream.read(size)
@@ -78,10 +85,51 @@ def load_together(server: Process, port: int, count: int, response: bytes) -> tu
 
 
 @contextmanager
-def our_server(work: Workload) -> Iterator[tuple[Process, int]]:
-    command = sys.executable, "-m", "benchmarks.bench_routers", work.cache.url
+def our_server(work: Workload, *ssh_files: Path) -> Iterator[tuple[Process, int]]:
+    command = sys.executable, "-m", "benchmarks.bench_routers", work.cache.url, *ssh_files
     with Process(*command, cwd=Path(__file__).parent.parent) as server:
         yield server, int(server.wait_for(r"^listening (\d+)")[1])
+
+
+def load_over_ssh(port: int, key_file: Path, known_hosts: Path, expected: list[bytes]) -> float:
+    """Seconds of a full load through OpenSSH's client, once it has logged in."""
+    options = "BatchMode=yes", "IdentitiesOnly=yes", "IdentityAgent=none", f"UserKnownHostsFile={known_hosts}"
+    command = [find("ssh"), "-F", "none", "-i", str(key_file), *(f"-o{option}" for option in options)]
+    command += ["-p", str(port), "-s", "rpki@127.0.0.1", "rpki-rtr"]
+    router, theirs = socket.socketpair()
+    with theirs:
+        client = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL)
+    try:
+        with router:
+            router.settimeout(PATIENCE)
+            load_on(router, expected)  # this one waits for the login too
+            return load_on(router, expected)[0]
+    finally:
+        client.kill()
+        client.wait()
+
+
+def serving_over_ssh(work: Workload, expected: list[bytes]) -> Row:
+    host, user = SshKey(work.folder / "server_key", "ecdsa"), SshKey(work.folder / "router_key")
+    authorized, known_hosts = work.folder / "routers.pub", work.folder / "known_hosts"
+    authorized.write_text(f"{user.line}\n")
+
+    def load_from(port: int) -> float:
+        known_hosts.write_text(f"[127.0.0.1]:{port} {host.line}\n")
+        return work.median(lambda: load_over_ssh(port, user.file, known_hosts, expected))
+
+    def from_ours() -> float:
+        with our_server(work, host.file, authorized) as (_, port):
+            return load_from(port)
+
+    def from_stayrtr() -> float:
+        options = "-ssh.key", host.file, "-ssh.method.key", "-ssh.auth.key.file", authorized
+        address = f"127.0.0.1:{(port := free_port())}"
+        with StayRtr(work.vrps.triples(), "-ssh.bind", address, *options, refresh=3600):
+            return load_from(port)
+
+    name = "one router's full load over SSH, after its login"
+    return Row(name, if_installed(from_ours), "StayRTR", if_installed(from_stayrtr), better=2)
 
 
 def run(work: Workload) -> Iterator[Row]:
@@ -108,12 +156,16 @@ def run(work: Workload) -> Iterator[Row]:
     name = f"while {ROUTERS} routers load at once"
     yield Row(f"the server's memory {name}", memory, "with one router", memory_for_one, within=1.1, unit="B")
     yield Row(f"time for each router {name}, checksums included", together / ROUTERS, "one alone", alone)
+    yield serving_over_ssh(work, expected)
 
 
 if __name__ == "__main__":
     with synced(ClientConfig.of(sys.argv[1])) as supervisor:
         began = time.perf_counter()
-        addresses = supervisor.serve_rtr("127.0.0.1:0").addresses
+        files = dict(zip(("host_key_file", "authorized_keys_file"), sys.argv[2:], strict=False))
+        addresses = supervisor.serve_rtr(
+            **{"ssh_listen" if files else "listen": ["127.0.0.1:0"]}, **files
+        ).addresses
         print("encoded in", time.perf_counter() - began)
         print("listening", addresses[0][1], flush=True)
         sys.stdin.read()
