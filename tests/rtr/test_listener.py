@@ -244,7 +244,7 @@ def test_publishing_works_on_the_thread_of_its_caller(listen, connect, monkeypat
     assert threads == {threading.current_thread()}
 
 
-def test_survives_accept_errors(listen, connect, monkeypatch):
+def test_survives_accept_errors_and_logs_them_once(listen, connect, monkeypatch, caplog):
     listener, accept = listen(), socket.socket.accept
     faults = [OSError(errno.EMFILE, "too many"), ConnectionAbortedError(), OSError(errno.ENOBUFS, "no room")]
 
@@ -255,6 +255,7 @@ def test_survives_accept_errors(listen, connect, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "accept", failing)
     assert (connect(listener).ask(reset_query()), faults) == (response(A), [])
+    assert caplog.text.count("cannot accept") == 1
 
 
 @pytest.mark.parametrize(("how", "code"), [((), 12), ((ErrorCode.CACHE_SHUTDOWN,), 13)])

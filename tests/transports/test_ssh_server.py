@@ -12,6 +12,7 @@ import pytest
 
 from rpki_supervisor import ConfigurationError, RtrService, RtrSource, Secret, Ssh, Supervisor
 from rpki_supervisor.testing import RtrCache
+from rpki_supervisor.transports.routers import listener
 from tests.rtr.wire import A, B, C, Router, many, record, reset_query, split
 from tests.support.peers import rtrclient
 from tests.support.programs import need
@@ -137,12 +138,21 @@ def test_stalled_handshakes_delay_nobody_make_way_and_are_dropped(site, stack):
         each.sock.sendall(b"SSH-2.0-slow\r\n\0\0")
     site.follow().wait_ready(20)
     assert stack.enter_context(Router(site.server.addresses[0][1])).ask(reset_query())[1] == 3
-    listener = site.server._listener
-    listener.options = replace(listener.options, stall_timeout=0.2)
-    listener._wake()
+    running = site.server._listener
+    running.options = replace(running.options, stall_timeout=0.2)
+    running._wake()
     for each in stalled:
         assert len(each.read(1 << 20)) < 1 << 20  # it returns when the connection ends
     assert [router.queries for router in site.server.routers] == [1, 1]
+
+
+def test_an_ssh_router_counts_with_all_its_descriptors(site, monkeypatch):
+    monkeypatch.setattr(listener, "connection_limit", lambda kind, wanted: min(wanted, 8))
+    site.serve()
+    for _ in range(2):
+        site.follow().wait_ready(20)
+    until(site.follow(), "a", state="failed")
+    assert len(site.server.routers) == 2 and site.sup.get_status().rtr_servers[0].refused
 
 
 def test_a_packet_too_large_for_a_login_ends_the_connection(site):

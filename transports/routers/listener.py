@@ -102,6 +102,7 @@ class RtrListener:
         """Connections turned away by the allow list or for lack of room."""
         self._clock, self._on_problem = clock, on_problem
         self._hold_until, self._holding = hold_until, clock.now() < hold_until
+        self._accept_failed = False
         self._publishing = threading.Lock()
         self._links: set[RouterLink] = set()
         self._backlog: set[RouterLink] = set()
@@ -259,11 +260,14 @@ class RtrListener:
                 if error.errno in _SOCKET_IS_DEAD:
                     raise
                 # Out of descriptors, most likely. The connection stays queued, so going on would spin.
-                log.warning("cannot accept a router: %s", describe(error))
+                if not self._accept_failed:
+                    log.warning("cannot accept a router, and will keep trying: %s", describe(error))
+                self._accept_failed = True
                 for paused in self._servers:
                     self._selector.unregister(paused)
                 self._accept_at = monotonic() + _ACCEPT_PAUSE
                 return
+            self._accept_failed = False
             self._admit(sock, ipaddress.ip_address(address[0]), address[1], wanted)
 
     def _new_session(self) -> RouterSession:
