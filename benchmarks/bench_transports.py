@@ -11,7 +11,7 @@ from benchmarks.processes import find
 from benchmarks.replay import Replay
 from benchmarks.workload import Workload, first_answer
 from rpki_supervisor import ClientConfig, Group, RtrSource, Ssh, Supervisor, Tls
-from rpki_supervisor.rtr.client import Action, RtrClient
+from rpki_supervisor.rtr.rtr_client import Action, RtrClient
 from tests.support.secure import SshKey, openssh
 
 

@@ -124,7 +124,7 @@ class RouterInfo:
     """UTC, in Unix seconds."""
     version: int | None
     serial: int | None
-    """The last that it was sent, or is being sent."""
+    """The last serial that it was sent, or is being sent."""
     queries: int
     bytes_sent: int
     sending: bool

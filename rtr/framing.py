@@ -1,4 +1,8 @@
-"""Cuts a cache's byte stream into PDUs, taking prefix PDUs a run at a time."""
+"""Cutting a cache's byte stream into PDUs.
+
+A full load has most of a million prefix PDUs, and a Python object for each would take seconds. So
+consecutive prefix PDUs are handed on together, as one run. Where the stream was cut never changes the result.
+"""
 
 import re
 from collections.abc import Iterator

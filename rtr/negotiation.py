@@ -1,7 +1,7 @@
-"""Which query opens the next connection to a cache.
+"""Choosing the query that opens the next connection to a cache.
 
-A round of attempts only ever steps down: resuming the held session, then a full load in each version from
-the highest. It ends with a sync or a failure, so reconnecting at once cannot loop.
+A round of attempts first resumes the session that is held, and then tries a full load in each version, from
+the highest down. A round never steps up and ends with a sync or a failure, so quick reconnects cannot loop.
 """
 
 from rpki_supervisor.model.session import Session

@@ -1,4 +1,8 @@
-"""The PDUs of RTR versions 0 to 2, one at a time. Prefix PDUs go in bulk: see `prefix_pdus`."""
+"""Reading and writing the PDUs of RTR versions 0 to 2, one at a time.
+
+Bytes from a peer can cause only one error, `ProtocolError`, which carries what an Error Report needs. Prefix
+PDUs are too many to handle one by one, so `prefix_pdus` handles them in bulk.
+"""
 
 import struct
 from dataclasses import dataclass

@@ -182,7 +182,7 @@ def _union(one: Dataset, other: Dataset) -> Dataset:
 
 
 def _sendable(records: Dataset) -> Dataset:
-    """Without what no PDU can hold. A provider list cut short would make good paths invalid."""
+    """`records` without those too large for a PDU. To cut a provider list would make good paths invalid."""
     keys, aspas = records.table(RecordClass.ROUTER_KEYS), records.table(RecordClass.ASPAS)
     if any(len(key.key) > pdus.MAX_KEY_SIZE for key in keys):
         keys = RouterKeyTable.of(key for key in keys if len(key.key) <= pdus.MAX_KEY_SIZE)

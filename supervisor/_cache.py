@@ -1,4 +1,8 @@
-"""A real RTR cache on loopback that a test can script."""
+"""A real RTR cache on loopback that a test can script.
+
+It is the daemon's own listener, so tests meet real sockets and real protocol behaviour. All that lets a test
+delay, replace or observe a reply is in the subclasses here, and none of it is in the listener.
+"""
 
 import threading
 from collections import deque
@@ -14,8 +18,8 @@ from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset, Delta, Payload, Record
 from rpki_supervisor.rtr import pdu as pdus
+from rpki_supervisor.rtr.router_session import Query, Reply, RouterSession
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import Query, Reply, RouterSession
 from rpki_supervisor.transports.routers.listener import HUNG_UP, ListenAddress, ListenerOptions, RtrListener
 from rpki_supervisor.transports.routers.router_link import RouterLink
 
@@ -194,7 +198,7 @@ class RtrCache:
 
     @property
     def session_id(self) -> int:
-        """That of the highest version; each lower version has the one before."""
+        """The session id of the highest version. Each lower version has the id before."""
         return self._listener.current.session_id
 
     @property
@@ -204,7 +208,7 @@ class RtrCache:
 
     @property
     def connections(self) -> int:
-        """How many were accepted so far."""
+        """How many connections were accepted so far."""
         return self._earlier_connections + self._listener.accepted
 
     @property

@@ -1,4 +1,9 @@
-"""Connections that the user's own code makes."""
+"""Connections that the user's own code makes.
+
+That code can raise anything, block for ever or return the wrong thing, and its error texts may hold secrets.
+Whatever it returns is wrapped in a `Stream` that we own and can abort. Sockets, TLS sockets and paramiko
+channels get the same streams as our own connections.
+"""
 
 import socket
 import sys

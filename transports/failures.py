@@ -1,4 +1,8 @@
-"""Why a connection failed, in words that are safe to show."""
+"""Saying why a connection failed, in words that are safe to show.
+
+The text of a library's exception may hold a password or a URL with a token, and ours reach the log and the
+status. So a cause is described by its type and its error number, and the original is never chained.
+"""
 
 import logging
 import os

@@ -1,4 +1,8 @@
-"""An open connection, as the rest of the package sees it."""
+"""An open connection, as the rest of the package sees it.
+
+Python cannot stop a thread, so every read and write here can be ended from another thread with `abort`.
+A descriptor is freed only when no other thread can still use it.
+"""
 
 import math
 import socket

@@ -1,4 +1,8 @@
-"""TLS contexts, and connections that always verify their server. Importing this module imports `ssl`."""
+"""TLS connections to caches and web servers. Importing this module imports `ssl`.
+
+The server's chain and name are always verified, even with a context that the user provides. Certificate files
+are read for each connection, so that a renewal needs no config change. Errors name the setting to look at.
+"""
 
 import socket
 import ssl

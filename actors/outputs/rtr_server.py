@@ -109,7 +109,7 @@ class RtrServer:
 
     @property
     def routers(self) -> tuple[RouterInfo, ...]:
-        """Those connected now, oldest first."""
+        """The routers that are connected now, oldest first."""
         return self._listener.routers()
 
     def retune(self, service: RtrService) -> bool:
@@ -168,7 +168,7 @@ class RtrServer:
         def over() -> bool | None:
             return publisher.closed is not None or left.is_set() or self._closing.locked() or None
 
-        def news() -> bool | None:
+        def changed() -> bool | None:
             return over() or publisher.last is not self._seen or None
 
         try:
@@ -177,7 +177,7 @@ class RtrServer:
                     if self._failures:
                         wait_for(over, publisher.listening, backoff(self._failures, _LONGEST_RETRY))
                     else:
-                        wait_for(news, publisher.listening, None)
+                        wait_for(changed, publisher.listening, None)
                     if not over():
                         self._catch_up(engine)
         finally:

@@ -1,4 +1,8 @@
-"""One connection of an RTR source, with the threads that block on it."""
+"""One connection of an RTR source to its cache, with the threads that block on it.
+
+The source's actor must not block, so one thread reads and another writes for it. The reader stays at most a
+few reads ahead of the actor, which bounds the memory that a fast cache can take.
+"""
 
 import threading
 from collections.abc import Callable

@@ -23,8 +23,17 @@ from rpki_supervisor.actors.sources.source_actor import (
 from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.memory import LARGE, TIME_TO_PUBLISH, return_free_memory
-from rpki_supervisor.rtr.client import Action, ClientOptions, Close, Failed, Resume, RtrClient, Send, Synced
 from rpki_supervisor.rtr.countdown import seconds_left
+from rpki_supervisor.rtr.rtr_client import (
+    Action,
+    ClientOptions,
+    Close,
+    Failed,
+    Resume,
+    RtrClient,
+    Send,
+    Synced,
+)
 from rpki_supervisor.state.source_data import SourceData
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.connect import connect

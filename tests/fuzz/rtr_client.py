@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from rpki_supervisor import Aspa, RouterKey, Vrp
 from rpki_supervisor.rtr import framing
-from rpki_supervisor.rtr.client import Close, Failed, Send, Synced
+from rpki_supervisor.rtr.rtr_client import Close, Failed, Send, Synced
 from tests.rtr import wire
 from tests.rtr.wire import ASPA, KEY, A, B, C, D
 

@@ -4,8 +4,8 @@ import math
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.router_session import RouterSession
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import RouterSession
 from tests.fuzz.rtr_client import take
 from tests.rtr import wire
 from tests.rtr.wire import ASPA, KEY, A, B, C

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rpki_supervisor.model.records import RouterKey, Vrp
 from rpki_supervisor.rtr import framing
-from rpki_supervisor.rtr.client import Close, Failed, Synced
+from rpki_supervisor.rtr.rtr_client import Close, Failed, Synced
 from tests.rtr.wire import (
     ASPA,
     KEY,

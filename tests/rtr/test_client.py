@@ -6,7 +6,7 @@ import pytest
 
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Session, Timers
-from rpki_supervisor.rtr.client import ClientOptions, Close, Failed, Send, Synced
+from rpki_supervisor.rtr.rtr_client import ClientOptions, Close, Failed, Send, Synced
 from tests.rtr.wire import (
     ASPA,
     KEY,

@@ -3,7 +3,7 @@
 import pytest
 
 from rpki_supervisor import Aspa, ClientConfig, DataUnavailableError, Supervisor
-from rpki_supervisor.rtr.client import Close, Send
+from rpki_supervisor.rtr.rtr_client import Close, Send
 from rpki_supervisor.testing import RtrCache
 from tests.rtr.wire import (
     ASPA,

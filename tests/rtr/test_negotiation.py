@@ -4,7 +4,7 @@ import pytest
 
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.rtr.client import ClientOptions, Close, Failed, Resume, RtrClient, Send
+from rpki_supervisor.rtr.rtr_client import ClientOptions, Close, Failed, Resume, RtrClient, Send
 from tests.rtr.wire import (
     SESSION,
     A,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.router_session import RouterSession
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import RouterSession
 from tests.rtr.wire import (
     ASPA,
     KEY,

@@ -5,7 +5,7 @@ import socket
 import struct
 
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.rtr.client import ClientOptions, Close, Failed, RtrClient, Send, Synced
+from rpki_supervisor.rtr.rtr_client import ClientOptions, Close, Failed, RtrClient, Send, Synced
 
 A = Vrp("192.0.2.0/24", 24, 64496)
 B = Vrp("198.51.100.0/24", 28, 64497)

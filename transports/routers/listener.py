@@ -26,8 +26,8 @@ from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.text.printable import describe_failure
 from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, ErrorCode
+from rpki_supervisor.rtr.router_session import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import NOTIFY_INTERVAL, Reply, RouterSession
 from rpki_supervisor.transports.descriptors import connection_limit
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.routers.router_link import SSH_DESCRIPTORS, IpAddress, RouterLink

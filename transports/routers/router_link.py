@@ -1,4 +1,8 @@
-"""One router's socket at the RTR listener. Nothing here blocks."""
+"""One router's connection to the RTR listener, whether it is plain TCP, TLS or SSH.
+
+Nothing here blocks. Queued output is a list of views into the bytes that all routers share, so a slow router
+costs no memory of its own.
+"""
 
 import ipaddress
 import selectors
@@ -9,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.status import RouterInfo
+from rpki_supervisor.rtr.router_session import Reply, RouterSession
 from rpki_supervisor.rtr.serials import EncodedSerial
-from rpki_supervisor.rtr.server import Reply, RouterSession
 
 if TYPE_CHECKING:
     from ssl import SSLContext

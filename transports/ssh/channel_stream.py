@@ -1,4 +1,8 @@
-"""A paramiko channel as a stream."""
+"""A paramiko channel as a `Stream`.
+
+Closing a channel sends a message, so it can block. To abort a stream at once, the TCP connection underneath
+is shut down instead, which also ends the connections to any jump hosts.
+"""
 
 import socket
 import threading

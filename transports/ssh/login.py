@@ -1,4 +1,8 @@
-"""Our side's SSH credentials, and logging in with them."""
+"""Loading our SSH credentials, and logging in to a cache with them.
+
+Credentials come only from the source's settings or its provider, never from an agent or `~/.ssh`. No error
+text holds one.
+"""
 
 import io
 from collections.abc import Callable

@@ -54,7 +54,7 @@ class Synced:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """With `flush`, this cache's data must go now. The connection stays unless `Close` follows."""
+    """An attempt failed. With `flush`, the cache's data must go now. Only a `Close` ends the connection."""
 
     reason: str
     flush: bool
@@ -62,7 +62,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    """Close the connection. `reconnect_now` is a step of negotiation, which always ends, and no failure."""
+    """Close the connection. With `reconnect_now`, this is a step in finding a version and not a failure."""
 
     reconnect_now: bool
     wait: float | None = None
@@ -96,7 +96,7 @@ class _OpenQuery:
     base: Resume | None
     """What a Serial Query builds on; None for a Reset Query."""
     opening: bool
-    """It is the first of its connection."""
+    """Whether this is the first query of its connection."""
     started: float
     progressed: float
     response: Response | None = None
@@ -119,10 +119,10 @@ class _OpenQuery:
 
 
 @dataclass(slots=True)
-class _Connection:
+class _CacheConnection:
     version: int
     doubtful: bool
-    """It was opened below the highest version, which the cache has not ruled out."""
+    """Whether it was opened below the highest version, although the cache may speak that too."""
     recheck_at: float = math.inf
     settled: bool = False
     query: _OpenQuery | None = None
@@ -131,7 +131,7 @@ class _Connection:
 
 
 class _SessionMismatch(ProtocolError):
-    """The one fault that costs the cache's data in version 1 too."""
+    """The cache changed its session id. It is the only fault that costs the data in version 1 too."""
 
     def __init__(self, pdu: Pdu, expected: int) -> None:
         text = f"{PduType(pdu.type).label} has session id {pdu.field}, not {expected}"
@@ -139,8 +139,9 @@ class _SessionMismatch(ProtocolError):
 
 
 class RtrClient:
-    """One cache, across connections. No method blocks, or raises for anything that a cache sends.
+    """The client of one cache, across its connections.
 
+    No method blocks, or raises for anything that a cache sends.
     `now` is in seconds on any steady scale. Call `tick` once `next_wakeup` has come. After a `Close`,
     input is ignored until `connected`. Without `reconnects`, a working connection is never given up
     in the hope of a higher version.
@@ -157,7 +158,7 @@ class RtrClient:
     ) -> None:
         self._reconnects = reconnects
         self.options = options
-        """May be replaced; a query under way keeps its own."""
+        """These may be replaced. A query under way keeps the options that it began with."""
         self._negotiation = Negotiation(min_version, max_version)
         self._held = resume
         self._resumable = True
@@ -165,7 +166,7 @@ class RtrClient:
         self._notes: tuple[str, ...] = ()
         """What was wrong with the router keys and ASPAs since the last full load."""
         self._lacks_a_class = False
-        self._link: _Connection | None = None
+        self._link: _CacheConnection | None = None
 
     @property
     def next_wakeup(self) -> float:
@@ -203,7 +204,9 @@ class RtrClient:
     def connected(self, now: float) -> list[Action]:
         base = self._base(now)
         version, resume = self._negotiation.opening(base.session if base else None)
-        self._link = _Connection(version, self._reconnects and self._negotiation.in_doubt(version, resume))
+        self._link = _CacheConnection(
+            version, self._reconnects and self._negotiation.in_doubt(version, resume)
+        )
         return self._ask(self._link, base if resume else None, now)
 
     def unreachable(self) -> None:
@@ -220,7 +223,7 @@ class RtrClient:
             return actions + self._take(link, data, now) if self._link is link else actions
         return self._take(link, data, now)
 
-    def _take(self, link: _Connection, data: bytes, now: float) -> list[Action]:
+    def _take(self, link: _CacheConnection, data: bytes, now: float) -> list[Action]:
         link.framer.feed(data)
         if link.query and self._can_wait(link.query, link.framer):
             link.query.progressed = now
@@ -272,7 +275,7 @@ class RtrClient:
         link.query.again = True
         return []
 
-    def _poll(self, link: _Connection, now: float) -> list[Action]:
+    def _poll(self, link: _CacheConnection, now: float) -> list[Action]:
         return self._ask(link, None if self._lacks_a_class else self._base(now), now)
 
     def _base(self, now: float) -> Resume | None:
@@ -280,7 +283,7 @@ class RtrClient:
             self._held = None
         return self._held if self._resumable else None
 
-    def _ask(self, link: _Connection, base: Resume | None, now: float) -> list[Action]:
+    def _ask(self, link: _CacheConnection, base: Resume | None, now: float) -> list[Action]:
         link.query = _OpenQuery(self.options, base, opening=not link.settled, started=now, progressed=now)
         return [Send(pdus.reset_query(link.version) if base is None else pdus.serial_query(base.session))]
 
@@ -307,7 +310,7 @@ class RtrClient:
             and framer.amid_prefixes()
         )
 
-    def _decode(self, link: _Connection, now: float) -> list[Action]:
+    def _decode(self, link: _CacheConnection, now: float) -> list[Action]:
         actions: list[Action] = []
         try:
             for item in link.framer.drain():
@@ -325,7 +328,7 @@ class RtrClient:
             actions += self._fail(str(error))
         return actions
 
-    def _refuse(self, link: _Connection, error: ProtocolError) -> list[Action]:
+    def _refuse(self, link: _CacheConnection, error: ProtocolError) -> list[Action]:
         self._resumable = False  # the same delta would only fail again
         culprit = int.from_bytes(error.pdu[1:2])
         if link.settled and culprit in _CLASS_NAMES:
@@ -338,14 +341,14 @@ class RtrClient:
         failure = self._fail(f"protocol error: {error}", flush=flush)
         return [Send(report), *failure] if (report := error.report(link.version)) else failure
 
-    def _step_below(self, link: _Connection, kind: int, fault: str) -> bool:
+    def _step_below(self, link: _CacheConnection, kind: int, fault: str) -> bool:
         """Have the next connection use a version that lacks this PDU type. False if there is none to use."""
         version = pdus.FIRST_VERSION[kind] - 1
         note = f"{fault}: using version {version}, so its {_CLASS_NAMES[kind]} are unavailable"
         allowed = self._reconnects and self._negotiation.versions[0] <= version < link.version
         return allowed and self._negotiation.step_down(link.version, hint=version, note=note)
 
-    def _on_pdu(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_pdu(self, link: _CacheConnection, pdu: Pdu, now: float) -> list[Action]:
         if pdu.type == PduType.ERROR_REPORT:
             return self._on_error_report(link, pdu, now)
         if not link.settled:
@@ -371,14 +374,14 @@ class RtrClient:
                 return self._on_end_of_data(link, query, query.response, pdu, now)
         raise pdu.fault(ErrorCode.CORRUPT_DATA, f"unexpected {kind.label} PDU")
 
-    def _settle(self, link: _Connection, pdu: Pdu) -> None:
+    def _settle(self, link: _CacheConnection, pdu: Pdu) -> None:
         if not self._negotiation.versions[0] <= pdu.version <= link.version:
             text = f"the cache answered a query of version {link.version} in version {pdu.version}"
             raise pdu.fault(ErrorCode.UNSUPPORTED_PROTOCOL_VERSION, text + ", which is not allowed here")
         link.version = link.framer.version = pdu.version
         link.settled = True
 
-    def _on_notify(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_notify(self, link: _CacheConnection, pdu: Pdu, now: float) -> list[Action]:
         base = self._base(now) if link.query is None else link.query.base
         if base and pdu.field != base.session.session_id:
             raise _SessionMismatch(pdu, base.session.session_id)
@@ -387,7 +390,9 @@ class RtrClient:
             return []
         return [] if base and base.session.serial == pdu.serial else self._ask(link, base, now)
 
-    def _on_cache_response(self, link: _Connection, query: _OpenQuery, pdu: Pdu, now: float) -> list[Action]:
+    def _on_cache_response(
+        self, link: _CacheConnection, query: _OpenQuery, pdu: Pdu, now: float
+    ) -> list[Action]:
         base = query.base
         if base and (pdu.version, pdu.field) != (base.session.version, base.session.session_id):
             mismatch = _SessionMismatch(pdu, base.session.session_id)
@@ -400,7 +405,7 @@ class RtrClient:
         query.response.size, query.progressed = len(pdu.raw), now
         return []
 
-    def _on_cache_reset(self, link: _Connection, now: float) -> list[Action]:
+    def _on_cache_reset(self, link: _CacheConnection, now: float) -> list[Action]:
         if link.query and link.query.resuming and link.version < self._negotiation.versions[-1]:
             return self._resume_refused()
         self._resumable = False
@@ -412,7 +417,7 @@ class RtrClient:
         self._negotiation.load_in_full()
         return self._reconnect()
 
-    def _on_payload(self, link: _Connection, item: Pdu | PrefixRun, now: float) -> None:
+    def _on_payload(self, link: _CacheConnection, item: Pdu | PrefixRun, now: float) -> None:
         if (query := link.query) is None or (response := query.response) is None:
             culprit = item.raw if isinstance(item, Pdu) else b""
             raise ProtocolError(ErrorCode.CORRUPT_DATA, "a record outside a response", culprit)
@@ -426,7 +431,7 @@ class RtrClient:
         _check_limit(response.size, query, "max_response_bytes")
 
     def _on_end_of_data(
-        self, link: _Connection, query: _OpenQuery, response: Response, pdu: Pdu, now: float
+        self, link: _CacheConnection, query: _OpenQuery, response: Response, pdu: Pdu, now: float
     ) -> list[Action]:
         if pdu.field != response.session_id:
             raise _SessionMismatch(pdu, response.session_id)
@@ -456,7 +461,7 @@ class RtrClient:
             return [synced, *self._ask(link, held, now)]
         return [synced]
 
-    def _on_error_report(self, link: _Connection, pdu: Pdu, now: float) -> list[Action]:
+    def _on_error_report(self, link: _CacheConnection, pdu: Pdu, now: float) -> list[Action]:
         code, reason = pdu.field, f"the cache sent {pdus.describe_report(pdu)}"
         if code == ErrorCode.NO_DATA_AVAILABLE and not link.settled:
             self._settle(link, pdu)

@@ -37,7 +37,7 @@ class Reply:
     parts: tuple[bytes | memoryview, ...] = ()
     close: str | None = None
     query: Query | None = None
-    """What this answers, if that was a query, even one in a version that is refused."""
+    """The query that this answers, even if its version was refused. None for any other PDU."""
 
 
 class RouterSession:
@@ -46,7 +46,7 @@ class RouterSession:
     def __init__(self, notify_interval: float = NOTIFY_INTERVAL) -> None:
         self.version: int | None = None
         self.serial: int | None = None
-        """The last that the router was given."""
+        """The serial of the last response that the router was given."""
         self.queries = 0
         self.waiting = False
         """A query has arrived, and its answer is being held back."""
@@ -139,7 +139,7 @@ class RouterSession:
         return Reply((pdus.serial_notify(current.session(self.version)),))
 
     def farewell(self, code: ErrorCode) -> bytes:
-        """An Error Report that only version 2 has. Earlier versions just close."""
+        """The Error Report to send before we hang up. Versions before 2 have none for this."""
         return pdus.error_report(self.version, code) if self.version and self.version >= 2 else b""
 
 
