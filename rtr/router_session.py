@@ -52,6 +52,7 @@ class RouterSession:
         """A query has arrived, and its answer is being held back."""
         self._notify_interval = notify_interval
         self._input = bytearray()
+        self._session_id: int | None = None
         self._knows: int | None = None
         self._quiet_until = -math.inf
 
@@ -109,7 +110,8 @@ class RouterSession:
     def _answer(
         self, pdu: Pdu, query: Query, current: EncodedSerial, timers: Timers, now: float
     ) -> tuple[bytes | memoryview, ...]:
-        session = current.session(query.version)
+        session = current.session(query.version, query.session_id)
+        self._session_id = session.session_id
         if not current.has_data(now):
             self._knows = None
             return (pdus.error_report(query.version, ErrorCode.NO_DATA_AVAILABLE, "no usable data"),)
@@ -136,7 +138,7 @@ class RouterSession:
     def notify(self, current: EncodedSerial, now: float) -> Reply:
         assert self.version is not None
         self._knows, self._quiet_until = current.serial, now + self._notify_interval
-        return Reply((pdus.serial_notify(current.session(self.version)),))
+        return Reply((pdus.serial_notify(current.session(self.version, self._session_id)),))
 
     def farewell(self, code: ErrorCode) -> bytes:
         """The Error Report to send before we hang up. Versions before 2 have none for this."""

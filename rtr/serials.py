@@ -28,6 +28,7 @@ Encoding = tuple[tuple[memoryview, ...], ...]
 
 _LEAST_HISTORY_RECORDS = 100_000
 _RANDOM = random.SystemRandom()  # as in `secrets`, which would load OpenSSL at every start
+_VERSION_0_IDS = 32
 _SHORTEST_LEAP, _LONGEST_LEAP = 2**24, 2**31 - 2**24
 """Serials wrap around, and one that is 2**31 or more ahead counts as older."""
 
@@ -37,7 +38,8 @@ class SerialHistory:
     """All that a later server needs to give routers deltas in the same session."""
 
     session_id: int
-    """That of version 0. Each higher version has the next."""
+    """The first id of version 0. Each higher version has the next."""
+    version_0_ids: tuple[int, ...]
     serial: int
     records: Dataset
     deltas: Mapping[int, Delta]
@@ -71,6 +73,12 @@ class EncodedSerial:
     """If this is before the deadline, routers are told that the data expires then."""
     is_resumed: bool = False
     """Another process or server gave out this serial, and may have given out those that follow it."""
+    version_0_ids: tuple[int, ...] = ()
+    """More session ids for version 0, one for each restart. A full load gets the last.
+
+    GoBGP, which speaks version 0, loads in full on every connection, and drops its old records only if the
+    session id has changed. With the old id it would keep for ever what was withdrawn during the restart.
+    """
 
     @classmethod
     def blank(
@@ -86,7 +94,9 @@ class EncodedSerial:
     @classmethod
     def resumed(cls, history: SerialHistory, max_version: int) -> "EncodedSerial":
         """The session of `history`, without data until the first `successor`."""
-        versions = range(max_version + 1)
+        versions, kept = range(max_version + 1), history.version_0_ids[1 - _VERSION_0_IDS :]
+        while (new_id := _RANDOM.getrandbits(16)) in (history.session_id, *history.version_0_ids):
+            pass
         return cls(
             max_version,
             (history.session_id + max_version) % 2**16,
@@ -95,6 +105,7 @@ class EncodedSerial:
             steps=_encoded(history.deltas, versions),
             served={*history.deltas, history.serial},
             is_resumed=True,
+            version_0_ids=(*kept, new_id),
         )
 
     def history(self, clock: Clock) -> SerialHistory | None:
@@ -103,14 +114,21 @@ class EncodedSerial:
             return None
         deltas = {serial: step.delta for serial, step in self.steps.items() if serial in self.served}
         until = clock.to_wall(self.deadline) + pdus.TIMER_RANGES["expire"][0]
-        return SerialHistory(self.session(0).session_id, self.serial, self.records, deltas, until)
+        return SerialHistory(self._first_id(0), self.version_0_ids, self.serial, self.records, deltas, until)
 
     def has_data(self, now: float) -> bool:
         return now < self.deadline
 
-    def session(self, version: int) -> Session:
-        """Each version has a session id of its own; the highest has `session_id`."""
-        return Session(version, (self.session_id + version - self.max_version) % 2**16, self.serial)
+    def session(self, version: int, held: int | None = None) -> Session:
+        """The session for a router of this version. It keeps the id `held`, if that is one of ours.
+
+        Each version has a session id of its own, and the highest has `session_id`.
+        """
+        ids = self._first_id(version), *(self.version_0_ids if version == 0 else ())
+        return Session(version, held if held is not None and held in ids else ids[-1], self.serial)
+
+    def _first_id(self, version: int) -> int:
+        return (self.session_id + version - self.max_version) % 2**16
 
     def payload(self, version: int, since: int | None) -> tuple[memoryview, ...] | None:
         """The PDUs that lead here from a serial, or from nothing. None if that serial is not kept."""

@@ -162,6 +162,24 @@ class StoredState(Struct, frozen=True):
         return {source.id: source for group in self.groups for source in group.sources}
 
 
+class StoredSerials(Struct, frozen=True):
+    """The session of the RTR server."""
+
+    session_id: int
+    version_0_ids: tuple[int, ...]
+    serials: tuple[int, ...]
+    """Those that routers may hold, oldest first. The last is that of `records`."""
+    changes: tuple[str, ...]
+    """The parts that hold the change from each serial to the next."""
+    records: Chain
+    useful_until: float
+    """Unlike the other times, this one is UTC."""
+
+    @property
+    def part_names(self) -> set[str]:
+        return {*self.changes, *self.records}
+
+
 class Head(Struct, frozen=True):
     store_id: str
     written: Moment
@@ -170,10 +188,12 @@ class Head(Struct, frozen=True):
     """A source's records are under its id. What the guard remembers of it is under `ID/SET`."""
     slurm: str | None
     document_dates: str
+    rtr: StoredSerials | None = None
 
     @property
     def part_names(self) -> set[str]:
         names = {name for chain in self.chains.values() for name in chain}
+        names |= self.rtr.part_names if self.rtr else set()
         return names | {self.document_dates} | ({self.slurm} if self.slurm else set())
 
 

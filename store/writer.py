@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.rtr.serials import SerialHistory
 from rpki_supervisor.store.backend import MOST_DATED_NAMES, DamagedStoreError, StoreBackend
 from rpki_supervisor.store.chains import Chain, extended, load_chains
 from rpki_supervisor.store.head import (
@@ -20,6 +21,7 @@ from rpki_supervisor.store.head import (
     load_dates,
 )
 from rpki_supervisor.store.parts import add_part
+from rpki_supervisor.store.rtr_history import WrittenHistory, load_history, write_history
 from rpki_supervisor.store.times import Moment
 
 _DATE_STEP = 1.0
@@ -32,6 +34,7 @@ class Content:
     records: Mapping[str, Dataset]
     slurm: Slurm | None
     document_dates: StoredDates
+    rtr: SerialHistory | None = None
 
 
 @dataclass
@@ -44,6 +47,7 @@ class StoreContents:
     records: dict[str, Dataset] = field(default_factory=dict)
     slurm: Slurm | None = None
     document_dates: StoredDates = field(default_factory=dict)
+    rtr: WrittenHistory | None = None
 
 
 class StoreWriter:
@@ -102,9 +106,10 @@ class StoreWriter:
         self.holds = StoreContents(
             head,
             encoded,
-            {head.document_dates}.union(*chains.values()),
+            {head.document_dates}.union(*chains.values(), head.rtr.part_names if head.rtr else ()),
             {id: loaded[chain] for id, chain in chains.items()},
             document_dates=load_dates(read, head.document_dates),
+            rtr=None if head.rtr is None else load_history(head.rtr, loaded, read),
         )
         self.store_id = head.store_id
 
@@ -123,8 +128,12 @@ class StoreWriter:
         else:
             slurm = add_part(parts, encode_slurm(content.slurm))
         chains = {id: self._chain(id, records, parts) for id, records in content.records.items()}
+        dates = add_part(parts, encode_dates(document_dates))
+        rtr = (
+            None if content.rtr is None else write_history(content.rtr, holds.rtr, parts, self._backend.read)
+        )
         head = Head(
-            self.store_id, at, content.state, chains, slurm, add_part(parts, encode_dates(document_dates))
+            self.store_id, at, content.state, chains, slurm, dates, None if rtr is None else rtr.stored
         )
 
         values = {name: value for name, value in parts.items() if name not in holds.names}
@@ -134,7 +143,7 @@ class StoreWriter:
             encoded = values[HEAD] = encode_head(head)
             self._backend.write(values, head.part_names - values.keys())
         self.holds = StoreContents(
-            head, encoded, head.part_names, dict(content.records), content.slurm, document_dates
+            head, encoded, head.part_names, dict(content.records), content.slurm, document_dates, rtr
         )
 
     def _chain(self, name: str, records: Dataset, parts: dict[str, bytes]) -> Chain:
@@ -145,4 +154,8 @@ class StoreWriter:
 
 def _same(old: Head, new: Head) -> bool:
     same_content = (old.state, old.chains, old.part_names) == (new.state, new.chains, new.part_names)
-    return same_content and abs(old.written.utc_offset - new.written.utc_offset) <= _DATE_STEP
+    return (
+        same_content
+        and old.rtr == new.rtr
+        and abs(old.written.utc_offset - new.written.utc_offset) <= _DATE_STEP
+    )

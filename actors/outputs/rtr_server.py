@@ -153,7 +153,7 @@ class RtrServer:
         listener, current = self._listener, self._listener.current
         server = RtrServerStatus(
             addresses=tuple(join_address(*address) for address in self.addresses),
-            session=current.session_id,
+            session=current.session(current.max_version).session_id,
             serial=current.serial if current.has_data(self._engine.context.clock.now()) else None,
             problem=listener.problem or self._problem,
             accepted=listener.accepted,

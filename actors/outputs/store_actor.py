@@ -79,6 +79,8 @@ class StoreActor(Actor[None]):
             self._note(None, problem)
             return state
         holds = self._writer.holds
+        if holds.rtr is not None and self._context.clock.wall() < holds.rtr.history.useful_until:
+            self._context.rtr_serials.history = holds.rtr.history
         for name, dates in holds.document_dates.items():
             self._context.document_dates[name] = tuple(DocumentDate(*date) for date in dates)
         state = replace(state, revision=replace(state.revision, store_id=self._writer.store_id))
@@ -125,6 +127,7 @@ class StoreActor(Actor[None]):
     def begin(self) -> None:
         self._seen = self._context.publisher.last
         self._listening.enter_context(self._context.publisher.listening(self._board_changed))
+        self._listening.enter_context(self._context.rtr_serials.listening(partial(self._wake, at_once=False)))
         self._wake(at_once=True)
 
     def handle(self, message: None) -> None:
@@ -171,6 +174,7 @@ class StoreActor(Actor[None]):
         published = context.publisher.last
         try:
             content = content_of(published, self._identities, context.document_dates.copy())
+            content = replace(content, rtr=context.rtr_serials.history)
             self._writer.write(content, Moment.of(context.clock), always=always)
         except BaseException as error:  # a backend is the user's code
             self._failures += 1
