@@ -10,6 +10,7 @@ expire interval is always ten minutes lacks the mark, and works as any other.
 """
 
 import math
+from dataclasses import replace
 
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.rtr.pdu import TIMER_RANGES
@@ -36,3 +37,8 @@ def seconds_left(timers: Timers) -> float:
         _LEAST_EXPIRE,
     ) and timers.refresh >= _REFRESH_AT_THE_END
     return 2.0 * (timers.refresh - _REFRESH_AT_THE_END) if counts_down else math.inf
+
+
+def unmarked(timers: Timers) -> Timers:
+    """An operator's timers, with the retry interval a second longer if it could be taken for the mark."""
+    return replace(timers, retry=_MARK + 1) if timers.retry == _MARK else timers

@@ -30,6 +30,7 @@ from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import RouterInfo, RtrServerStatus, Status
 from rpki_supervisor.model.text.printable import describe_failure
+from rpki_supervisor.rtr.countdown import unmarked
 from rpki_supervisor.rtr.serials import EncodedSerial
 from rpki_supervisor.transports.check import load_rtr_credentials
 from rpki_supervisor.transports.routers.listener import ListenAddress, ListenerOptions, RtrListener
@@ -238,7 +239,7 @@ def _options(service: RtrService) -> ListenerOptions:
     return ListenerOptions(
         max_version=service.max_version,
         allow=None if service.allow is None else tuple(map(ipaddress.ip_network, service.allow)),
-        timers=Timers(service.refresh, service.retry, service.expire),
+        timers=unmarked(Timers(service.refresh, service.retry, service.expire)),
         max_connections=service.max_connections,
     )
 

@@ -145,7 +145,7 @@ def test_without_usable_data_the_answer_is_no_data_and_the_history_survives():
 
 
 @pytest.mark.parametrize(
-    ("left", "timers"), [(9000, (3600, 600, 7200)), (2000.9, (1000, 600, 2000)), (1, (300, 300, 600))]
+    ("left", "timers"), [(9000, (3600, 600, 7200)), (2000.9, (1000, 600, 2000)), (1, (30, 13, 600))]
 )
 def test_the_expire_interval_follows_the_deadline(left, timers):
     data, _ = ask(editions([A], deadline=10_000), reset_query(), now=10_000 - left)

@@ -84,6 +84,9 @@ def test_the_timers_are_set_by_the_config_and_can_change_while_routers_stay(star
         assert struct.unpack("!III", router.ask(reset_query(1))[-12:]) == (3600, 30, 7200)
         assert server.retune(RtrService(listen=["127.0.0.1:0"], refresh=100, retry=5, expire=900))
         assert struct.unpack("!III", router.ask(reset_query(1))[-12:]) == (100, 5, 900)
+        # Another supervisor would read these as data that has no time left.
+        assert server.retune(RtrService(listen=["127.0.0.1:0"], refresh=30, retry=13, expire=600))
+        assert struct.unpack("!III", router.ask(reset_query(1))[-12:]) == (30, 14, 600)
     for wrong, fault in (
         ({"expire": 599}, "expire"),
         ({"retry": 0}, "retry"),
