@@ -59,7 +59,7 @@ class JsonSourceActor(SourceActor[JsonSource]):
         work = partial(
             load, self.source, self.binding, self._held, self.limits, self.context, self.meter, attempt.cancel
         )
-        self.run("poll" if self.binding is None else "reader", attempt, work, self.through_gate)
+        self.run("poll" if self.binding is None else "reader", attempt, work, self.relay_to_self)
 
     def attempt_ended(self, ended: Ended, now: float) -> None:
         self._polled_at = now
@@ -85,10 +85,10 @@ class JsonSourceActor(SourceActor[JsonSource]):
         if self._again:
             self.due = now
 
-    def obey(self, order: SourceCommand, now: float) -> None:
-        if isinstance(order, Refresh):
+    def on_command(self, command: SourceCommand, now: float) -> None:
+        if isinstance(command, Refresh):
             self._again = True
-        elif isinstance(order, Retune) and self.attempt is None and self._polled_at is not None:
+        elif isinstance(command, Retune) and self.attempt is None and self._polled_at is not None:
             next_poll = self._poll_after(self._polled_at)
             self.due = min(self.due, max(next_poll, self._paused_until)) if self.failures else next_poll
 

@@ -94,15 +94,15 @@ class RtrSourceActor(SourceActor[RtrSource]):
         with self.context.semaphores.alone_with(self.binding, cancel):
             return connect(source, self.binding, cancel, timeout=max(deadline - monotonic(), 0.001))
 
-    def obey(self, order: SourceCommand, now: float) -> None:
+    def on_command(self, command: SourceCommand, now: float) -> None:
         attempt, client = self.live_attempt, self._client
-        if isinstance(order, Retune):
+        if isinstance(command, Retune):
             client.options = self._options()
-        elif attempt is not None and isinstance(order, Connected):
+        elif attempt is not None and isinstance(command, Connected):
             attempt.deadline, self._connected = math.inf, True
             self._perform(client.connected(now), now)
         elif attempt is not None and self._connected:
-            match order:
+            match command:
                 case Received(data):
                     self._receive(data, now)
                 case Timer():

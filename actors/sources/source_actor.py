@@ -63,7 +63,7 @@ class Timer(SourceCommand):
 
 @dataclass(frozen=True, slots=True)
 class Ended(SourceCommand):
-    """The last word of an attempt's thread."""
+    """The result of an attempt, which its thread sends last."""
 
     result: Any
     error: str | None
@@ -96,8 +96,8 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
         """Not called for an attempt that was given up on."""
 
     @abstractmethod
-    def obey(self, order: SourceCommand, now: float) -> None:
-        """Called with every order but `Ended`, after the common part has been done."""
+    def on_command(self, command: SourceCommand, now: float) -> None:
+        """Called with every command but `Ended`, after the common part has been done."""
 
     @abstractmethod
     def longest_backoff(self) -> float: ...
@@ -125,7 +125,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
                 self._take(message)
             elif isinstance(message, Refresh) and self.live_attempt is None and self.due < math.inf:
                 self.due = now
-            self.obey(message, now)
+            self.on_command(message, now)
         self._step(now)
 
     def finish(self) -> None:
@@ -161,12 +161,12 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
         if attempt.thread is not None:
             self.context.workers.give_up(attempt.thread)
 
-    def through_gate(self, order: SourceCommand) -> None:
-        """Send ourselves `order` by way of the supervisor actor. Any thread may."""
-        self.context.report(Relay(self.source.id, self.incarnation, order))
+    def relay_to_self(self, command: SourceCommand) -> None:
+        """Send ourselves `command` through the supervisor actor, which drops it if we were retired."""
+        self.context.report(Relay(self.source.id, self.incarnation, command))
 
-    def report(self, news: SourceReport) -> None:
-        self.context.report(news)
+    def report(self, report: SourceReport) -> None:
+        self.context.report(report)
         self.reports += 1
 
     def report_failure(self, reason: str, *, flush: bool = False) -> None:
@@ -201,7 +201,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
             activity, wakeup = "ended", math.inf
         else:
             activity, wakeup, next_try = "waiting" if self.failures else "idle", self.due, self.due
-        self.context.scheduler.set(self, wakeup, lambda: self.through_gate(Timer()))
+        self.context.scheduler.set(self, wakeup, lambda: self.relay_to_self(Timer()))
         if self._activity != (activity, next_try, self._revision):
             self._activity = (activity, next_try, self._revision)
             self.report(SourceActivity(self.source.id, self.incarnation, *self._activity))
