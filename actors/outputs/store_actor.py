@@ -1,4 +1,4 @@
-"""The actor that follows the board and writes it to the store. Nobody but `flush` waits for it."""
+"""The actor that follows the published state and writes it to the store. Nobody but `flush` waits for it."""
 
 import atexit
 import logging
@@ -40,7 +40,7 @@ class FlushTimeoutError(PersistenceError, TimeoutError):
 
 
 class StoreActor(Actor[None]):
-    """Its one message says "look at the board". At most one is queued, however much is published."""
+    """Its one message says "look again". At most one is queued, however much is published."""
 
     def __init__(self, context: Context, settings: Persistence) -> None:
         super().__init__()
