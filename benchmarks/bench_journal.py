@@ -34,8 +34,8 @@ from rpki_supervisor import (
     open_journal,
 )
 from rpki_supervisor.model.tables.vrp_block import Rows
-from rpki_supervisor.store.journal.entries import Update
-from rpki_supervisor.store.journal.writer import JournalWriter
+from rpki_supervisor.store.journal.entries import QueuedEntry
+from rpki_supervisor.store.journal.journal_writer import JournalWriter
 
 START, INTERVAL, UPDATES = 1_735_689_600, 600, 365 * 144
 COME, GO, LIFE = 8, 7, 50
@@ -70,7 +70,7 @@ class Year:
     def at(self, step: int) -> Table:
         return self.base - self.lost(step) + self.churn[self.held(step)]
 
-    def update(self, step: int) -> Update:
+    def update(self, step: int) -> QueuedEntry:
         before, after = self.held(max(step - 1, 0)), self.held(step)
         added = self.churn[before.stop : after.stop] + (self.lost(step - 1) if step else self.base)
         removed = self.churn[before.start : after.start] + (lost := self.lost(step))
@@ -84,7 +84,7 @@ class Year:
             serial=step,
             delta=Delta(as_dataset(added), as_dataset(removed)),
         )
-        return Update(entry, frozenset([] if step else [RecordClass.VRPS]))
+        return QueuedEntry(entry, frozenset([] if step else [RecordClass.VRPS]))
 
 
 def past_snapshot(path: Path, step: int, probe: Probe) -> float:

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from rpki_supervisor.config.files.build import AGES, NEVER
-from rpki_supervisor.config.files.migrate import schema_version
 from rpki_supervisor.config.files.plain_config import simple
+from rpki_supervisor.config.files.schema_versions import schema_version
 from rpki_supervisor.config.files.tree import KINDS, TOP, Field, Root, fields_in
 from rpki_supervisor.config.files.vault import REFERENCES
 from rpki_supervisor.config.schema.section import CONSEQUENCES, Effect, Form, Section, settings_of

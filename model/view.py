@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rpki_supervisor.model.errors import ConfigurationError, InvalidInputError
 from rpki_supervisor.model.packing import checking, expect
 from rpki_supervisor.model.records import Aspa, RecordClass
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import TABLE_TYPES, Dataset, Delta
 from rpki_supervisor.model.tables.vrp_block import Block

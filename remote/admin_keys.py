@@ -15,7 +15,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from rpki_supervisor.config.files.disk import Content, locked, write_private
+from rpki_supervisor.config.files.disk import FileContent, locked, write_private
 from rpki_supervisor.config.files.layers import parse_toml
 from rpki_supervisor.config.files.tree import Tree
 from rpki_supervisor.config.schema.service import AdminService
@@ -111,7 +111,7 @@ def _files(service: AdminService) -> tuple[Path, Path]:
 
 
 def _table(path: Path, *, secret: bool) -> Tree:
-    content = Content.of(path)
+    content = FileContent.of(path)
     if content.error and not os.path.lexists(path):
         raise refusal((), f"does not exist; {_HINT}", str(path))
     if os.name == "posix" and content.mode & (0o077 if secret else 0o022):

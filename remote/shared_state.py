@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -27,8 +27,8 @@ from rpki_supervisor.state.stored import restored_pin, restored_state
 from rpki_supervisor.state.table_work import Results, TableWork
 from rpki_supervisor.store.chains import Chain, load_chains
 from rpki_supervisor.store.head import HEAD, Head, StoredState, decode_head, load_slurm
+from rpki_supervisor.store.moments import Moment, shift_between
 from rpki_supervisor.store.parts import Read
-from rpki_supervisor.store.times import Moment, shift_between
 
 _NO_STATE = DataState(rules=Rules(), revision=ConfigRevision("none", "none", 0))
 

@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeVar
 
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import NO_VIEW, View, Voting, build_view

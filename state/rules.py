@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 
 if TYPE_CHECKING:
     from rpki_supervisor.config.schema.client import ClientConfig, Group, Source

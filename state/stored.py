@@ -13,7 +13,7 @@ from rpki_supervisor.model.incidents import Breakdown
 from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.session import Session
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import NO_VIEW
 from rpki_supervisor.state.derivation import DataState
@@ -39,7 +39,7 @@ from rpki_supervisor.store.head import (
     StoredSource,
     StoredState,
 )
-from rpki_supervisor.store.times import Shift
+from rpki_supervisor.store.moments import Shift
 
 
 def freshness_of(source: Source) -> tuple[float | None, float | None, bool] | None:

@@ -17,7 +17,7 @@ from rpki_supervisor.state.source_data import SourceData
 from rpki_supervisor.state.stored import freshness_of, restored_group, restored_pin, restored_source
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.store.head import Head, StoredSource
-from rpki_supervisor.store.times import Moment, shift_between
+from rpki_supervisor.store.moments import Moment, shift_between
 
 
 def warmed(

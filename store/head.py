@@ -14,12 +14,12 @@ from msgspec import Struct
 
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.store.backend import FORMAT, DamagedStoreError, newer_format
 from rpki_supervisor.store.chains import Chain
 from rpki_supervisor.store.migrate import dates_from_format_1, head_from_format_1
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.store.parts import Read, decoding, read_part
-from rpki_supervisor.store.times import Moment
 
 HEAD = "head"
 

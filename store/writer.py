@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.rtr.serials import SerialHistory
 from rpki_supervisor.store.backend import MOST_DATED_NAMES, DamagedStoreError, StoreBackend
@@ -20,9 +20,9 @@ from rpki_supervisor.store.head import (
     encode_slurm,
     load_dates,
 )
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.store.parts import add_part
 from rpki_supervisor.store.rtr_history import WrittenHistory, load_history, write_history
-from rpki_supervisor.store.times import Moment
 
 _DATE_STEP = 1.0
 """A date that was set by more than this is written down, even if nothing else has changed."""

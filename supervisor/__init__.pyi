@@ -61,8 +61,8 @@ from .model.records import RouterKey as RouterKey
 from .model.records import Vrp as Vrp
 from .model.revision import ConfigRevision as ConfigRevision
 from .model.revision import SnapshotId as SnapshotId
-from .model.slurm.rules import PrefixRule as PrefixRule
-from .model.slurm.rules import Slurm as Slurm
+from .model.slurm.slurm_rules import PrefixRule as PrefixRule
+from .model.slurm.slurm_rules import Slurm as Slurm
 from .model.snapshot import Snapshot as Snapshot
 from .model.status import GroupStatus as GroupStatus
 from .model.status import SourceStatus as SourceStatus

@@ -21,8 +21,8 @@ from rpki_supervisor.model.errors import InvalidInputError, PersistenceError, Rp
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.readers.exports.parsed import Document
+from rpki_supervisor.store.journal.journal_writer import Archive, JournalWriter
 from rpki_supervisor.store.journal.reader import JournalReader, failure
-from rpki_supervisor.store.journal.writer import Archive, JournalWriter
 
 AnyPath = str | os.PathLike[str]
 

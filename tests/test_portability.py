@@ -41,7 +41,7 @@ for name in rpki_supervisor.__all__:
     getattr(rpki_supervisor, name)
 
 from rpki_supervisor import ClientConfig, Supervisor, Vrp
-from rpki_supervisor.store.times import Moment
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.model.clock import SYSTEM_CLOCK
 from rpki_supervisor.testing import RtrCache
 

@@ -21,9 +21,9 @@ from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Delta
 from rpki_supervisor.store.backend import DamagedStoreError
-from rpki_supervisor.store.journal.entries import JournalEntry, JournalReason, Update
+from rpki_supervisor.store.journal.entries import JournalEntry, JournalReason, QueuedEntry
+from rpki_supervisor.store.journal.journal_writer import ChainBrokenError, JournalInUseError, JournalWriter
 from rpki_supervisor.store.journal.reader import failure
-from rpki_supervisor.store.journal.writer import ChainBrokenError, JournalInUseError, JournalWriter
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class JournalActor(Actor[None]):
     def annotate(self, status: Status) -> Status:
         return replace(status, journal_error=self._problem)
 
-    def add(self, update: Update | None, snapshot: Snapshot, reading: ClockReading) -> None:
+    def add(self, update: QueuedEntry | None, snapshot: Snapshot, reading: ClockReading) -> None:
         """`snapshot` was published at `reading`. `update` is `None` if that changed nothing to record."""
         with self._lock:
             self._advance(reading)
@@ -125,7 +125,7 @@ class JournalActor(Actor[None]):
         if set_back or set_ahead:
             self._append(self._milestone(JournalReason.CLOCK_CHANGED)._replace(previous_end=last.utc))
 
-    def _milestone(self, reason: JournalReason, *, whole: bool = False) -> Update:
+    def _milestone(self, reason: JournalReason, *, whole: bool = False) -> QueuedEntry:
         snapshot, self._last_time = self._snapshot, self._reading.utc
         entry = JournalEntry(
             time=self._reading.utc,
@@ -135,9 +135,9 @@ class JournalActor(Actor[None]):
             snapshot_id=snapshot.snapshot_id,
             delta=Delta(snapshot.view.records) if whole else Delta(),
         )
-        return Update(entry, snapshot.capabilities if whole else frozenset())
+        return QueuedEntry(entry, snapshot.capabilities if whole else frozenset())
 
-    def _append(self, update: Update) -> None:
+    def _append(self, update: QueuedEntry) -> None:
         self._last_time = update.entry.time
         if self._restart is None:
             self._backlog.append(update)

@@ -23,7 +23,7 @@ from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
-from rpki_supervisor.store.journal.entries import CAUSES, JournalEntry, Update
+from rpki_supervisor.store.journal.entries import CAUSES, JournalEntry, QueuedEntry
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.outputs.journal_actor import JournalActor
@@ -159,7 +159,7 @@ class UpdateRecorder(Actor[None]):
             self.journal.add(update, snapshot, reading)
 
 
-def update_of(step: Announce) -> Update | None:
+def update_of(step: Announce) -> QueuedEntry | None:
     """The entry for a new snapshot, or `None` if it changed nothing that a journal records."""
     before, after = step.before, step.after
     came = after.capabilities - before.capabilities
@@ -179,7 +179,7 @@ def update_of(step: Announce) -> Update | None:
         or ("the SLURM rules changed" if slurm_changed and before.group and after.group else ""),
         delta=delta,
     )
-    return Update(entry, came)
+    return QueuedEntry(entry, came)
 
 
 def _responsible(step: Announce, delta: Delta) -> tuple[str, ...]:
@@ -207,7 +207,7 @@ def _meet(one: Dataset, other: Dataset) -> bool:
     return one.diff(other).removed.size < one.size
 
 
-def log_line_of(update: Update) -> str:
+def log_line_of(update: QueuedEntry) -> str:
     """Such as "update: +9 -6 VRPs, now 723,524; cause: data; source: a; group: main; serial: 17"."""
     entry, parts = update.entry, []
     for name in map(RecordClass, entry.counts):

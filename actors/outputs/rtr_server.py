@@ -21,7 +21,7 @@ from typing import Protocol, Self
 
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
-from rpki_supervisor.config.files.disk import Content
+from rpki_supervisor.config.files.disk import FileContent
 from rpki_supervisor.config.schema.service import RtrService, split_address
 from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.concurrency.waiting import backoff, wait_for
@@ -244,8 +244,8 @@ def _options(service: RtrService) -> ListenerOptions:
     )
 
 
-def _files_of(service: RtrService) -> dict[str, Content]:
-    return {name: Content.of(path) for name, path in service.files.items()}
+def _files_of(service: RtrService) -> dict[str, FileContent]:
+    return {name: FileContent.of(path) for name, path in service.files.items()}
 
 
 def _listen_addresses(service: RtrService) -> list[ListenAddress]:

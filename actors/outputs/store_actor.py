@@ -24,8 +24,8 @@ from rpki_supervisor.state.source_data import DocumentDate
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.state.warm_start import warmed
 from rpki_supervisor.store.backend import StoreBackend
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.store.sqlite import SqliteBackend
-from rpki_supervisor.store.times import Moment
 from rpki_supervisor.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from rpki_supervisor.config.schema.section import Form, KeyPath, Section, settin
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.config.schema.typed_text import takes_keywords
 from rpki_supervisor.model.errors import ConfigurationError, Problem
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.text.printable import printable
 
 NEVER = "never"

@@ -22,7 +22,7 @@ LOCK_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
-class Content:
+class FileContent:
     """A file at one moment. Two are equal if their bytes are, whatever their times."""
 
     data: bytes = field(repr=False)
@@ -32,7 +32,7 @@ class Content:
     limit: int = field(default=MAX_CONFIG_BYTES, compare=False)
 
     @classmethod
-    def of(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "Content":
+    def of(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "FileContent":
         """Read `path`. A failure is a state like any other, held in `error`."""
         try:
             with open(path, "rb", opener=_open_at_once if os.name == "posix" else None) as file:
@@ -52,17 +52,17 @@ def _open_at_once(name: str, flags: int) -> int:
     return descriptor
 
 
-class Files(dict[Path, Content]):
+class Files(dict[Path, FileContent]):
     """The files that one load has used, each as it was when first read."""
 
-    def read(self, path: Path, limit: int = MAX_CONFIG_BYTES) -> Content:
+    def read(self, path: Path, limit: int = MAX_CONFIG_BYTES) -> FileContent:
         if path not in self:
-            self[path] = Content.of(path, limit)
+            self[path] = FileContent.of(path, limit)
         return self[path]
 
     def again(self) -> "Files":
         """The same files as they are now."""
-        return Files({path: Content.of(path, content.limit) for path, content in self.items()})
+        return Files({path: FileContent.of(path, content.limit) for path, content in self.items()})
 
 
 def is_open_for_writing(path: Path) -> bool:

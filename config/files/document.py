@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rpki_supervisor.config.files.build import Disabled, SourceCheck
-from rpki_supervisor.config.files.disk import Content
+from rpki_supervisor.config.files.disk import FileContent
 from rpki_supervisor.config.files.edit import editing
 from rpki_supervisor.config.files.layers import Origin
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
@@ -108,7 +108,7 @@ class ConfigDocument:
         if not whole.get("service"):
             whole.pop("service", None)
         inputs = replace(self.loaded.inputs, paths=(path,)) if self.loaded else Inputs((path,), {})
-        with editing(inputs, {(name,): whole[name] for name in whole}, base={path: Content(b"")}) as edit:
+        with editing(inputs, {(name,): whole[name] for name in whole}, base={path: FileContent(b"")}) as edit:
             if os.path.lexists(path) and not replacing:
                 advice = "force_save() overwrites it, if given its folder too, as in './name'"
                 raise refusal((), f"exists, and this config was not loaded from it; {advice}", str(path))
@@ -117,7 +117,9 @@ class ConfigDocument:
         return document
 
 
-def _commit(inputs: Inputs, changes: Changes, base: Mapping[Path, Content] | None = None) -> ConfigDocument:
+def _commit(
+    inputs: Inputs, changes: Changes, base: Mapping[Path, FileContent] | None = None
+) -> ConfigDocument:
     with editing(inputs, changes, base=base) as edit:
         document = ConfigDocument.of(edit.result)
         edit.save()

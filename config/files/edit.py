@@ -12,7 +12,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from rpki_supervisor.config.files.disk import Content, Files, locked, write_private
+from rpki_supervisor.config.files.disk import FileContent, Files, locked, write_private
 from rpki_supervisor.config.files.layers import FileLayer, parse_toml
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig, holds_credential, map_paths
 from rpki_supervisor.config.files.plain_config import is_placeholder, misdirected, revealed, simple
@@ -44,7 +44,7 @@ class Edit:
     applies to every file. `disk` is what was read, and `old` the layers that the changes were made to.
     """
 
-    def __init__(self, inputs: Inputs, changes: Changes, base: Mapping[Path, Content]) -> None:
+    def __init__(self, inputs: Inputs, changes: Changes, base: Mapping[Path, FileContent]) -> None:
         self.disk = Files()
         self._files = Files({path: self.disk.read(path) for path in inputs.paths} | dict(base))
         self._inputs = inputs
@@ -57,7 +57,7 @@ class Edit:
         self.migrates = any(layer.outdated for layer in self.old.values())
         self._apply(dict(zip(self.paths, changes.values(), strict=True)))
         self._pending = self._new_keys() | dict(self._new_texts(every=not changes))
-        self._files.update({path: Content(data) for path, data in self._pending.items()})
+        self._files.update({path: FileContent(data) for path, data in self._pending.items()})
         self.result = LoadedConfig(inputs, self._files)
         self.warnings += self._overridden()
         if self._kept and self.result.client and (old := LoadedConfig(inputs, Files(self.disk)).client):
@@ -88,7 +88,7 @@ class Edit:
             if not self.disk[path].error:
                 write_private(_backup(path), self.disk[path].data, owner_of=path)
         write_private(path.resolve(), data, owner_of=path if is_layer else self._inputs.paths[0])
-        self._files[path] = Content(data, inode=path.stat().st_ino)
+        self._files[path] = FileContent(data, inode=path.stat().st_ino)
 
     def keep(self) -> None:
         """The change has taken effect: whatever fails from here on, the files stay."""
@@ -100,7 +100,7 @@ class Edit:
     def _undo(self) -> None:
         for path in self._written:
             # What an editor has saved over our version meanwhile is not ours to take back.
-            if Content.of(path) != Content(self._pending[path]):
+            if FileContent.of(path) != FileContent(self._pending[path]):
                 _backup(path).unlink(missing_ok=True)
             elif self.disk[path].error:
                 path.resolve().unlink()
@@ -177,7 +177,7 @@ class Edit:
     def _new_keys(self) -> dict[Path, bytes]:
         others = {path: content for path, content in self._files.items() if path not in self.old}
         made = {p: c.data for p, c in others.items() if not c.error and not os.path.lexists(p)}
-        self.disk.update({path: Content.of(path) for path in made})
+        self.disk.update({path: FileContent.of(path) for path in made})
         return made
 
     def _new_texts(self, *, every: bool) -> Iterator[tuple[Path, bytes]]:
@@ -238,7 +238,7 @@ def _check_known(path: KeyPath) -> None:
 
 @contextmanager
 def editing(
-    inputs: Inputs, changes: Changes, *, base: Mapping[Path, Content] | None = None
+    inputs: Inputs, changes: Changes, *, base: Mapping[Path, FileContent] | None = None
 ) -> Iterator[Edit]:
     """Work out `changes` on the files as they are now (or on `base`), with other editors kept out.
 

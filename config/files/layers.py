@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, Content
-from rpki_supervisor.config.files.migrate import migrated
+from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, FileContent
+from rpki_supervisor.config.files.schema_versions import migrated
 from rpki_supervisor.config.files.tree import (
     DOTTED,
     MAX_DEPTH,
@@ -67,7 +67,7 @@ class FileLayer:
     outdated: bool
 
     @classmethod
-    def parse(cls, path: Path, content: Content) -> "FileLayer":
+    def parse(cls, path: Path, content: FileContent) -> "FileLayer":
         """Raises `ConfigurationError` if the file cannot be read, is not TOML, or is of a newer version."""
         written = parse_toml(content, str(path))
         # An overlay may hold only comments. A file with nothing at all has probably been cut off.
@@ -85,7 +85,7 @@ class FileLayer:
         return cls(path, tree, within(path.parent, key_file), outdated)
 
 
-def parse_toml(content: Content, origin: str) -> Tree:
+def parse_toml(content: FileContent, origin: str) -> Tree:
     if content.error:
         raise refusal((), f"cannot be read: {content.error}", origin)
     try:
@@ -150,7 +150,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[KeyPath, Any]:
     return changes
 
 
-def parse_patch(content: Content, origin: str) -> dict[KeyPath, Any]:
+def parse_patch(content: FileContent, origin: str) -> dict[KeyPath, Any]:
     """The changes that merge a piece of TOML or JSON into a config. JSON's top keys may be dotted."""
     if len(content.data) > MAX_CONFIG_BYTES:
         raise refusal((), f"is larger than the limit of {MAX_CONFIG_BYTES // 2**20} MiB", origin)

@@ -20,7 +20,7 @@ from rpki_supervisor.config.schema.secret import redact_url
 from rpki_supervisor.config.schema.section import Form, KeyPath
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.model.errors import ConfigurationError, Problem
-from rpki_supervisor.model.slurm.rules import MAX_FILE_BYTES, Slurm
+from rpki_supervisor.model.slurm.slurm_rules import MAX_FILE_BYTES, Slurm
 from rpki_supervisor.model.text.urls import is_mistyped_url, is_url
 
 

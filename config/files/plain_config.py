@@ -14,7 +14,7 @@ from rpki_supervisor.config.schema.client import ClientConfig, Source
 from rpki_supervisor.config.schema.secret import Secret, redact_url
 from rpki_supervisor.config.schema.section import Form, KeyPath, Section, settings_of, stated
 from rpki_supervisor.model.errors import ConfigurationError, Problem, refusal
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 
 UNCHANGED = "<unchanged>"
 """Stands for a secret or an injected object. As the query of a URL, it stands for the URL's credentials."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rpki_supervisor.config.files.disk import Content, Files
+from rpki_supervisor.config.files.disk import FileContent, Files
 from rpki_supervisor.model.text.printable import printable
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Vault:
         from cryptography.fernet import Fernet
 
         if self._key_file and self._files.read(self._key_file).error and not os.path.lexists(self._key_file):
-            self._files[self._key_file] = Content(Fernet.generate_key() + b"\n")
+            self._files[self._key_file] = FileContent(Fernet.generate_key() + b"\n")
         return {"encrypted": self._cipher().encrypt(text.encode(errors="surrogateescape")).decode()}
 
     def _decrypt(self, token: str) -> str:
@@ -89,7 +89,7 @@ class Vault:
         except ValueError:
             raise ValueError(f"{self._key_file} holds no key") from None
 
-    def _read(self, path: Path) -> Content:
+    def _read(self, path: Path) -> FileContent:
         content = self._files.read(path)
         if content.error:
             raise ValueError(f"cannot read {printable(str(path))}: {content.error}")

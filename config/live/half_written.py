@@ -7,7 +7,7 @@ version is compared with the last good one, and a loss is believed only if the f
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rpki_supervisor.config.files.disk import Content, Files, is_open_for_writing
+from rpki_supervisor.config.files.disk import FileContent, Files, is_open_for_writing
 from rpki_supervisor.config.files.layers import FileLayer
 from rpki_supervisor.config.files.loaded_config import LoadedConfig
 from rpki_supervisor.config.files.tree import Tree, get, is_source, leaves
@@ -39,7 +39,7 @@ class Baseline:
         for path, layer in layers.items():
             if path in self._closed and files[path] != self.loaded.files[path]:
                 lost = any(get(layer.tree, key) is None for key, _ in leaves(self.loaded.layers[path].tree))
-                if lost and (is_open_for_writing(path) or Content.of(path) != files[path]):
+                if lost and (is_open_for_writing(path) or FileContent.of(path) != files[path]):
                     yield Problem((), _UNFINISHED, str(path))
 
     def lost_sources(self, layers: Mapping[Path, FileLayer]) -> Iterator[Problem]:

@@ -16,7 +16,7 @@ from rpki_supervisor.config.schema.section import Effect, Form, Section, section
 from rpki_supervisor.config.schema.sources import JsonSource, RtrSource, Source, Ssh, SshCredentials, Tls
 from rpki_supervisor.model.errors import Problem
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 
 __all__ = [
     "ClientConfig",

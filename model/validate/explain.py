@@ -10,7 +10,7 @@ from typing import Any
 from rpki_supervisor.model.packing import checking, from_plain, to_dict
 from rpki_supervisor.model.records import RecordClass, Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.slurm.rules import PrefixRule, Slurm
+from rpki_supervisor.model.slurm.slurm_rules import PrefixRule, Slurm
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import OriginLike, parse_origin

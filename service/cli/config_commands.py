@@ -108,7 +108,7 @@ def init(
 ) -> None:
     """Write a config for the daemon, with a store and loopback listeners. It never overwrites a file."""
     from rpki_supervisor import ClientConfig, ServiceConfig
-    from rpki_supervisor.config.files.disk import Content
+    from rpki_supervisor.config.files.disk import FileContent
     from rpki_supervisor.config.files.edit import editing
     from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
     from rpki_supervisor.config.files.loaded_config import Inputs
@@ -118,7 +118,7 @@ def init(
     changes = {}
     if source:
         changes[("groups",)] = edits_since(None, ClientConfig.of(*source), ServiceConfig())[("groups",)]
-    with editing(Inputs((path,), {}), changes, base={path: Content(_STARTER.encode())}) as edit:
+    with editing(Inputs((path,), {}), changes, base={path: FileContent(_STARTER.encode())}) as edit:
         if os.path.lexists(path):
             raise ConfigurationError(f"{path} exists already; 'config set' changes it")
         edit.validate()
@@ -219,11 +219,13 @@ def patch(
     force: Force = False,
 ) -> None:
     """Merge a piece of config into the files, all or none."""
-    from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, Content
+    from rpki_supervisor.config.files.disk import MAX_CONFIG_BYTES, FileContent
     from rpki_supervisor.config.files.layers import Merged, parse_patch
     from rpki_supervisor.config.files.tree import get
 
-    content = Content(sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)) if str(file) == "-" else Content.of(file)
+    content = (
+        FileContent(sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)) if str(file) == "-" else FileContent.of(file)
+    )
     changes = parse_patch(content, str(file))
     # An empty table asks that the table be there. As a change it would replace the one that is.
     held = Merged(_read(config, None).layers.values()).tree

@@ -25,7 +25,7 @@ from rpki_supervisor.model.errors import (
     NotRunningError,
 )
 from rpki_supervisor.model.records import RecordClass
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Dataset, Delta

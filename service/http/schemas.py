@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Aspa, RecordClass, Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
-from rpki_supervisor.model.slurm.rules import PrefixRule
+from rpki_supervisor.model.slurm.slurm_rules import PrefixRule
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from rpki_supervisor.remote.error_codec import BodyTooLarge

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Self
 
 from rpki_supervisor._supervisor_base import SupervisorBase
-from rpki_supervisor.config.files.disk import Content
+from rpki_supervisor.config.files.disk import FileContent
 from rpki_supervisor.config.schema.service import HttpService, split_address
 from rpki_supervisor.config.schema.values import join_address
 from rpki_supervisor.model.concurrency.threads import start_thread
@@ -79,8 +79,8 @@ class HttpServer:
         yield
         self._server.tls, self._files = tls, files
 
-    def _read_files(self) -> dict[str, Content]:
-        return {name: Content.of(path) for name, path in self._service.files.items()}
+    def _read_files(self) -> dict[str, FileContent]:
+        return {name: FileContent.of(path) for name, path in self._service.files.items()}
 
     def _tls_context(self) -> "SSLContext | None":
         if self._service.cert_file is None:

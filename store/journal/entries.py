@@ -111,7 +111,7 @@ class JournalEntry:
         return plain
 
 
-class Update(NamedTuple):
+class QueuedEntry(NamedTuple):
     """An entry on its way to the file."""
 
     entry: JournalEntry

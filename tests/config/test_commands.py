@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rpki_supervisor import Secret, Tls, load_config
-from rpki_supervisor.config.files import migrate
+from rpki_supervisor.config.files import schema_versions
 from rpki_supervisor.service.cli import main
 
 A = "groups.main.sources.a"
@@ -129,9 +129,9 @@ def test_set_says_how_to_quote_an_id_with_a_dot(run):
 def test_migrate_rewrites_an_older_file_only_if_the_result_is_valid(run, file, monkeypatch):
     before = file.read_text()
     assert run("migrate") == (0, "Nothing to change.\n", "")
-    monkeypatch.setattr(migrate, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=-1)])
+    monkeypatch.setattr(schema_versions, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=-1)])
     assert run("migrate")[0] == 1 and file.read_text() == before
-    monkeypatch.setattr(migrate, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=5)])
+    monkeypatch.setattr(schema_versions, "MIGRATIONS", [lambda tree: tree.update(startup_timeout=5)])
     assert run("migrate") == (0, f"Saved {file}\n", "")
     assert tomllib.loads(file.read_text()) == tomllib.loads(before) | {
         "schema_version": 2,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rpki_supervisor import ConfigurationError, Origin, Secret, Tls, load_config
-from rpki_supervisor.config.files import migrate
+from rpki_supervisor.config.files import schema_versions
 from rpki_supervisor.transports.check import check_source
 
 PORT = "groups.main.sources.a.port"
@@ -173,7 +173,7 @@ def test_an_old_version_migrates_in_memory_and_on_disk_only_if_valid(file, monke
         if "patience" in tree:
             tree["startup_timeout"] = tree.pop("patience")
 
-    monkeypatch.setattr(migrate, "MIGRATIONS", [rename])
+    monkeypatch.setattr(schema_versions, "MIGRATIONS", [rename])
     old = "patience = 5\n" + file.read_text()
     file.write_text(old)
     document = load_config(file)

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-from rpki_supervisor.store.journal import writer
+from rpki_supervisor.store.journal import journal_writer as writer
 from tests.support.journals import DAY, T0, Recording
 from tests.support.running import many
 

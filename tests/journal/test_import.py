@@ -18,7 +18,7 @@ from rpki_supervisor import (
     load_snapshot,
     open_journal,
 )
-from rpki_supervisor.store.journal import writer
+from rpki_supervisor.store.journal import journal_writer as writer
 from tests.support.cli import write_export
 from tests.support.journals import DAY, HOUR, T0, Recording, records_at, verdicts, write_csv
 from tests.support.running import A, B, C, many

@@ -229,7 +229,7 @@ def test_the_bounds_change_live_and_the_path_does_not(sup, publish, clock, path)
 @pytest.mark.parametrize("overflow", [False, True])
 def test_a_locked_file_stops_no_answer(sup, publish, clock, path, monkeypatch, overflow):
     monkeypatch.setattr(journal_actor, "BACKLOG_BYTES", 1 if overflow else 2**20)
-    monkeypatch.setattr("rpki_supervisor.store.journal.writer.LOCK_PATIENCE", 0.01)
+    monkeypatch.setattr("rpki_supervisor.store.journal.journal_writer.LOCK_PATIENCE", 0.01)
     first = clock.wall()
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")

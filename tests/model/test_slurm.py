@@ -7,8 +7,8 @@ import pytest
 
 from rpki_supervisor.model.errors import ConfigurationError
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
-from rpki_supervisor.model.slurm import rules as slurm_module
-from rpki_supervisor.model.slurm.rules import PrefixRule, Slurm
+from rpki_supervisor.model.slurm import slurm_rules as slurm_module
+from rpki_supervisor.model.slurm.slurm_rules import PrefixRule, Slurm
 from rpki_supervisor.model.validate.explain import Explanation
 from tests.support.snapshots import snapshot_of
 

@@ -12,7 +12,7 @@ from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.revision import SnapshotId
-from rpki_supervisor.model.slurm.rules import Slurm
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
 from rpki_supervisor.model.validate.explain import Explanation

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rpki_supervisor.model.records import Aspa, Vrp
-from rpki_supervisor.model.slurm.rules import Slurm
 from rpki_supervisor.model.slurm.slurm_document import AspaFilter, KeyFilter, PrefixFilter
+from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.tables import vrp_table
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable

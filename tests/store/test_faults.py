@@ -246,7 +246,7 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.session import Session
 from rpki_supervisor.model.clock import SYSTEM_CLOCK
 from rpki_supervisor.store.sqlite import SqliteBackend
-from rpki_supervisor.store.times import Moment
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.store.writer import StoreWriter
 
 with Supervisor.start(single(RtrSource(id="cache", host="127.0.0.1", port=int(sys.argv[2])))) as sup:

@@ -3,8 +3,8 @@
 import csv
 
 from rpki_supervisor import Dataset, Delta, JournalEntry, JournalReason, Reason, SnapshotId
-from rpki_supervisor.store.journal.entries import Update
-from rpki_supervisor.store.journal.writer import JournalWriter
+from rpki_supervisor.store.journal.entries import QueuedEntry
+from rpki_supervisor.store.journal.journal_writer import JournalWriter
 
 T0 = 1_767_225_600  # 2026-01-01T00:00:00Z
 HOUR, DAY = 3600, 86_400
@@ -38,7 +38,7 @@ class Recording:
             serial=self.serial,
             delta=before.only(after.capabilities).diff(after) if records is not None else Delta(),
         )
-        return Update(entry, after.capabilities - before.capabilities)
+        return QueuedEntry(entry, after.capabilities - before.capabilities)
 
     def publish(self, time, records, reason=Reason.DATA_CHANGED, **fields):
         self.writer.record([self.update(time, records, reason, **fields)], time)

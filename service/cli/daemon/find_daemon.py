@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rpki_supervisor.config.files.disk import Content, Files
+from rpki_supervisor.config.files.disk import FileContent, Files
 from rpki_supervisor.config.files.layers import CONFIG_VARIABLE
 from rpki_supervisor.config.files.loaded_config import Inputs, LoadedConfig
 from rpki_supervisor.config.schema.service import AdminService, ServiceConfig, split_address
@@ -49,7 +49,7 @@ def _admin_alone(broken: LoadedConfig) -> ServiceConfig | None:
     for path in broken.inputs.paths:
         if broken.readable or path not in broken.layers:
             table = _ADMIN_TABLE.search(broken.files[path].data)
-            files[path] = Content(b"groups = {}\n" + (table[0] if table else b""))
+            files[path] = FileContent(b"groups = {}\n" + (table[0] if table else b""))
     service = LoadedConfig(broken.inputs, files).service
     return service if service and service.admin else None
 

@@ -50,7 +50,7 @@ class Point:
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class ListedChange:
     """One change of the records, with the first few of them."""
 
     snapshot_id: str
@@ -68,7 +68,7 @@ class History:
         self._lock = threading.Lock()
         # The one point more says what held when the span began.
         self._series = {span: deque[Point](maxlen=INTERVALS + 1) for span in spans}
-        self._changes = deque[Change](maxlen=CHANGES_KEPT)
+        self._changes = deque[ListedChange](maxlen=CHANGES_KEPT)
         self._since: float | None = None
         self._counts: Mapping[str, int] = {}
         self._group: str | None = None
@@ -102,7 +102,7 @@ class History:
 
     @classmethod
     def of_journal(
-        cls, journal: "JournalReader", now: float, span: int | None, known: dict[int, Change]
+        cls, journal: "JournalReader", now: float, span: int | None, known: dict[int, ListedChange]
     ) -> "History":
         """The history of one span. `known` keeps the listed changes, to spare unpacking them again."""
         from rpki_supervisor.store.journal.entries import Ending, JournalReason
@@ -175,9 +175,9 @@ def _shortest_span(seconds: float) -> int:
     return next((span for span in SPANS if seconds < span), SPANS[-1])
 
 
-def _change(name: str, time: float, reason: str, added: Dataset, removed: Dataset) -> Change:
+def _change(name: str, time: float, reason: str, added: Dataset, removed: Dataset) -> ListedChange:
     sample = (*_sample("+", added), *_sample("\N{MINUS SIGN}", removed))
-    return Change(name, time, reason, added.counts(), removed.counts(), sample)
+    return ListedChange(name, time, reason, added.counts(), removed.counts(), sample)
 
 
 def _sample(sign: str, records: Dataset) -> list[str]:
@@ -198,7 +198,7 @@ class Recorder:
         self._subscription: Subscription | None = None
         self._thread: threading.Thread | None = None
         self._wanted = True
-        self._known_changes: dict[int, Change] = {}
+        self._known_changes: dict[int, ListedChange] = {}
 
     def read(self, span: int | None) -> dict[str, Any]:
         """As `History.read`, up to now. With a journal it blocks on the disk."""

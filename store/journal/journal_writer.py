@@ -25,7 +25,7 @@ from rpki_supervisor.store.journal.database import (
     check_format,
     transaction,
 )
-from rpki_supervisor.store.journal.entries import Ending, JournalEntry, JournalReason, Update
+from rpki_supervisor.store.journal.entries import Ending, JournalEntry, JournalReason, QueuedEntry
 from rpki_supervisor.store.sqlite import SqliteBackend
 
 ARCHIVE_LASTS: Final = 86_400.0
@@ -113,7 +113,7 @@ class JournalWriter:
         """Rename a damaged file, and return its new name."""
         return SqliteBackend(self._path).set_aside()
 
-    def record(self, updates: Sequence[Update], complete_until: float) -> None:
+    def record(self, updates: Sequence[QueuedEntry], complete_until: float) -> None:
         """Append `updates`, and note that nothing else happened up to `complete_until`.
 
         The first update of a writer must begin a coverage and bring the whole set.
@@ -167,7 +167,7 @@ def _position_at(time: float) -> int:
     return max(round(time * 1_000_000), 0)
 
 
-def _append(db: Database, update: Update, last: int | None) -> int:
+def _append(db: Database, update: QueuedEntry, last: int | None) -> int:
     entry, complete, previous_end = update
     if previous_end is not None:
         _extend_coverage(db, previous_end)
