@@ -23,6 +23,7 @@ import numpy as np
 from rpki_supervisor.actors.engine import Engine, Published
 from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import PersistenceError
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.incidents import Incident
@@ -73,7 +74,7 @@ class Watches:
         """Follow this supervisor from now on, and add the watches to its status and its plans."""
         with self._lock:
             self._listening.close()
-            self._engine, clock = engine, engine.context.clock
+            self._engine, clock = engine, engine.clock
             self._starting_until = clock.now() + engine.publisher.last.state.config.startup_timeout
             self._states.clear()
             self._heard: Published | None = None
@@ -88,9 +89,7 @@ class Watches:
         with self._lock:
             old, new, place = self._watches, {}, self._place()
             for service in services:
-                watch = old.get(service.id) or Watch(
-                    service, place, self._engine.context.clock, self._wake.set
-                )
+                watch = old.get(service.id) or Watch(service, place, self._engine.clock, self._wake.set)
                 if watch.service != service:
                     watch.configure(service)
                 new[service.id] = watch
@@ -104,11 +103,8 @@ class Watches:
             self._stop_threads()
         elif not self._threads:
             self._cancel = Cancel()
-            for name, work in ("rpki-watches", self._check_forever), ("rpki-route-files", self._read_forever):
-                self._threads.append(
-                    threading.Thread(target=work, args=[self._cancel], name=name, daemon=True)
-                )
-                self._threads[-1].start()
+            for name, work in ("watches", self._check_forever), ("route-files", self._read_forever):
+                self._threads.append(start_thread(name, work, self._cancel))
         self._wake_reader.set()
         self._wake.set()
 
@@ -181,12 +177,12 @@ class Watches:
                 for watch in self._watches.values():
                     watch.save(self._place())
             engine.publisher.notify()
-            clock = engine.context.clock
+            clock = engine.clock
             self._wake.wait(clock.nap(due - clock.now()))
 
     def _catch_up(self) -> float:
         """Check the watches against each state that has been published. Returns when to check them again."""
-        clock, latest = self._engine.context.clock, self._engine.publisher.last
+        clock, latest = self._engine.clock, self._engine.publisher.last
         states = [self._states.popleft() for _ in range(len(self._states))]
         for published in _in_order(states, latest, self._checked):
             if clock.now() >= self._starting_until or _has_started(published):
@@ -206,7 +202,7 @@ class Watches:
             cause = reason_between(before.state, published.state).value
         elif before is not None and {i.key for i in before.incidents} != {i.key for i in published.incidents}:
             cause = Reason.INCIDENT.value
-        moment = Moment(snapshot, published.incidents, self._engine.context.clock.wall(), previous)
+        moment = Moment(snapshot, published.incidents, self._engine.clock.wall(), previous)
         if snapshot.view.records.vrps is not None:
             self._with_data = snapshot
             if previous is not None:
@@ -230,7 +226,7 @@ class Watches:
             self._holds = self._holds if sources else None
             return {}
         if self._holds is None or self._holds.published.snapshot.view is not published.snapshot.view:
-            self._holds = _Holds(published, Step.at(self._engine.context.clock))
+            self._holds = _Holds(published, Step.at(self._engine.clock))
         return {source: self._holds.protected(source, watch.loaded.watched) for source in sources}
 
 

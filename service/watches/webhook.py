@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from rpki_supervisor.config.schema.sources import Tls
 from rpki_supervisor.config.schema.watch import WatchService
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.errors import RpkiError
 from rpki_supervisor.model.validate.watch_results import WebhookStatus
@@ -49,8 +50,7 @@ class Webhook:
         self._delivered = self._undelivered = 0
         self._error: str | None = None
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name=f"rpki-webhook-{service.id}", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(f"webhook-{service.id}", self._run)
 
     def put(self, body: bytes) -> None:
         with self._changed:

@@ -21,7 +21,8 @@ from rpki_supervisor import (
     Vrp,
     open_journal,
 )
-from rpki_supervisor.store.journal import chunks, writer
+from rpki_supervisor.store.journal import chunks
+from rpki_supervisor.store.journal import journal_writer as writer
 from tests.support.journals import DAY, HOUR, T0, Recording, records_at, verdicts
 from tests.support.running import A, B, C, many
 
