@@ -6,6 +6,7 @@ lost and returns ten minutes later. It is handed straight to the writer, as a su
 
 import os
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -150,6 +151,7 @@ def delta_seconds(work: Workload) -> tuple[float, float]:
             added, removed = made_up.delta(work.vrps, number)
             for side in (0, 1) if number % 2 else (1, 0):
                 recording.flush()
+                time.sleep(0.1)  # so that neither is still building the index of its last delta
                 sent = caches[side].update(added, removed)
                 seconds[side].append(time_of_valid((recording, plain)[side], added) - sent)
         recording.flush()

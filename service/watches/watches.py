@@ -264,6 +264,8 @@ def _in_order(queued: list[Published], latest: Published, checked: Published | N
 def _has_started(published: Published) -> bool:
     """Whether there is data, and no source that is still loading for the first time could replace it."""
     state = published.state
+    if state.pin is not None:
+        return True
     if state.active is None:
         return False
     loading = {id for id, source in state.sources.items() if not (source.updates or source.failed)}

@@ -24,6 +24,7 @@ from rpki_supervisor import (
     Supervisor,
     TransportError,
     Watcher,
+    open_journal,
     pair,
 )
 from rpki_supervisor.service.daemon.components import Components
@@ -362,3 +363,18 @@ def test_a_refused_edit_restarts_no_listener(start, file, cache, stack):
                 attempt()
             browser.request("GET", "/readyz")
             assert json.load(browser.getresponse())["ready"]
+
+
+def test_a_rebuild_keeps_the_pin_and_hands_over_the_journal(start, file, cache):
+    daemon, admin = start('[journal]\npath = "journal.db"\n')
+    until = admin.pin().pinned_until
+    cache.set(vrps=[B])
+    file.write_text("clock_tolerance = 7\n" + file.read_text())
+    before = daemon.supervisor
+    admin.reload()
+    assert daemon.supervisor is not before and verdict(daemon.supervisor, A) == "valid"
+    assert admin.get_status().pinned_until == pytest.approx(until, abs=1)
+    daemon.supervisor.flush()
+    journal = open_journal(file.with_name("journal.db"))
+    assert [part.ending for part in journal.coverage()] == ["stopped", "open"]
+    assert set(journal.snapshot().vrps) == set(daemon.supervisor.snapshot().vrps)

@@ -127,6 +127,21 @@ def test_each_change_is_recorded_with_its_cause_and_its_source(start, cache, clo
     )
 
 
+def test_held_records_leave_the_journal_when_the_hold_ends(start, cache, clock, path):
+    upstream = cache(many(2000))
+    sup = start(single(upstream.source("a"), journal=Journal(path)))
+    all_healthy(sup), clock.advance(10)
+    with sup.watch_routes(["10.0.0.0/24"], [65000]) as watch:
+        upstream.set(vrps=many(2000)[600:])
+        wait_for_status(sup, lambda status: status.sources["a"].held == 600)
+        held_at = clock.wall()
+        clock.advance(10), sup.accept("a"), sup.flush()
+        assert [watch.get(5).cause, watch.get(5).cause] == ["initial", "data"]
+    journal = open_journal(path)
+    assert len(journal.snapshot(held_at).vrps) == 2000
+    assert told(journal)[-1] == ("hold_ended", ("a",), "main", set(), set(many(600)))
+
+
 def test_the_time_of_an_event_finds_its_snapshot_on_the_real_clock(upstream, path):
     with Supervisor.start(single(upstream.source("a"), journal=Journal(path))) as sup:
         all_healthy(sup)
