@@ -1,4 +1,4 @@
-"""The one source of a supervisor's timers, and how long to wait before another try.
+"""The one source of a supervisor's timers.
 
 Every timer runs on the supervisor's clock, so a test that advances a `ManualClock` fires them all. A timer
 only prompts an actor to look at the time again. One that fires late therefore changes no verdict.

@@ -51,6 +51,9 @@ class WatchService(Section):
         "The origin of the routes that a router made itself, if its dump names none.",
         default=None,
     )
+    columns: tuple[v.Text, ...] | None = setting(
+        Effect.WATCH, "The names of the files' columns in order, as for `check --columns`.", default=None
+    )
     prefixes: tuple[Prefix, ...] = setting(
         Effect.WATCH, "Report each VRP that comes or goes for, inside or around these prefixes.", default=()
     )

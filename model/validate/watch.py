@@ -97,7 +97,7 @@ class RouteChanges:
 
     def worst_first(self) -> "RouteChanges":
         """The same changes, with the routes that became invalid first and those that became valid last."""
-        return self.take(np.argsort(~self.after, kind="stable"))
+        return self.take(np.lexsort((self.before, ~self.after)))
 
     def counts(self) -> dict[str, int]:
         """How many routes took each step, such as `valid to invalid`. The worst step comes first."""

@@ -83,12 +83,16 @@ class Components:
         return bound | ({"admin": self._admin.addresses} if self._admin and self._admin.addresses else {})
 
     def require_running(self) -> None:
-        """Raise `ClosedError` if the HTTP server or the admin channel has ended by itself.
+        """Raise `ClosedError` if the HTTP server, the admin channel or the watches have ended by themselves.
 
         The process then exits, so that it can be restarted. The RTR server starts again by itself.
         """
         http = self._listeners.get("http")
-        for name, server in ("HTTP server", http and http.server), ("admin channel", self._admin):
+        for name, server in (
+            ("HTTP server", http and http.server),
+            ("admin channel", self._admin),
+            ("checking of the watches", self.watches),
+        ):
             if server is not None and not server.running:
                 raise ClosedError(f"the {name} has failed; the log above has the cause")
 

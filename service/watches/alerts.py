@@ -148,8 +148,11 @@ def _some(vrps: VrpTable) -> dict[str, Any]:
 def _headline(news: News, routes: ChangedRoutes, expiring: ChangedRoutes) -> Iterator[str]:
     if news.data is not None:
         yield "there is no usable data" if news.data == "lost" else "there is data again"
+    steps = dict(routes.counts)
+    if count := steps.pop("unknown to invalid", 0):
+        yield f"{_counted(count, 'newly watched route')} {'is' if count == 1 else 'are'} invalid"
     for verdict in reversed(Validity):
-        if count := sum(n for step, n in routes.counts.items() if step.endswith(f" {verdict.value}")):
+        if count := sum(n for step, n in steps.items() if step.endswith(f" {verdict.value}")):
             yield f"{_counted(count, 'route')} became {verdict.value}"
     if expiring.total:
         minutes = EXPIRY_WARNING_SECONDS // 60

@@ -61,7 +61,7 @@ class RouteFiles:
 
     def look(self, service: WatchService, cancel: Cancel) -> LoadedRoutes:
         """Read the files that have changed. Blocks on the disk, and raises only `Cancelled`."""
-        keys = [(os.fspath(path), service.local_asn) for path in service.routes]
+        keys = [(os.fspath(path), (service.local_asn, service.columns)) for path in service.routes]
         self._files = {key: self._files.get(key) or _File(RouteFileStatus(path=key[0])) for key in keys}
         for file in self._files.values():
             _refresh(file, service, cancel)
@@ -91,7 +91,10 @@ def _refresh(file: _File, service: WatchService, cancel: Cancel) -> None:
     except Exception as error:
         cancel.check()
         cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
-        routes, status = None, replace(file.status, error=printable(cause, 500))
+        routes, status = (
+            None,
+            replace(file.status, error=printable(cause.replace("--columns", "the setting `columns`"), 500)),
+        )
     if _version(path) != version:
         return
     for note in notes if notes != file.notes else ():
@@ -116,8 +119,10 @@ def _read(path: Path, service: WatchService, notes: list[str], cancel: Cancel) -
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         raise InvalidInputError("it is not a regular file")
-    with _CancellableFile(path, cancel) as file:
-        batches = iter_routes(file, local_asn=service.local_asn, on_note=notes.append)
+    with _CancellableFile(path, cancel) as raw, io.BufferedReader(raw) as file:
+        batches = iter_routes(
+            file, columns=service.columns, local_asn=service.local_asn, on_note=notes.append
+        )
         return distinct_routes(map(_with_known_origins, batches)), found.st_mtime
 
 

@@ -110,7 +110,7 @@ class Tracker:
         good = {file.path for file in loaded.files if file.routes is not None and not file.error}
         still_broken = (old.broken_files - good) & {file.path for file in loaded.files}
         incidents = frozenset(incident.key for incident in moment.incidents)
-        group = snapshot.group if has_data else old.group
+        group = snapshot.group or old.group
         news = News(
             data=None if has_data == old.has_data else "returned" if has_data else "lost",
             previous_group=None if group == old.group else old.group,
@@ -136,8 +136,9 @@ class Tracker:
         is_same = self._snapshot is not None and snapshot.view is self._snapshot.view
         delta = Delta() if is_same else moment.delta if moment.previous is self._snapshot else None
         has_new_routes = watched is not self._watched
+        expiry_check = self.next_expiry_check
         # If anything below fails, the next call starts from `reported` alone.
-        self._snapshot = self._watched = None
+        self._snapshot, self._watched, self.next_expiry_check = None, None, math.inf
 
         warned, codes = old.expiring, old.codes
         if has_new_routes:
@@ -150,17 +151,15 @@ class Tracker:
 
         vrps, added, removed = _selected(old, filter, snapshot.view.vrp_index.table, delta)
         news, expiring = replace(news, added=added, removed=removed), warned
-        if has_new_routes or not is_same or moment.utc >= self.next_expiry_check:
-            coming, self.next_expiry_check = _expiring(watched, codes, snapshot.view.vrp_index, moment.utc)
+        if has_new_routes or not is_same or moment.utc >= expiry_check:
+            coming, expiry_check = _expiring(watched, codes, snapshot.view.vrp_index, moment.utc)
             if not np.array_equal(coming.rows, warned):
-                expiring, news = (
-                    coming.rows,
-                    replace(news, expiring=coming.take(~np.isin(coming.rows, warned))),
-                )
+                expiring = coming.rows
+                news = replace(news, expiring=coming.take(~np.isin(expiring, warned)))
 
         if news.expiring:
-            self.next_expiry_check = max(self.next_expiry_check, moment.utc + _EXPIRY_ALERT_SPACING)
-        self._snapshot, self._watched = snapshot, watched
+            expiry_check = max(expiry_check, moment.utc + _EXPIRY_ALERT_SPACING)
+        self._snapshot, self._watched, self.next_expiry_check = snapshot, watched, expiry_check
         return replace(
             old, routes=watched.routes, codes=codes, expiring=expiring, filter=filter, vrps=vrps
         ), news

@@ -13,8 +13,8 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -108,6 +108,11 @@ class Watches:
         self._wake_reader.set()
         self._wake.set()
 
+    @property
+    def running(self) -> bool:
+        """It is false if one of its threads has died."""
+        return all(thread.is_alive() for thread in self._threads)
+
     def close(self) -> None:
         """Stop. The alerts that are still undelivered are saved for the next start."""
         self._listening.close()
@@ -191,7 +196,8 @@ class Watches:
         if self._starting_until > -math.inf:
             return self._starting_until
         for watch in self._watches.values():
-            watch.protected = self._protected(watch)
+            with _failing_alone(watch):
+                watch.protected = self._protected(watch)
         soonest = min((watch.tracker.next_expiry_check for watch in self._watches.values()), default=math.inf)
         return clock.from_wall(soonest)
 
@@ -209,14 +215,9 @@ class Watches:
                 moment = moment._replace(delta=previous.view.records.diff(snapshot.view.records))
         self._checked = published
         for watch in self._watches.values():
-            try:
+            with _failing_alone(watch):
                 watch.check(moment, cause, self._protected)
                 watch.check_error = None
-            except Exception as error:  # One watch's failure must not silence the others.
-                problem = f"its routes could not be checked: {printable(describe_failure(error))}"
-                if problem != watch.check_error:
-                    log.error("watch %s: %s", watch.service.id, problem)
-                watch.check_error = problem
 
     def _protected(self, watch: Watch) -> Mapping[str, int]:
         published = self._checked
@@ -249,6 +250,18 @@ class _Holds:
             changes = watched.between(now, then, now.records.diff(then.records))
             self._counts[source, watched] = int(np.count_nonzero(changes.before == VALID_CODE))
         return self._counts[source, watched]
+
+
+@contextmanager
+def _failing_alone(watch: Watch) -> Iterator[None]:
+    """Show a failure in the watch's status. It must not silence the other watches, or its own next check."""
+    try:
+        yield
+    except Exception as error:
+        problem = f"its routes could not be checked: {printable(describe_failure(error))}"
+        if problem != watch.check_error:
+            log.error("watch %s: %s", watch.service.id, problem)
+        watch.check_error = problem
 
 
 def _in_order(queued: list[Published], latest: Published, checked: Published | None) -> list[Published]:

@@ -3,11 +3,13 @@
 import logging
 import random
 import sys
+from unittest.mock import patch
 
 import pytest
 
 from rpki_supervisor import Vrp, WatchService
 from rpki_supervisor.service.watches.route_files import RouteFiles
+from rpki_supervisor.service.watches.vrp_filter import VrpFilter
 from rpki_supervisor.testing import wait_for_status
 from rpki_supervisor.transports.cancel import Cancel
 from tests.support.running import (
@@ -230,6 +232,7 @@ def test_a_restart_repeats_no_alert_and_reports_what_changed(sup, upstream, watc
         first = receiver.next()
         watch_when(sup, lambda watch: watch.webhook.delivered)
     assert (first["cause"], steps(first)) == ("start", [("2001:db8::/64", C.asn, None, "invalid")])
+    assert "1 newly watched route is invalid" in first["text"]
     with watching(sup, asns=[B.asn]):
         assert not sup.get_status().watches["mine"].alerts
     upstream.set(vrps=[A, C])
@@ -270,3 +273,29 @@ def test_the_alerts_of_any_history_add_up_to_the_present_verdicts(sup, upstream,
             assert told[prefix, origin] == before
             told[prefix, origin] = after
     assert told == now
+
+
+def test_a_routers_own_routes_need_its_as_and_unnamed_columns_their_names(tmp_path):
+    dump, odd = tmp_path / "dump.txt", tmp_path / "odd.txt"
+    dump.write_text("TABLE_DUMP2|1400000000|B|0.0.0.0|0|192.0.2.0/24||IGP|0.0.0.0|0|0||NAG||\n")
+    odd.write_text("192.0.2.0/24 100 64496\n")
+
+    def look(file, **fields):
+        loaded = RouteFiles(None).look(WatchService(id="a", routes=[file], **fields), Cancel())
+        return loaded.files[0].error or loaded.watched.routes.pairs()
+
+    assert "set local_asn" in look(dump)
+    assert "the setting `columns`" in look(odd)
+    assert (
+        look(dump, local_asn="AS64496") == look(odd, columns=["prefix", "med", "asn"]) == [(A.prefix, A.asn)]
+    )
+
+
+def test_a_failed_check_shows_in_the_status_and_its_news_is_not_lost(sup, upstream, watching, receiver):
+    with watching(sup, asns=[A.asn]):
+        with patch.object(VrpFilter, "select", side_effect=MemoryError):
+            upstream.set(vrps=[HIJACK, B])
+            assert "MemoryError" in watch_when(sup, lambda watch: watch.error).error
+        upstream.set(vrps=[HIJACK, B, C])
+        assert steps(receiver.next()) == [A_INVALID]
+        watch_when(sup, lambda watch: not watch.error)
