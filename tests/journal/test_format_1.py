@@ -28,7 +28,8 @@ def journal(tmp_path):
 
 def test_all_that_it_holds_comes_back(journal):
     assert {moment: records_at(journal, moment) for moment in SETS} == SETS
-    assert [vrp.ta for vrp in journal.snapshot(T0 + 1).vrps] == ["ripe", "apnic"]
+    # The first VRP was added by the archive, which names no trust anchor.
+    assert [vrp.ta for vrp in journal.snapshot(T0 + 1).vrps] == [None, "apnic"]
     assert [(entry.reason, entry.sources, entry.group, entry.serial) for entry in journal.changes()] == [
         ("archive", ("ripencc.tal/2025/12/30/roas.csv",), None, None),
         ("started", (), None, 1),
