@@ -109,7 +109,7 @@ def plan(
     unknown = tuple(
         sorted(id for id, source in after.sources.items() if source.data is None or source.inherited)
     )
-    effect = PlanEffect.between(published.snapshot.view, after.view, watched, after.selection.active, unknown)
+    effect = PlanEffect.between(published.state.view, after.view, watched, after.selection.active, unknown)
     return replace(receipt_for(candidate, after, None), effect=effect)
 
 

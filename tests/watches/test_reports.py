@@ -299,3 +299,15 @@ def test_a_failed_check_shows_in_the_status_and_its_news_is_not_lost(sup, upstre
         upstream.set(vrps=[HIJACK, B, C])
         assert steps(receiver.next()) == [A_INVALID]
         watch_when(sup, lambda watch: not watch.error)
+
+
+def test_a_pin_defers_the_changes_and_their_alert_until_it_ends(sup, upstream, watching, receiver):
+    with watching(sup):
+        sup.pin()
+        upstream.set(vrps=[HIJACK, B])
+        caught_up(sup, "a", upstream)
+        effect = sup.plan_config(sup.get_config().config).effect
+        assert (effect.added, effect.removed, effect.watches["mine"].total) == ({}, {}, 0)
+        sup.unpin()
+        alert = receiver.next()
+    assert (steps(alert), alert["previous_group"], alert["cause"]) == ([A_INVALID], None, "unpinned")
