@@ -146,11 +146,13 @@ def reviewed(
         hour, week = history.hour, history.week
     else:
         delta = old.records.diff(new.records)
+        anchors = count_by_trust_anchor(new.records.table(RecordClass.VRPS))
+        if not delta and history.collapse is None:
+            return replace(history, trust_anchors=anchors)
         # An ASPA whose providers changed is on both sides of a delta. It is neither new nor withdrawn.
         replaced = delta.added.only([RecordClass.ASPAS]), delta.removed.only([RecordClass.ASPAS])
         added, removed = minus(delta.added, replaced[1]), minus(delta.removed, replaced[0])
         count = history.count + count_without_as0(added.vrps) - count_without_as0(removed.vrps)
-        anchors = count_by_trust_anchor(new.records.table(RecordClass.VRPS))
         after = replace(history, count=count, trust_anchors=anchors)
         left_at = min(at, old.deadline)
         had = history.established(left_at) if history.accepted_count is None else history.accepted_count

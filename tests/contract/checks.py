@@ -23,6 +23,18 @@ def answer(answerer, prefix, origin):
         return None
 
 
+def check_status(status, model):
+    now = model.now
+    assert {id: (source.usable, source.healthy, source.held) for id, source in status.sources.items()} == {
+        id: (source.has_data(now), source.healthy, source.held(now)) for id, source in model.sources.items()
+    }
+    assert {incident.key for incident in status.incidents} == model.incidents()
+    assert {id: (group.usable, group.healthy, group.count) for id, group in status.groups.items()} == {
+        id: (group.usable, group.healthy, group.served) for id, group in model.groups.items()
+    }
+    assert status.active_group == model.active
+
+
 class Checker:
     def __init__(self, sup, model):
         self._sup, self._model = sup, model
@@ -42,12 +54,7 @@ class Checker:
         sup, model, view = self._sup, self._model, self._model.view()
         status, snapshot = sup.get_status(), sup.snapshot()
         assert status.config_revision.revision == snapshot.config_revision.revision == model.revision
-        assert {id: (source.usable, source.healthy) for id, source in status.sources.items()} == {
-            id: (source.data is not None, source.healthy(model.now)) for id, source in model.sources.items()
-        }
-        assert {id: (group.usable, group.healthy) for id, group in status.groups.items()} == {
-            id: (model.usable(id), model.healthy(id)) for id in model.groups
-        }
+        check_status(status, model)
         assert status.active_group == snapshot.group == model.active
         assert snapshot.capabilities == view.keys()
         if snapshot.view is not self._view:

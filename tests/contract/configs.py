@@ -3,7 +3,7 @@
 import socket
 from copy import deepcopy
 
-from rpki_supervisor import ClientConfig, Group, JsonSource, Limits, RtrSource, Slurm, Vrp
+from rpki_supervisor import ClientConfig, Group, Guard, JsonSource, Limits, RtrSource, Slurm, Vrp
 from rpki_supervisor.model.slurm.slurm_document import PrefixFilter
 from tests.contract.model import sources_of
 from tests.contract.outside import IDS
@@ -17,6 +17,7 @@ _RTR = {
     "transport": (None, None, 0, 1),
     "trust_profile_id": (None, "other"),
     "allow_empty": (False, False, True),
+    "supplement": (None, None, None, None, False, True),
     "connect_timeout": (60, 80),
     "query_timeout": (60, 80),
     "check_order": (False, True),
@@ -28,6 +29,7 @@ _JSON = {
     "stale_after": (7200, 7200, 600, 100, None),
     "ignore_expiry": (False, False, False, False, True),
     "allow_empty": (False, False, True),
+    "supplement": (None, None, None, None, False, True),
     "poll_interval": (60, 400, 100_000),
     "request_timeout": (100, 120),
 }
@@ -37,6 +39,12 @@ SLURMS = (
     ((65000, 64497), (("203.0.113.0/24", 24, 64501), ("192.0.2.0/24", 26, 64497))),
 )
 """The ASNs that are filtered out, and the VRPs that are asserted."""
+GUARDS = (
+    {"hold": 3600, "max_loss": 500, "max_shortfall": 0.02},
+    {"hold": 600, "max_loss": 60, "max_shortfall": 0.02},
+    {"hold": 3600, "max_loss": 60, "max_shortfall": 0.1},
+    {"hold": 0, "max_loss": 500, "max_shortfall": 0.02},
+)
 _TOP = {
     "required": [frozenset(names) for names in (["vrps"],) * 5 + (["vrps", "aspas"], ["router_keys"])],
     "startup_timeout": (40, 0, 200),
@@ -45,6 +53,7 @@ _TOP = {
     "max_queued_events": (1024, 2048),
     "clock_tolerance": (300, 600),
     "slurm": (None, *SLURMS),
+    "guard": GUARDS,
 }
 
 
@@ -97,6 +106,7 @@ def real(config, rng, caches, exports):
     return ClientConfig(
         groups=tuple(groups),
         limits=Limits(max_sources=config["max_sources"], max_queued_events=config["max_queued_events"]),
+        guard=Guard(**config["guard"]),
         slurm=config["slurm"] and _slurm(*config["slurm"]),
         **{
             name: config[name]
@@ -121,6 +131,7 @@ def _free_priority(rng, config):
 def _any_group(rng, config):
     """It may be a new one."""
     new = {"priority": _free_priority(rng, config), "failback_delay": rng.choice(_DELAYS), "sources": {}}
+    new |= {"quorum": 1, "partial": rng.random() < 0.3}
     return config["groups"].setdefault(rng.choice(_GROUPS[:3] * 3 + _GROUPS), new)
 
 
@@ -166,6 +177,15 @@ def _set_delay(rng, config):
     _any_group(rng, config)["failback_delay"] = rng.choice(_DELAYS)
 
 
+def _set_quorum(rng, config):
+    group = rng.choice(list(config["groups"].values()))
+    group["quorum"] = rng.randint(1, max(len(group["sources"]), 1))
+
+
+def _set_partial(rng, config):
+    _any_group(rng, config)["partial"] ^= True
+
+
 def _remove_group(rng, config):
     del config["groups"][rng.choice(list(config["groups"]))]
 
@@ -187,6 +207,8 @@ _EDITS = {
     _set_source: 16,
     _set_priority: 5,
     _set_delay: 3,
+    _set_quorum: 4,
+    _set_partial: 2,
     _remove_group: 1.5,
     _remove_all: 0.5,
     _set_top: 14,

@@ -200,6 +200,15 @@ class Driver:
         self.note("refresh")
         self._refresh(list(self.model.sources))
 
+    def accept(self):
+        ids = sorted({id for _, id in self.model.incidents()} & self.model.sources.keys()) or [
+            self._any_source()
+        ]
+        if (id := self.rng.choice(ids)) is not None:
+            self.note("accept", id)
+            self.sup.accept(id)
+            self.model.accept(id)
+
     def crash(self):
         if (id := self._any_source()) is not None:
             self.note("crash", id)
@@ -250,6 +259,7 @@ class Driver:
         """Let the sources finish, then deliver what is not lagging, in an order that keeps each one's."""
         self._collect()
         self.checker.check()
+        self.seen.update(kind for kind, _ in self.model.incidents())
         while ids := [id for id, queue in self.under_way.items() if queue and self._is_prompt(id)]:
             self._deliver(self.rng.choice(ids))
             self.checker.check()
@@ -287,7 +297,7 @@ class Driver:
             return partial(model.failed, id, flush)
         if isinstance(place, Cache):
             version = self._settings(id)["max_version"]
-            return partial(model.synced, id, place.data_for(version), model.now + EXPIRE[version])
+            return partial(model.synced, id, place.data_for(version), model.now, model.now + EXPIRE[version])
         if isinstance(message, messages.JsonUnchanged):
             return partial(model.read_again, id, place.edition)
         return partial(model.read, id, place.data, place.generated, model.now, place.edition)
@@ -296,7 +306,7 @@ class Driver:
         try:
             real, transports = self._real(config)
         except ConfigurationError as error:
-            assert "no group can supply" in str(error)
+            assert "no group can supply" in str(error) or "quorum" in str(error)
             return self.note("cannot be met")
         revision = replace(self.sup.get_config().revision, revision=expected)
         message = ApplyConfig(real, revision, transports=transports, handover=handover)
@@ -389,6 +399,7 @@ _STEPS = {
     Driver.hang_up: 4,
     Driver.refresh: 3,
     Driver.crash: 1,
+    Driver.accept: 2,
     Driver.lag: 3,
     Driver.deliver_late: 6,
     Driver.deliver_retired: 4,

@@ -4,64 +4,24 @@ A config is a dict, shaped like the file. A VRP is `(prefix, max_length, asn)` a
 `(customer, provider)` pairs. Data maps each class that it supplies to `{record: when it expires}`.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
 from ipaddress import ip_network
 from math import inf
 
-DAY, GRACE, LARGE = 86400, 600, 1000
-RETUNED = {"connect_timeout", "query_timeout", "request_timeout", "poll_interval", "check_order"}
+from tests.contract.model_of_source import HOUR, LARGE, WEEK, Past, Source, counted, unexpired
 
-
-@dataclass
-class Source:
-    """One incarnation. It counts as not healthy from its start until it has loaded."""
-
-    settings: dict
-    unhealthy_since: float | None
-    data: dict | None = None
-    expiries: tuple = ()
-    deadline: float = inf
-    stale_at: float = inf
-    generated: float = -inf
-    edition: int | None = None
-    """Tells one document from another."""
-    inherited: bool = False
-    failed: bool = False
-    last_count: int = 0
-    """Outlasts the data: an empty set is no more credible once the large one has expired."""
-    had: dict = field(default_factory=dict)
-    """Until when it last had each number of VRPs."""
-
-    def healthy(self, now):
-        if self.data is None or self.failed or now >= self.stale_at:
-            return False
-        if not self.last_count and not self.settings["allow_empty"]:
-            return False
-        peak = max((count for count, until in self.had.items() if now < until + DAY), default=0)
-        return peak < LARGE or self.last_count >= 0.75 * peak
-
-    def hold(self, data, now):
-        if self.data is not None:
-            self.had[self.last_count] = max(min(now, self.deadline), self.had.get(self.last_count, -inf))
-        self.data = data
-        self.expiries = tuple({at for held in (data or {}).values() for at in held.values()})
-        if data is not None:
-            self.last_count = len(data["vrps"])
-
-    def judge(self, now):
-        if now >= self.deadline:
-            self.hold(None, now)
-        if self.healthy(now):
-            self.unhealthy_since = None
-        elif self.unhealthy_since is None:
-            self.unhealthy_since = now
-
-    def moments(self):
-        if self.data is not None:
-            yield from (self.deadline, self.stale_at, *self.expiries)
-            yield from (until + DAY for count, until in self.had.items() if count >= LARGE)
-            yield inf if self.unhealthy_since is None else self.unhealthy_since + GRACE
+GRACE = 600
+RETUNED = {
+    "connect_timeout",
+    "query_timeout",
+    "request_timeout",
+    "poll_interval",
+    "check_order",
+    "supplement",
+}
+FRESHNESS = {"max_age", "stale_after", "ignore_expiry", "allow_empty"}
 
 
 @dataclass
@@ -69,6 +29,19 @@ class Group:
     start_window_ends: float
     has_synced: bool = False
     healthy_since: float | None = None
+    left_out: set = field(default_factory=set)
+    measured_against: dict = field(default_factory=dict)
+    """For each group that it has been level with, the count that it must stay near."""
+    view: dict = field(default_factory=dict)
+    usable: bool = False
+    healthy: bool = False
+    suspect: bool = False
+    short: bool = False
+    count: int | None = None
+    served: int = 0
+    established: int = 0
+    current: int = 0
+    date: float | None = None
 
 
 class Model:
@@ -83,6 +56,11 @@ class Model:
             return "configuration_conflict"
         if config["clock_tolerance"] != self.config["clock_tolerance"]:
             return "restart_required"
+        for id in supplements_of(self.config) & sources_of(config).keys() - supplements_of(config):
+            old, new = self.sources[id].settings, sources_of(config)[id]
+            is_same = (old["kind"], old["place"]) == (new["kind"], new["place"]) or _is_hand_kept(new)
+            if is_same and new["supplement"] is None:
+                return "invalid_configuration"
         if len(sources_of(config)) > config["max_sources"]:
             return "resource_limit"
         return None
@@ -92,58 +70,106 @@ class Model:
         if config == self.config:
             return None
         old, new = self.sources, sources_of(config)
-        restarted = {id for id in new if id in old and _identity(new[id]) != _identity(old[id].settings)}
+
+        def differing(ignored):
+            return {
+                id
+                for id in new.keys() & old
+                if _without(new[id], ignored) != _without(old[id].settings, ignored)
+            }
+
+        restarted, others = differing(RETUNED), differing(RETUNED | FRESHNESS)
         self.sources = {}
         for id, settings in new.items():
             if id in old and id not in restarted:
                 self.sources[id] = replace(old[id], settings=settings)
-            elif id in old and handover and old[id].data is not None:
+            elif id in old and handover and old[id].has_data(self.now):
                 deadline = min(old[id].deadline, self.now + handover)
-                self.sources[id] = replace(
-                    old[id], settings=settings, inherited=True, deadline=deadline, generated=-inf
-                )
+                self.sources[id] = replace(old[id], settings=settings, inherited=True, deadline=deadline)
             else:
                 self.sources[id] = Source(settings, unhealthy_since=self.now)
-        before, after = self.config["groups"], config["groups"]
-        reordered = any(before[id]["priority"] != after[id]["priority"] for id in before.keys() & after)
+                if id in old and id not in others:
+                    self.sources[id].past = Past(
+                        week=[(self.now + WEEK, old[id].highest_of_the_week(self.now))]
+                    )
+        before, after = _members_of(self.config), _members_of(config)
+        priorities = [
+            {id: c["groups"][id]["priority"] for id in before.keys() & after} for c in (self.config, config)
+        ]
         window = self.now + config["startup_timeout"]
         self.groups = {id: self.groups.get(id) or Group(window) for id in after}
+        self._forget_levels(kept={id for id in after if (after[id] & before.get(id, after[id])) - others})
         self.config, self.revision = config, self.revision + 1
-        self._settle(at_once=reordered)
+        self._settle(at_once=before != after or priorities[0] != priorities[1])
         return sorted(new.keys() - old), sorted(old.keys() - new), sorted(restarted)
 
-    def synced(self, id, data, deadline):
+    def restart(self):
+        """With a store, and with sources whose identity can be stored."""
+        self.revision, restored = 1, {id for id, source in self.sources.items() if not source.inherited}
+        for id, source in self.sources.items():
+            if id not in restored:
+                self.sources[id] = Source(source.settings, unhealthy_since=self.now)
+            elif not source.has_data(self.now):
+                source.generated = -inf
+            source.past.refused = None
+        kept = {id for id, members in _members_of(self.config).items() if members & restored}
+        for id, old in self.groups.items():
+            self.groups[id] = Group(self.now + self.config["startup_timeout"])
+            if id in kept:
+                self.groups[id].left_out, self.groups[id].measured_against = (
+                    old.left_out,
+                    old.measured_against,
+                )
+        self._forget_levels(kept)
+        self.active = self.active if self.active in kept else None
+        self._settle()
+
+    def synced(self, id, data, received, deadline):
         """End of Data."""
-        self._take(self.sources[id], data, deadline)
+        self._take(id, {"data": data, "deadline": deadline, "stale_at": inf, "generated": received})
 
     def read(self, id, data, generated, read_at, edition):
         """A whole document."""
-        source = self.sources[id]
-        settings = source.settings
+        source, settings = self.sources[id], self.sources[id].settings
         if settings["ignore_expiry"]:
-            lasting = {kind: dict.fromkeys(held, inf) for kind, held in data.items()}
-            return self._take(source, lasting, inf, inf, generated, edition)
-        if generated > self.now + self.config["clock_tolerance"] or generated < source.generated:
-            return self.failed(id)
-        expiries = sorted(at for held in data.values() for at in held.values())
-        tolerated = max(LARGE, len(expiries) // 10)
-        deadline = min([generated + (settings["max_age"] or inf), *expiries[tolerated : tolerated + 1]])
-        if deadline <= self.now:
-            return self.failed(id)
-        stale_at = generated + (settings["stale_after"] or inf)
-        return self._take(source, _unexpired(data, read_at), deadline, stale_at, generated, edition)
+            data, deadline, stale_at = (
+                {kind: dict.fromkeys(held, inf) for kind, held in data.items()},
+                inf,
+                inf,
+            )
+        else:
+            is_behind = generated < source.generated and not source.inherited
+            if generated > self.now + self.config["clock_tolerance"] or is_behind:
+                return self.failed(id)
+            expiries = sorted(at for held in data.values() for at in held.values())
+            tolerated = max(LARGE, len(expiries) // 10)
+            deadline = min([generated + (settings["max_age"] or inf), *expiries[tolerated : tolerated + 1]])
+            if deadline <= self.now:
+                return self.failed(id)
+            data, stale_at = unexpired(data, read_at), generated + (settings["stale_after"] or inf)
+        update = {"data": data, "deadline": deadline, "stale_at": stale_at, "generated": generated}
+        return self._take(id, update | {"edition": edition})
 
     def read_again(self, id, edition):
         """The document that it held when the poll began. That renews nothing."""
-        self.sources[id].failed &= self.sources[id].edition != edition
-        self._settle()
+        source = self.sources[id]
+        if source.edition == edition:
+            source.failed = False
+            self._settle()
+            if source.past.collapsed_from:
+                self._take(id, {"data": source.data})
 
     def failed(self, id, flush=False):
         source = self.sources[id]
         source.failed = True
         if flush and not source.inherited:
-            source.hold(None, self.now)
+            source.deadline = min(source.deadline, self.now)
         self._settle()
+
+    def accept(self, id):
+        if refused := self.sources[id].accept(self.now):
+            self.sources[id].take(refused, self.now, self.config["guard"], id in supplements_of(self.config))
+        self._settle(accepted=id)
 
     def advance(self, now):
         self.now = now
@@ -151,76 +177,209 @@ class Model:
 
     def next_moment(self):
         """When time alone may next change something."""
-        moments = [at for source in self.sources.values() for at in source.moments()]
+        moments = [at for source in self.sources.values() for at in source.moments(self.config["guard"])]
+        moments += [s.unhealthy_since + GRACE for s in self.sources.values() if s.unhealthy_since is not None]
         moments += [self._failback_at(id) for id in self.groups]
         return min((at for at in moments if at > self.now), default=inf)
 
     def view(self):
         """The records that answer, by class. Empty if there is no usable data."""
-        if self.active is None:
-            return {}
-        members = [source for source in self._members(self.active) if source.data is not None]
-        covered = _classes(source for source in members if source.unhealthy_since is None)
-        view = {}
-        for source in members:
-            aside = source.unhealthy_since is not None and self.now >= source.unhealthy_since + GRACE
-            for kind, held in source.data.items():
-                if not (aside and kind in covered):
-                    view.setdefault(kind, set()).update(held)
+        view = {} if self.active is None else dict(self.groups[self.active].view)
         if self.config["slurm"] and "vrps" in view:
             filtered_asns, asserted = self.config["slurm"]
             view["vrps"] = {vrp for vrp in view["vrps"] if vrp[2] not in filtered_asns} | set(asserted)
         return view
 
-    def usable(self, id):
-        return self.config["required"] <= _classes(self._members(id))
+    def incidents(self):
+        found = {("short", id) for id, group in self.groups.items() if group.short}
+        for id, source in self.sources.items():
+            states = {
+                "loss": source.past.loss,
+                "collapse": source.past.collapsed_from,
+                "frozen": source.frozen,
+            }
+            found |= {(kind, id) for kind, applies in states.items() if applies}
+        return found
 
-    def healthy(self, id):
-        return self.config["required"] <= _classes(s for s in self._members(id) if s.healthy(self.now))
-
-    def _take(self, source, data, deadline, stale_at=inf, generated=-inf, edition=None):
-        vanished = source.last_count >= LARGE and not data["vrps"] and not source.inherited
-        source.failed = vanished and not source.settings["allow_empty"]
-        if not source.failed:
-            if source.inherited:
-                source.data, source.inherited, source.had = None, False, {}
-            source.hold(data, self.now)
-            source.deadline, source.stale_at = deadline, stale_at
-            source.generated, source.edition = generated, edition
+    def _take(self, id, update):
+        self.sources[id].take(update, self.now, self.config["guard"], id in supplements_of(self.config))
         self._settle()
 
-    def _members(self, id):
-        return [self.sources[member] for member in self.config["groups"][id]["sources"]]
+    def _forget_levels(self, kept):
+        for id, group in self.groups.items():
+            group.measured_against = {o: n for o, n in group.measured_against.items() if {id, o} <= kept}
+
+    def _settle(self, at_once=False, accepted=None):
+        self._judge(at_once, accepted)
+        self._judge()
+        due = [id for id, source in self.sources.items() if source.has_expired_records(self.now)]
+        for id in due:
+            self.sources[id].expire(self.now, self.config["guard"], id in supplements_of(self.config))
+        for _ in range(2 * bool(due)):
+            self._judge()
+
+    def _judge(self, at_once=False, accepted=None):
+        self._judge_sources()
+        for id in self.groups:
+            self._judge_group(id)
+        for id, group in self.groups.items():
+            self._compare(id, accepted in self.config["groups"][id]["sources"])
+            if not group.healthy:
+                group.healthy_since = None
+            elif group.healthy_since is None:
+                group.healthy_since = self.now
+        starting = {
+            id for id, g in self.groups.items() if not g.has_synced and self.now <= g.start_window_ends
+        }
+        self.active = self._choose(self.groups.keys() if at_once else starting)
+        for group in self.groups.values():
+            group.has_synced |= group.healthy
+
+    def _falls_short(self, count, of):
+        return of >= LARGE and of - count > self.config["guard"]["max_shortfall"] * of
+
+    def _are_level(self, *counts):
+        return max(counts) >= LARGE and not self._falls_short(min(counts), max(counts))
+
+    def _judge_sources(self):
+        now, guard, supplements = self.now, self.config["guard"], supplements_of(self.config)
+        for id, source in self.sources.items():
+            source.age(now, guard, id in supplements)
+        voters = {id: source for id, source in self.sources.items() if id not in supplements}
+        large = LARGE * (1 - guard["max_shortfall"])
+        loaded = {id: s for id, s in voters.items() if s.has_data(now) and s.data["vrps"]}
+        compared = {id: source for id, source in loaded.items() if source.count >= large}
+        for id, source in compared.items():
+            source.level_with |= {
+                o for o in compared if o != id and self._are_level(source.count, compared[o].count)
+            }
+        for id, source in self.sources.items():
+            peers = [compared[o] for o in source.level_with & compared.keys() if id in compared[o].level_with]
+            source.frozen = id in compared and any(source.is_left_behind_by(peer, now) for peer in peers)
+            witnesses = [other.past.withdrawn for other in voters.values() if other is not source]
+            if source.past.loss and any(source.past.loss.is_mostly_in(withdrawn) for withdrawn in witnesses):
+                source.past.end_loss()
+            source.judge(now)
+        healthy = [source.data["vrps"] for source in loaded.values() if source.healthy]
+        for source in self.sources.values():
+            loss = source.past.loss
+            if loss and now >= loss.since + guard["hold"] and not any(map(loss.is_mostly_in, healthy)):
+                source.past.end_loss()
+                source.judge(now)
+
+    def _judge_group(self, id):
+        now, group, settings = self.now, self.groups[id], self.config["groups"][id]
+        quorum, supplements = settings["quorum"], supplements_of(self.config)
+        members = {id: self.sources[id] for id in settings["sources"]}
+        voters = {id: source for id, source in members.items() if id not in supplements and source.supplies}
+        healthy = {id for id, source in voters.items() if source.healthy}
+
+        def classes(ids):
+            votes = Counter(kind for id in ids for kind in voters[id].supplies)
+            return {kind for kind in votes if votes[kind] >= quorum}
+
+        def vrps(ids, held=True):
+            tables = (voters[id].supplies.get("vrps", ()) if held else voters[id].data["vrps"] for id in ids)
+            return _elected(tables, quorum)
+
+        def can_be_spared(id):
+            own = voters[id].supplies.get("vrps", set())
+            return not self._falls_short(counted(vrps(healthy) & own), counted(vrps({*healthy, id}) & own))
+
+        overdue = {
+            id for id in voters.keys() - healthy if now >= voters[id].leaves_at(GRACE) and classes(healthy)
+        }
+        group.left_out = {id for id in overdue if id in group.left_out or can_be_spared(id)}
+
+        def in_view(kind):
+            away = group.left_out if kind in classes(healthy) else ()
+            return {
+                id
+                for id in voters
+                if kind in voters[id].supplies and kind in classes(voters) and id not in away
+            }
+
+        group.view = {
+            k: _elected([voters[id].supplies[k] for id in in_view(k)], quorum) for k in classes(voters)
+        }
+        for id in members.keys() & supplements:
+            for kind, records in members[id].supplies.items():
+                if kind != "vrps" or kind in group.view:
+                    group.view[kind] = group.view.get(kind, set()) | records
+
+        counting = in_view("vrps")
+        count = counted(vrps(counting, held=False))
+
+        def suffice(ids):
+            own = counted(vrps(ids & counting, held=False))
+            return self.config["required"] <= classes(ids) and not self._falls_short(own, count)
+
+        group.usable = self.config["required"] <= classes(voters)
+        group.healthy = suffice(healthy)
+        group.suspect = not group.healthy and suffice(
+            {id for id in voters if voters[id].is_only_suspect(now)}
+        )
+        group.count = count if group.usable and counting else None
+        group.served = counted(vrps(counting))
+        group.established = group.served - sum(voters[id].past.new_count(now) for id in counting)
+        group.current = counted(
+            vrps({id for id in counting if now < voters[id].stale_at and not voters[id].frozen})
+        )
+        shown = {id for kind in group.view for id in in_view(kind)} | (members.keys() & supplements)
+        dated = [members[id] for id in shown & healthy if not _is_ageless(members[id].settings)]
+        group.date = min((source.generated for source in dated), default=None)
+
+    def _compare(self, id, is_accepted):
+        group, others = self.groups[id], {o: g for o, g in self.groups.items() if o != id}
+        group.short = False
+        if group.count is None:
+            return
+        measures = dict.fromkeys(others, group.served) if is_accepted else group.measured_against
+        others = {id: other for id, other in others.items() if other.count is not None}
+        level = {id for id, other in others.items() if self._are_level(group.served, other.served)}
+        for other in others.keys() & {*level, *measures}:
+            measure = max(measures.get(other, others[other].served), group.established)
+            measures[other] = min(measure, others[other].served)
+        group.measured_against = measures
+        expected = [min(other.current, measures.get(id, inf)) for id, other in others.items()]
+        if not level and not self.config["groups"][id]["partial"]:
+            group.short = any(self._falls_short(group.served, count) for count in expected)
+        group.healthy, group.suspect = group.healthy and not group.short, group.suspect and not group.short
 
     def _failback_at(self, id):
         since = self.groups[id].healthy_since
         return inf if since is None else since + self.config["groups"][id]["failback_delay"]
 
-    def _settle(self, at_once=False):
-        self._judge(at_once)
-        for source in self.sources.values():
-            if any(self.now >= at for at in source.expiries):
-                source.hold(_unexpired(source.data, self.now), self.now)
-                self._judge(at_once=False)
-
-    def _judge(self, at_once):
-        for source in self.sources.values():
-            source.judge(self.now)
-        for id, group in self.groups.items():
-            if not self.healthy(id):
-                group.healthy_since = None
-            elif group.healthy_since is None:
-                first = not group.has_synced and self.now <= group.start_window_ends
-                group.healthy_since, group.has_synced = -inf if first else self.now, True
-        self.active = self._choose(at_once)
-
-    def _choose(self, at_once):
+    def _choose(self, need_not_wait):
         ranked = sorted(self.groups, key=lambda id: self.config["groups"][id]["priority"])
-        healthy = [id for id in ranked if self.healthy(id)]
-        if self.active in healthy and not at_once:
-            return next(id for id in healthy if id == self.active or self.now >= self._failback_at(id))
-        usable = [id for id in ranked if self.usable(id)]
+        healthy, active = [id for id in ranked if self.groups[id].healthy], self.groups.get(self.active)
+
+        def takes_over(id):
+            date = self.groups[id].date
+            is_old = None not in (date, active.date) and active.date - date > HOUR
+            return (
+                id == self.active or id in need_not_wait or (self.now >= self._failback_at(id) and not is_old)
+            )
+
+        if self.active in healthy:
+            return next(filter(takes_over, healthy))
+        if active and active.suspect:
+            least = (active.count or 0) - self.config["guard"]["max_loss"]
+            healthy = [id for id in healthy if (self.groups[id].count or 0) >= least]
+        usable = [id for id in ranked if self.groups[id].usable and not self.groups[id].short]
         return next(iter(healthy or [id for id in usable if id == self.active] or usable), None)
+
+
+def supplements_of(config):
+    found = set()
+    for group in config["groups"].values():
+        sources = group["sources"]
+        beside_validator = any(not _is_hand_kept(s) and not s["supplement"] for s in sources.values())
+        defaults = {id: beside_validator and _is_hand_kept(source) for id, source in sources.items()}
+        found |= {
+            id for id, s in sources.items() if (defaults[id] if s["supplement"] is None else s["supplement"])
+        }
+    return found
 
 
 def sources_of(config):
@@ -243,13 +402,24 @@ def _supernets(prefix):
     return {str(network.supernet(new_prefix=length)) for length in range(network.prefixlen + 1)}
 
 
-def _identity(settings):
-    return {name: value for name, value in settings.items() if name not in RETUNED}
+def _without(settings, names):
+    return {name: value for name, value in settings.items() if name not in names}
 
 
-def _classes(sources):
-    return {kind for source in sources for kind in source.data or ()}
+def _members_of(config):
+    return {id: set(group["sources"]) for id, group in config["groups"].items()}
 
 
-def _unexpired(data, now):
-    return {kind: {record: at for record, at in held.items() if now < at} for kind, held in data.items()}
+def _is_hand_kept(settings):
+    return settings["kind"] == "json" and settings["max_age"] is None
+
+
+def _is_ageless(settings):
+    return _is_hand_kept(settings) or settings.get("ignore_expiry")
+
+
+def _elected(tables, quorum):
+    if quorum == 1:
+        return set().union(*tables)
+    votes = Counter(record for table in tables for record in set(table))
+    return {record for record, count in votes.items() if count >= quorum}

@@ -7,7 +7,7 @@ import pytest
 
 from rpki_supervisor.actors.reconfigure import preparation
 from rpki_supervisor.actors.supervisor import supervisor_actor as supervisor
-from rpki_supervisor.model import selection, source_state
+from rpki_supervisor.state import groups
 from tests.contract.driver import run
 from tests.contract.wire import OUTCOMES
 
@@ -32,6 +32,7 @@ WORTH_SEEING = {
     *("no-op", "configuration_conflict", "restart_required", "resource_limit", "slot taken", "cancelled"),
     *("handover", "report during a change", "late report", "retired report", "retired report, id in use"),
     *("shutdown", "crash", "time changed the group", "report changed the group"),
+    *("accept", "loss", "collapse", "short"),
 }
 
 
@@ -63,12 +64,12 @@ def test_it_notices_when_incarnations_are_not_checked(tmp_path, monkeypatch):
     def goes_by_id_alone(self, message):
         if is_current(self, message):
             return True
-        let_in = isinstance(message, OUTCOMES) and message.source_id in self._intake.live
+        let_in = isinstance(message, OUTCOMES) and message.source_id in self._state.sources
         self._dropped += let_in  # so that a wrong state gives it away, and not the count
         return let_in
 
     monkeypatch.setattr(supervisor.SupervisorActor, "_is_current", goes_by_id_alone)
-    assert disagreement(tmp_path)[-2:] == ["deliver_retired", "check"]
+    assert " deliver_retired check" in " ".join(disagreement(tmp_path))
 
 
 def test_it_notices_when_revisions_are_not_checked(tmp_path, monkeypatch):
@@ -77,9 +78,7 @@ def test_it_notices_when_revisions_are_not_checked(tmp_path, monkeypatch):
     assert disagreement(tmp_path)[-2:] == ["reconfigure", "_propose"]
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "value"), [(selection, "UNION_GRACE", 0), (source_state, "SHRUNK_BELOW", 0.99)]
-)
-def test_it_notices_another_rule_of_health(tmp_path, monkeypatch, module, name, value):
-    monkeypatch.setattr(module, name, value)
-    assert disagreement(tmp_path)[-1] == "check"
+def test_it_notices_another_rule_of_health(tmp_path, monkeypatch):
+    """`test_guard_model.py` takes out each of the guard's rules."""
+    monkeypatch.setattr(groups, "UNION_GRACE", 0)
+    assert {"check", "check_status"} >= {disagreement(tmp_path)[-1]}
