@@ -65,9 +65,11 @@ def select(
             waiting[id] = at
     healthy = list(takes_over_at)
     if active in states and states[active].suspect:
-        # Suspect data is still better than data that lacks even more.
+        # Suspect data is still better than a spare that lacks even more. A preferred group may always take
+        # over, or a real mass revocation would leave the routers on a frozen spare for good.
+        preferred = list(states)[: list(states).index(active)]
         least = (states[active].count or 0) - rules.guard.max_loss
-        healthy = [id for id in healthy if (states[id].count or 0) >= least]
+        healthy = [id for id in healthy if id in preferred or (states[id].count or 0) >= least]
     # A short group has a fuller one beside it, and the fullest is never short.
     usable = [id for id, state in states.items() if state.usable and state.shortfall is None]
     return Selection(states, next(iter(healthy or ([active] if active in usable else usable)), None))

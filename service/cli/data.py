@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STARTUP_TIMEOUT = 30.0
+WAIT_FOR_SPARES = 5.0
+"""A spare can show that the preferred group is only half loaded, so it gets this long after that group."""
 
 
 def load_data(
@@ -61,8 +63,10 @@ def load_data(
 ) -> Data:
     """Ask the running daemon; or sync once, and return the data of the most preferred group that works.
 
-    Blocks until each source has loaded or failed, or until a daemon has data, and at
-    most for the timeout. Without usable data it raises `DataUnavailableError` with each source's cause,
+    Blocks until that group is known and the spares have had a few seconds to load, or with `every_source`
+    until each source has loaded or failed. It blocks at most for the timeout.
+
+    Without usable data it raises `DataUnavailableError` with each source's cause,
     unless `every_source`. `need` names the classes of record without which a group is of no use.
     `monitoring` says that the answer will be taken as a sign of the daemon's health. If the config is a
     daemon's and that daemon is not running, it then raises `NotRunningError` and does not read the sources.
@@ -136,7 +140,7 @@ def _daemon_data(
     deadline = monotonic() + (_STARTUP_TIMEOUT if options.timeout is None else options.timeout)
     while True:
         status = daemon.get_status()
-        if (status.ready and not every_source) or _decided(status) or monotonic() > deadline:
+        if (status.ready and not every_source) or _decided(status, every_source) or monotonic() > deadline:
             break
         time.sleep(0.05)
     loaded = [id for id, source in status.sources.items() if every_source and source.usable]
@@ -156,8 +160,11 @@ def _sync_once(options: DataOptions, need: Collection[RecordClass], every_source
         if sys.stderr.isatty() and not options.verbose:
             stack.enter_context(output.console(stderr=True).status("Loading RPKI data"))
         supervisor = stack.enter_context(Supervisor.start(config, readers=readers))
+        deadline = monotonic() + config.startup_timeout
         with suppress(TimeoutError):
-            wait_for_status(supervisor, _decided, config.startup_timeout)
+            wait_for_status(supervisor, lambda status: _decided(status, every_source), config.startup_timeout)
+            patience = min(WAIT_FOR_SPARES, max(deadline - monotonic(), 0))
+            wait_for_status(supervisor, lambda status: _decided(status, True), patience)
         published = supervisor.engine.without_past()
         status = supervisor.engine.status_of(published)
         loaded = [id for id, source in status.sources.items() if every_source and source.usable]
@@ -238,9 +245,14 @@ def _as_of(options: DataOptions) -> float | None:
     return moment
 
 
-def _decided(status: Status) -> bool:
-    """Whether every source has loaded or failed. Until a spare has, it may show that a group is short."""
-    return all(source.state != "not-loaded" for source in status.sources.values())
+def _decided(status: Status, every_source: bool) -> bool:
+    """Whether the sources have loaded or failed: every one, or those down to the first healthy group."""
+    for group in status.groups.values():
+        if any(status.sources[id].state == "not-loaded" for id in group.sources):
+            return False
+        if group.healthy and not every_source:
+            break
+    return True
 
 
 def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
@@ -262,6 +274,8 @@ def _account_for_sources(status: Status, need: Collection[RecordClass]) -> None:
             break
     if status.active_group is None:
         raise DataUnavailableError("\n  ".join(["no usable data", *(causes or ["there are no sources"])]))
+    if not _decided(status, True):
+        notes.append("the answer could not be checked against a spare that was still loading")
     for line in causes + notes:
         output.warn(line)
 

@@ -72,7 +72,10 @@ def test_compare_says_who_holds_what(cache, tmp_path, dead_url):
     result = run("compare", "-s", cache.url, "-s", other, "-s", dead_url)
     assert result.out.startswith("They disagree on 2 VRPs; in common: 1 VRP")
     ours, theirs = ClientConfig.of(cache.url, other).sources
-    assert f"1 VRP in {theirs} but not in {ours}\n  203.0.113.0/24-24 AS64499" in result.out
+    assert (
+        f"1 VRP in {theirs} but not in {ours}\n  By trust anchor: test 1\n  203.0.113.0/24-24 AS64499"
+        in result.out
+    )
     assert "10 min" in result.out
     assert dead_url in result.err
     assert run("compare", "-s", cache.url, "-s", cache.url).out.startswith("They agree")
@@ -112,7 +115,7 @@ def test_outside_text_stays_text(cache, tmp_path):
 
 
 def test_a_bug_is_one_message_unless_verbose(cache, monkeypatch):
-    monkeypatch.setattr(data, "_best_group", lambda status: 1 / 0)
+    monkeypatch.setattr(data, "_as_sent", lambda snapshot: 1 / 0)
     status, _, err = run("status", "-s", cache.url)
     assert (status, err.count("\n")) == (1, 1)
     with pytest.raises(ZeroDivisionError):

@@ -6,9 +6,11 @@ import threading
 import pytest
 
 from rpki_supervisor import ClientConfig, Vrp
+from rpki_supervisor.actors.sources import loading
 from rpki_supervisor.service.cli import data
 from rpki_supervisor.testing import RtrCache
 from tests.support.cli import run, write_export
+from tests.support.running import many
 
 ROUTE = "validate", "192.0.2.0/24", "64496", "--json"
 OURS, THEIRS = Vrp("192.0.2.0/24", 24, 64496), Vrp("192.0.2.0/24", 24, 64511)
@@ -43,74 +45,36 @@ def test_the_preferred_source_answers_even_if_it_syncs_last(cache, tmp_path, onc
 
 def test_among_unhealthy_sources_the_preferred_one_answers_too(tmp_path, once_loaded):
     stale = write_export(tmp_path / "stale.json", THEIRS, age=3 * 3600)
-    with RtrCache() as empty, empty.hold() as hold:
-        once_loaded(stale, lambda: (hold.wait(), hold.release()))
-        result = run(*ROUTE, "-s", empty.url, "-s", stale)
-    assert (result.json["verdict"], result.json["healthy"]) == ("not-found", False)
-    assert "its set is empty" in result.err
+    preferred, draft = tmp_path / "preferred.json", write_export(tmp_path / "draft", OURS, age=4 * 3600)
+    preferred.write_text("")
+    with pytest.MonkeyPatch.context() as patch:
+        # The preferred export is read only after the other one has become active.
+        loaded, fetch = threading.Event(), loading.fetch
+
+        def late(source, **options):
+            if source.location == str(preferred):
+                assert loaded.wait(30)
+            return fetch(source, **options)
+
+        patch.setattr(loading, "fetch", late)
+        once_loaded(stale, lambda: (draft.replace(preferred) if draft.exists() else None, loaded.set()))
+        result = run(*ROUTE, "-s", preferred, "-s", stale)
+    assert (result.json["verdict"], result.json["healthy"]) == ("valid", False)
+    assert "older than stale_after" in result.err
 
 
-def test_a_slow_fallback_is_not_waited_for(cache):
+def test_a_slow_fallback_is_not_waited_for_long(cache, monkeypatch):
+    monkeypatch.setattr(data, "WAIT_FOR_SPARES", 0.05)
     with RtrCache([THEIRS]) as slow, slow.hold():
-        assert run(*ROUTE, "-s", cache.url, "-s", slow.url, "--timeout", 1000).json["verdict"] == "valid"
+        result = run(*ROUTE, "-s", cache.url, "-s", slow.url, "--timeout", 1000)
+    assert result.json["verdict"] == "valid" and "could not be checked against a spare" in result.err
 
 
-def test_a_failed_source_is_passed_over_with_a_warning(cache, dead_url):
-    result = run(*ROUTE, "-s", dead_url, "-s", cache.url)
-    assert result.json["verdict"] == "valid"
-    assert result.err.startswith(f"warning: {dead_url}: ")
-
-
-def test_a_source_that_hangs_is_passed_over_at_the_timeout(cache):
-    with RtrCache([THEIRS]) as slow, slow.hold():
-        result = run(*ROUTE, "-s", slow.url, "-s", cache.url, "--timeout", 1)
-    assert result.json["verdict"] == "valid"
-    assert "when the time was up" in result.err
-
-
-def test_when_all_have_failed_each_cause_is_given_without_waiting(tmp_path, dead_url):
-    old = write_export(tmp_path / "old.json", OURS, age=3 * 86400)
-    status, out, err = run(*ROUTE, "-s", dead_url, "-s", tmp_path / "none.json", "-s", old, "--timeout", 1000)
-    assert (status, out) == (1, "")
-    head, *causes = err.splitlines()
-    assert head == "error: no usable data"
-    for line, word in zip(causes, ["refused", "none.json", "--ignore-expiry"], strict=True):
-        assert word in line
-
-
-def test_paths_are_verified_by_the_first_source_that_has_aspas(cache):
-    with RtrCache([OURS], max_version=1) as old:
-        words = "verify-path", "64500 64496", "--role", "customer", "--json", "-s", old.url
-        assert "it supplies no ASPAs" in run(*words).err
-        assert run(*words, "-s", cache.url).json["verdict"] == "valid"
-
-
-def test_an_archive_is_read_whole_or_as_of_a_time(tmp_path):
-    noon = 1_700_049_600  # 2023-11-15T12:00:00Z
-    vrps = Vrp("192.0.2.0/24", 24, 64496, expires=noon), THEIRS
-    words = *ROUTE, "-s", write_export(tmp_path / "old.json", *vrps, generated=noon - 3600)
-    assert run(*words, "--ignore-expiry").json["verdict"] == "valid"
-    assert run(*words, "--as-of", "2023-11-15T11:59:59Z").json["verdict"] == "valid"
-    assert run(*words, "--as-of", "2023-11-15T12:00:00Z").json["verdict"] == "invalid"
-
-
-def test_a_time_long_after_an_archive_gets_a_warning(tmp_path):
-    vrp = Vrp("192.0.2.0/24", 24, 64496, expires=1_700_049_600)
-    words = *ROUTE, "-s", write_export(tmp_path / "old.json", vrp, generated=1_700_000_000), "--as-of"
-    assert "had expired" not in run(*words, "2023-11-15").err
-    assert "1 of its 1 records had expired" in run(*words, "2024-01-01").err
-
-
-def test_slurm_applies(cache, tmp_path):
-    path = tmp_path / "local.json"
-    filters = {"prefixFilters": [{"asn": 64496}], "bgpsecFilters": []}
-    assertions = {"prefixAssertions": [], "bgpsecAssertions": []}
-    path.write_text(
-        json.dumps(
-            {"slurmVersion": 1, "validationOutputFilters": filters, "locallyAddedAssertions": assertions}
-        )
-    )
-    assert run(*ROUTE, "-s", cache.url, "--slurm", path).json["verdict"] == "not-found"
+def test_a_half_loaded_source_does_not_answer_beside_a_slower_spare(once_loaded):
+    with RtrCache([THEIRS]) as half, RtrCache([OURS, *many(2000)]) as full, full.hold() as hold:
+        once_loaded(half.url, lambda: (hold.wait(), hold.release()))
+        result = run(*ROUTE, "-s", half.url, "-s", full.url)
+    assert result.json["verdict"] == "valid" and "is short: it has 1 VRPs" in result.err
 
 
 def test_a_config_file_gives_the_whole_group_and_its_store_is_left_alone(

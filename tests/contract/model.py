@@ -364,8 +364,9 @@ class Model:
         if self.active in healthy:
             return next(filter(takes_over, healthy))
         if active and active.suspect:
+            preferred = ranked[: ranked.index(self.active)]
             least = (active.count or 0) - self.config["guard"]["max_loss"]
-            healthy = [id for id in healthy if (self.groups[id].count or 0) >= least]
+            healthy = [id for id in healthy if id in preferred or (self.groups[id].count or 0) >= least]
         usable = [id for id in ranked if self.groups[id].usable and not self.groups[id].short]
         return next(iter(healthy or [id for id in usable if id == self.active] or usable), None)
 

@@ -16,7 +16,7 @@ def unexpired(data, now):
 
 
 def _units(data):
-    """What comes and goes as a whole, each with its class, its records and its expiry. An ASPA is one unit."""
+    """What comes and goes as a whole, as an ASPA does. Each unit has its class, records and expiry."""
     units = {
         record: (kind, {record}, at) for kind in data.keys() - {"aspas"} for record, at in data[kind].items()
     }

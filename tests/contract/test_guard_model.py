@@ -54,7 +54,7 @@ MISTAKE = [(f"172.17.{n}.0/24", 24, 64999) for n in range(20)]
 ASPAS = [(customer, provider) for customer in (64496, 64497, 64498) for provider in (64510, 64511)]
 FAULTS = (
     *("none",) * 5,
-    *("stuck", "stuck", "down", "adds AS0", "adds a mistake", "lets records expire"),
+    *("stuck", "stuck", "down", "adds AS0", "adds a mistake", "is late", "is late"),
     *(("loses", size) for size in (1, 4, 4, 10, 20, 20, 50, 90, 2000)),
 )
 GUARDS = [guard | {"max_loss": guard["max_loss"] // 10} for guard in configs.GUARDS]
@@ -89,6 +89,8 @@ class Driver:
         for priority, ids in enumerate(layout.split()):
             sources = {id: _settings(rng, id) for id in ids}
             group = {"priority": priority, "failback_delay": 60, "partial": False, "sources": sources}
+            if priority and rng.random() < 0.3:
+                group["partial"], self.faults[ids[0]] = True, ("loses", 50)
             config["groups"][f"g{priority}"] = group | {"quorum": 2 if ids == "abc" else 1}
         return config
 
@@ -165,8 +167,9 @@ class Driver:
             else self.truth
         )
         vrps = dict.fromkeys(vrps + {"adds AS0": AS0, "adds a mistake": MISTAKE}.get(fault, []), inf)
-        if fault == "lets records expire" and self.model.sources[id].settings["kind"] == "json":
-            vrps |= dict.fromkeys(self.truth[:20], now - now % TICK + 20 * TICK + 3 * IDS.index(id) + 3)
+        if self.model.sources[id].settings["kind"] == "json" and self.rng.random() < 0.15:
+            soon = now - now % TICK + 20 * TICK + 3 * IDS.index(id) + 3
+            vrps |= dict.fromkeys(list(vrps)[: self.rng.choice((2, 20))], soon)
         return {"vrps": vrps, "aspas": dict.fromkeys(self.aspas[isinstance(fault, tuple) * 2 :], inf)}
 
     def sync(self, id=None):
@@ -185,7 +188,9 @@ class Driver:
             model.synced(id, data, model.now, model.now + 7200)
         else:
             generated = max(
-                model.now - model.now % TICK - self.rng.choice((0, 0, 0, 4000, 8000)),
+                model.now
+                - model.now % TICK
+                - (self.rng.choice((4000, 5000, 8000)) if self.faults[id] == "is late" else 0),
                 model.sources[id].generated,
             )
             info = DocumentInfo(DocumentDate("", generated, "stated"), "", "", 0, START)
@@ -239,6 +244,13 @@ class Driver:
             self.truth = [*self.truth, next(self.unused)]
             self.sync_all()
             self.pass_time(ticks=130)
+
+    def come_back_late(self):
+        """A validator is down for a while, and then serves an export from the time when it went down."""
+        id = self.rng.choice(sorted(self.model.sources))
+        for self.faults[id], ticks in (("down", 200), ("is late", 5)):
+            self.sync_all()
+            self.pass_time(ticks)
 
     def accept(self):
         id = self.rng.choice(sorted(self.model.sources))
@@ -313,6 +325,7 @@ _STEPS = {
     Driver.change_fault: 16,
     Driver.pass_time: 16,
     Driver.pass_ordinary_hours: 2,
+    Driver.come_back_late: 1,
     Driver.accept: 3,
     Driver.reconfigure: 5,
     Driver.restart: 3,
@@ -385,6 +398,7 @@ RULES = {
         "",
     ),
     "a suspect group yields only to a full one": (0, selection.select, "states[active].suspect", "False"),
+    "or to a preferred one": (0, selection.select, "id in preferred or", ""),
     "a failback waits for current data": (0, selection.select, "math.inf if too_old else", ""),
     "healthy sources are level with the view": (
         0,
@@ -393,12 +407,7 @@ RULES = {
         "False",
     ),
     "a needed source stays": (0, groups.group_state, "not guard.falls_short(kept, had)", "True"),
-    "a supplement has no vote": (
-        0,
-        groups.group_state,
-        "in group.sources if not source.supplement",
-        "in group.sources",
-    ),
+    "a supplement has no vote": (0, rules._group_rules, "source.id in supplements", "False"),
     "a record needs a quorum": (0, view._elected, "if quorum == 1", "if True"),
     "the quorum is never lowered": (0, groups._with_quorum, "count >= quorum", "count"),
     "a loss is stored": (0, stored._restored_history, "loss=loss", "loss=None"),

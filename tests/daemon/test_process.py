@@ -13,6 +13,7 @@ import pytest
 from rpki_supervisor import (
     AdminClient,
     ApplyConfig,
+    Aspa,
     ClientConfig,
     ConfigurationError,
     PatchConfig,
@@ -96,6 +97,9 @@ def test_commands_find_the_daemon_through_its_config(tmp_path, file, cache):
         assert served.admin.get_config().config.cleanup_timeout == 2
         assert run("check", "-", "-c", file, "--nagios", stdin=f"{A.prefix} {A.asn}").status == 0
         assert A.prefix in run("export", "-c", file).out and cache.connections == 2
+        assert "no usable ASPAs" in run("verify-path", "1 2", "--role", "peer", "-c", file).err
+        cache.update(add=[Aspa(64496, [64497])])
+        status_when(served.admin, lambda status: "aspas" in status.counts)
         assert run("verify-path", "1 2", "--role", "peer", "-c", file, "--json").json["verdict"] == "unknown"
         assert run("plan", "-c", file).out == "Nothing to change.\n"
 

@@ -32,7 +32,7 @@ def scraper(sup, **options):
 def test_metrics_follow_a_withdrawal_a_failover_expiry_and_a_removal(start, cache, serve, clock, tmp_path):
     first = cache(many(5000))
     spare = json_source("b", tmp_path / "b.json", [B], max_age=None, stale_after=None)
-    sup = start(config(group("main", 1, first.source("a")), group("spare", 2, spare)))
+    sup = start(config(group("main", 1, first.source("a")), group("spare", 2, spare, partial=True)))
     all_healthy(sup)
     api = serve(sup)
 

@@ -250,12 +250,13 @@ def test_the_id_in_an_answer_is_a_token_after_the_next_update_too(api, sup, upst
     remote = connect(api.url)
     first, second = answer_then_update(A), answer_then_update(B)
     assert api.json("/api/v1/vrps", snapshot=first)["total"] == 3
+    upstream.update(add=many(1))
     answer_then_update(C), remote.validate(A.prefix, A.asn)
     # Only the one that was asked for by name stays, so that answering does not fill the memory.
     assert list(remote.snapshot(snapshot_id=first).vrps) == [A, B, C]
     with pytest.raises(SnapshotGone):
         remote.snapshot(snapshot_id=second)
-    assert not remote.snapshot().vrps
+    assert list(remote.snapshot().vrps) == many(1)
 
 
 def test_answers_do_not_evict_a_token_that_was_asked_for(api, sup, upstream):

@@ -175,7 +175,8 @@ def sorted_out(*ways):
 @pytest.fixture
 def ways(tmp_path):
     export = tmp_path / "export.json"
-    export.write_text(json.dumps({"roas": [{"prefix": PREFIX, "maxLength": 8, "asn": ASN}], "aspas": []}))
+    aspas = [{"customer": 7, "providers": [8]}]
+    export.write_text(json.dumps({"roas": [{"prefix": PREFIX, "maxLength": 8, "asn": ASN}], "aspas": aspas}))
     with (
         Supervisor.start(single(json_source("a", export))) as sup,
         HttpServer(sup, HttpService(listen=("127.0.0.1:0",))) as server,

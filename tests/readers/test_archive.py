@@ -58,7 +58,7 @@ def test_an_old_export_answers_whole_with_no_deadline_and_no_thread(archive, mon
 )
 def test_as_of_drops_what_had_expired_by_then(archive, as_of, expired):
     snapshot = load_snapshot(archive, as_of)
-    assert (len(snapshot.vrps), len(snapshot.aspas)) == ((1, 0) if expired else (2, 1))
+    assert snapshot.view.records.counts() == ({"vrps": 1} if expired else {"vrps": 2, "aspas": 1})
     assert (snapshot.snapshot_id != load_snapshot(archive).snapshot_id) == expired
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from rpki_supervisor import DataUnavailableError, JsonSource
+from rpki_supervisor import DataUnavailableError, JsonSource, Persistence
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
     A,
@@ -280,3 +280,44 @@ def test_a_server_gets_the_pause_that_it_asks_for(start, stack, path, clock, ask
     assert until(sup, "a", activity="waiting").next_try == status.next_try and len(server.requests) == 1
     clock.advance(1)
     all_healthy(sup)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_document_taken_while_the_clock_was_ahead_blocks_no_later_one(
+    start, path, clock, tmp_path, restart
+):
+    right = clock.wall()
+    clock.set_wall(right + 365 * DAY)
+    cfg = single(json_source("a", write_export(path, [A], generated=clock.wall())), cleanup_timeout=20)
+    cfg = replace(cfg, persistence=Persistence(tmp_path / "state.db"))
+    sup = start(cfg)
+    all_healthy(sup)
+    if restart:
+        sup.close()
+    clock.set_wall(right)
+    write_export(path, [B], generated=right)
+    sup = start(cfg) if restart else sup
+    sup.refresh()
+    assert until(sup, "a", generated_at=right).healthy and verdict(sup, B) == "valid"
+
+
+def test_a_document_ages_when_the_date_is_set_forward(run, path, clock):
+    write_export(path, [A], generated=clock.wall())
+    sup = run()
+    all_healthy(sup)
+    clock.set_wall(clock.wall() + 3 * 3600)
+    assert sup.get_status().sources["a"].problem == "its document is older than stale_after"
+    clock.set_wall(clock.wall() + 30 * DAY)
+    assert not sup.get_status().ready
+
+
+def test_two_undated_documents_that_take_turns_do_not_renew_each_other(run, path, clock):
+    write_export(path, [A], modified=clock.wall())
+    sup, deadlines = run(), []
+    all_healthy(sup)
+    for vrp in (B, A, B, A):
+        clock.advance(10)
+        write_export(path, [vrp], modified=clock.wall())
+        deadlines.append(poll(sup, "a").deadline)
+        assert set(sup.snapshot().vrps) == {vrp}
+    assert len(set(deadlines)) == 1
