@@ -64,7 +64,7 @@ def test_metrics_follow_a_withdrawal_a_failover_expiry_and_a_removal(start, cach
     first.set(vrps=many(4000))
     caught_up(sup, "a", first)
     first.stop()
-    until(sup, "a", state="degraded")
+    until(sup, "a", errors=1)
     holds(
         {
             ("source_large_withdrawals_total", "main", "a"): 1,
