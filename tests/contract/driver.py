@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -48,8 +47,7 @@ class Change(NamedTuple):
 
 def run(seed, steps, folder):
     """Returns how often each kind of thing happened. A failure names the seed and the last steps."""
-    no_jitter = SimpleNamespace(uniform=lambda low, high: high)
-    with ExitStack() as stack, mock.patch("rpki_supervisor.actors.scheduler.random", no_jitter):
+    with ExitStack() as stack, mock.patch("random.uniform", lambda low, high: high):
         driver = Driver(random.Random(seed), stack, folder)
         try:
             for _ in range(steps):

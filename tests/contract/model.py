@@ -61,6 +61,10 @@ class Model:
             is_same = (old["kind"], old["place"]) == (new["kind"], new["place"]) or _is_hand_kept(new)
             if is_same and new["supplement"] is None:
                 return "invalid_configuration"
+        for id, new in sources_of(config).items():
+            was_bound = id in self.sources and self.sources[id].settings.get("transport") is not None
+            if was_bound and new.get("trust_profile_id") and new["transport"] is None:
+                return "invalid_configuration"
         if len(sources_of(config)) > config["max_sources"]:
             return "resource_limit"
         return None

@@ -35,7 +35,7 @@ from rpki_supervisor.state.reporting import status_of
 from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.state.supervisor_state import Candidate, before_start, reconfigured
 from rpki_supervisor.state.table_work import TableWork
-from rpki_supervisor.store.times import Moment
+from rpki_supervisor.store.moments import Moment
 from rpki_supervisor.store.writer import StoreWriter
 from rpki_supervisor.testing import ManualClock
 from tests.contract import configs, model, model_of_source
