@@ -21,14 +21,16 @@ groups:
           summary: There is no usable data, so queries are refused and routers are not updated.
 
       - alert: RpkiNoHealthyGroup
-        expr: rpki_supervisor_healthy == 0 and rpki_supervisor_ready == 1
+        expr: rpki_supervisor_healthy == 0 and rpki_supervisor_ready == 1 unless rpki_supervisor_pinned == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The answers come from data that is not healthy. The status says why.
 
       - alert: RpkiDataAboutToExpire
-        expr: rpki_supervisor_time_left_seconds < 1800 and rpki_supervisor_healthy == 0 and rpki_supervisor_ready == 1
+        expr: >-
+          rpki_supervisor_time_left_seconds < 1800 and rpki_supervisor_healthy == 0 and rpki_supervisor_ready == 1
+          unless rpki_supervisor_pinned == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -119,6 +121,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A route file or the webhook of the watch {{ $labels.watch }} is failing. The status says why.
+
+      - alert: RpkiJournalFailing
+        expr: rpki_supervisor_journal_healthy == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The journal cannot be written, so this time will be missing from the history.
+
+      - alert: RpkiPinned
+        expr: rpki_supervisor_pinned == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A pin is in effect, so changes in the RPKI do not reach the routers.
 
       - alert: RpkiReloadRefused
         expr: rpki_supervisor_reload_refused == 1

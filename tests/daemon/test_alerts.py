@@ -66,6 +66,8 @@ FAULTS = {
     "RpkiRoutersGone": ({"routers": "1x99 0x30"}, 114, 115),
     "RpkiStoreFailing": ({"store_healthy": "0x20"}, 9, 10),
     "RpkiWatchFailing": ({'watch_healthy{watch="mine"}': "0x20"}, 14, 15),
+    "RpkiJournalFailing": ({"journal_healthy": "0x20"}, 9, 10),
+    "RpkiPinned": ({"pinned": "1x20"}, 9, 10),
     "RpkiReloadRefused": ({"reload_refused": "1x20"}, 9, 10),
     "RpkiPartLeftOff": ({"left_off_parts": "1x20"}, 9, 10),
     "RpkiCertificateExpiring": ({"certificate_expiry_timestamp_seconds": f"{DAYS_8}x9 86400x90"}, 69, 70),
@@ -159,6 +161,12 @@ def test_a_real_loss_fires_its_alerts_and_shows_on_the_dashboard(tmp_path):
     shown = [(f"({query}) > 0", 1, True) for query in queries() if re.search("incident_missing|held", query)]
     assert len(shown) == 2
     promtool(tmp_path, case(series, (lost, 1, True), (ending, 40, False), (ending, 50, True), *shown))
+
+
+def test_a_pin_that_is_about_to_end_is_not_taken_for_data_that_expires(tmp_path):
+    series = {"pinned": "1x30", "ready": "1x30", "healthy": "0x30", "time_left_seconds": "1800-60x30"}
+    named = {f"rpki_supervisor_{metric}": values for metric, values in series.items()}
+    promtool(tmp_path, case(named, ('ALERTS{alertname!="RpkiPinned"}', 20, False), ("ALERTS", 20, True)))
 
 
 def test_no_alert_fires_on_a_healthy_daemon(tmp_path, healthy):
