@@ -25,7 +25,12 @@ def edit(file, old, new):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A port that is left in TIME_WAIT. The daemon can bind it, but the system gives it to nobody else."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
