@@ -1,5 +1,6 @@
 import pytest
 
+from rpki_supervisor import Aspa
 from rpki_supervisor.testing import RtrCache
 from tests.support.daemons import ADMIN, config_text
 from tests.support.running import A
@@ -7,7 +8,7 @@ from tests.support.running import A
 
 @pytest.fixture
 def cache():
-    with RtrCache([A]) as cache:
+    with RtrCache([A], aspas=[Aspa(64496, [64497])]) as cache:
         yield cache
 
 
