@@ -3,6 +3,7 @@
 import logging
 import socket
 import subprocess
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
@@ -79,6 +80,21 @@ def test_openssh_and_rtrlib_load_our_records_with_each_kind_of_key(site, tmp_pat
     assert sorted(list(split(done.stdout))[1:-1]) == sorted(record(vrp, 1) for vrp in VRPS)
     loaded = rtrclient(site.port, ssh=("rpki", site.user.file, site.known))
     assert loaded == {(vrp.prefix, vrp.max_length, vrp.asn) for vrp in VRPS}
+
+
+def test_rtrlib_logs_in_with_an_rsa_key_however_slowly_we_name_our_algorithms(site, tmp_path, monkeypatch):
+    send = paramiko.Transport._send_message
+
+    def dawdling(transport, message):
+        if message.asbytes()[0] == paramiko.common.MSG_EXT_INFO:
+            time.sleep(0.1)
+        send(transport, message)
+
+    monkeypatch.setattr(paramiko.Transport, "_send_message", dawdling)
+    site.user = SshKey(tmp_path / "rsa", "rsa")
+    site.authorized.write_text(site.user.line)
+    site.serve()
+    assert len(rtrclient(site.port, ssh=("rpki", site.user.file, site.known))) == len(VRPS)
 
 
 def test_a_router_with_the_password_follows_deltas_and_hears_that_we_close(site):

@@ -14,6 +14,7 @@ import socket
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import paramiko
 from paramiko.common import (
@@ -69,20 +70,43 @@ class SshAccess:
 class _RouterSocket(socket.socket):
     """The TCP connection as paramiko sees it. Only the gateway frees it, when no thread uses it."""
 
-    allowance: float = _LOGIN_BYTES
+    logging_in = True
+    _received = 0
+    _unsent = b""
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        if size > self.allowance:
+        if not self.logging_in:
+            return super().recv(size, flags)
+        if self._received + size > _LOGIN_BYTES:
             raise paramiko.SSHException("it sent too much before it logged in")
+        self._flush()
         data = super().recv(size, flags)
-        self.allowance -= len(data)
+        self._received += len(data)
         return data
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        """During the login, messages are gathered and sent in one piece when it is the router's turn.
+
+        libssh, which RTRlib and FRR use, gives up on an RSA key unless the list of our signature algorithms
+        arrives together with the end of the key exchange.
+        """
+        if not self.logging_in:
+            return super().send(data, flags)
+        self._unsent += data
+        return len(data)
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data:
+            self.sendall(data)
 
     def settimeout(self, value: float | None, /) -> None:
         """paramiko would poll ten times a second. The listener has the timeouts, and `close` wakes a read."""
         super().settimeout(None)
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._flush()
         shut_down(self)
 
 
@@ -172,7 +196,7 @@ class Gateway(paramiko.ServerInterface):
     def check_channel_subsystem_request(self, channel: paramiko.Channel, name: str) -> bool:
         if name != SUBSYSTEM or self._channel is not None:
             return False
-        self._wire.allowance = float("inf")
+        self._wire.logging_in = False
         for copy in self._copy_replies, self._copy_queries:
             copier = start_thread("ssh-copier", copy, channel)
             self._copiers.append(copier)
