@@ -28,6 +28,7 @@ SUBJECTS = (
     "routes",
     "memory",
     "changes",
+    "guard",
     "admin",
     "store",
     "journal",

@@ -10,7 +10,7 @@ import pytest
 
 from rpki_supervisor import ConfigurationError, Limits, ResyncRequired, Slurm, Supervisor
 from rpki_supervisor.actors.logbook import LINES_QUEUED
-from rpki_supervisor.actors.messages import Built, EndOfData, Pruned
+from rpki_supervisor.actors.messages import Built, EndOfData
 from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
 from rpki_supervisor.testing import ManualClock, RtrCache
 from tests.contract.wire import Wire
@@ -36,7 +36,7 @@ def test_a_busy_sibling_does_not_keep_an_expired_record_alive(tmp_path):
     with RtrCache([C]) as cache, Supervisor.start(single(export, cache.source()), clock=clock) as sup:
         all_healthy(sup)
         wire = Wire(sup, clock)
-        wire.holding = (Built, Pruned, EndOfData)
+        wire.holding = (Built, EndOfData)
         for number, vrp in enumerate(many(8)):
             # Each update has arrived by the time that the builder is done with its last job.
             cache.update(add=[vrp])
@@ -45,7 +45,7 @@ def test_a_busy_sibling_does_not_keep_an_expired_record_alive(tmp_path):
             if number == 0:
                 clock._elapsed += 10  # advance() would wait for the builder
             else:
-                wire.send(wire.await_held(Built | Pruned))
+                wire.send(wire.await_held(Built))
             wire.flush()
         assert (verdict(sup, A), verdict(sup, many(1)[0])) == ("not-found", "valid")
 
