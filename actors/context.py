@@ -13,7 +13,7 @@ from rpki_supervisor.actors.state_publisher import StatePublisher
 from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.concurrency.threads import Workers
-from rpki_supervisor.state.freshness import DocumentDates
+from rpki_supervisor.state.sources.freshness import DocumentDates
 
 
 @dataclass

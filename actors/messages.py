@@ -8,9 +8,9 @@ import threading
 from dataclasses import dataclass
 
 from rpki_supervisor.actors.reconfigure.pending_change import PendingChange
-from rpki_supervisor.state.freshness import Arrival
 from rpki_supervisor.state.pin import Pin
-from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.sources.freshness import Arrival
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import Candidate
 from rpki_supervisor.state.table_work import Results
 

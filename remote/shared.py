@@ -28,7 +28,7 @@ from rpki_supervisor.remote.shared_state import (
     nothing_yet,
     reader_status,
 )
-from rpki_supervisor.state.freshness import PRUNE_INTERVAL
+from rpki_supervisor.state.sources.freshness import PRUNE_INTERVAL
 from rpki_supervisor.store.sqlite import SqliteReader, Stamp
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 The supervisor, the readers of its store, `plan` and the command line all call `derive`, so they cannot come
 to different answers. It has these steps, in this order:
 
-1. The guard reviews each update, and holds or refuses what it distrusts (`guard.py`).
+1. The guard reviews each update, and holds or refuses what it distrusts (`sources/guard.py`).
 2. Time takes its toll: holds end, and a date that was set forward ages the documents.
 3. The sources are compared with each other, which confirms losses and finds frozen sources.
 4. Each group takes the union or the quorum of its sources (`groups.py`).
@@ -24,16 +24,16 @@ from rpki_supervisor.model.slurm.slurm_rules import Slurm
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import NO_VIEW, View, Voting, build_view
-from rpki_supervisor.state import guard
-from rpki_supervisor.state.freshness import aged_by_date, pruned
 from rpki_supervisor.state.groups import GroupState, group_state, leaves_at
 from rpki_supervisor.state.pin import PIN_ENDED, Pin
 from rpki_supervisor.state.rules import LARGE_SET, GroupRules, Rules, SourceRules
 from rpki_supervisor.state.selection import Selection, select
-from rpki_supervisor.state.source_data import NO_RECORDS, SourceData, date_of, supplied
-from rpki_supervisor.state.source_state import Frozen, SourceState, Trouble, Update, with_failure
+from rpki_supervisor.state.sources import guard
+from rpki_supervisor.state.sources.freshness import aged_by_date, pruned
+from rpki_supervisor.state.sources.source_data import NO_RECORDS, SourceData, date_of, supplied
+from rpki_supervisor.state.sources.source_state import Frozen, SourceState, Trouble, Update, with_failure
+from rpki_supervisor.state.sources.timed_records import plus
 from rpki_supervisor.state.table_work import TableWork
-from rpki_supervisor.state.timed_records import plus
 
 S = TypeVar("S", bound="DataState")
 

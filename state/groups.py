@@ -16,8 +16,8 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_counts import count_by_holders
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.state.rules import GroupRules, Rules
-from rpki_supervisor.state.source_data import SourceData
-from rpki_supervisor.state.source_state import SourceState, Trouble
+from rpki_supervisor.state.sources.source_data import SourceData
+from rpki_supervisor.state.sources.source_state import SourceState, Trouble
 from rpki_supervisor.state.table_work import TableWork
 
 UNION_GRACE = 600.0

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.state.derivation import DataState
-from rpki_supervisor.state.source_state import SourceState, Trouble
+from rpki_supervisor.state.sources.source_state import SourceState, Trouble
 
 Line = tuple[Literal["info", "warning"], str]
 

@@ -16,7 +16,7 @@ from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.state.derivation import DataState
 from rpki_supervisor.state.rules import GroupRules, SourceRules
 from rpki_supervisor.state.selection import why_not_preferred
-from rpki_supervisor.state.source_state import SourceState
+from rpki_supervisor.state.sources.source_state import SourceState
 
 
 def status_of(state: DataState, snapshot: Snapshot, clock: Clock) -> Status:

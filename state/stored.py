@@ -18,14 +18,14 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.view import NO_VIEW
 from rpki_supervisor.state.derivation import DataState
 from rpki_supervisor.state.groups import GroupState, Shortfall
-from rpki_supervisor.state.guard import Addition, Collapse, Loss, Peak, SourceHistory, first_history
 from rpki_supervisor.state.pin import Pin
 from rpki_supervisor.state.rules import LARGE_SET, GroupRules, GuardRules, Rules, SourceRules
 from rpki_supervisor.state.selection import Selection
-from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
-from rpki_supervisor.state.source_state import Frozen, SourceState
+from rpki_supervisor.state.sources.guard import Addition, Collapse, Loss, Peak, SourceHistory, first_history
+from rpki_supervisor.state.sources.source_data import DocumentDate, DocumentInfo, SourceData
+from rpki_supervisor.state.sources.source_state import Frozen, SourceState
+from rpki_supervisor.state.sources.timed_records import NOTHING, TimedRecords, plus
 from rpki_supervisor.state.supervisor_state import SupervisorState
-from rpki_supervisor.state.timed_records import NOTHING, TimedRecords, plus
 from rpki_supervisor.store.head import (
     PIN_CHAIN,
     StoredBreakdown,

@@ -11,9 +11,9 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.state.bindings import Bindings
 from rpki_supervisor.state.derivation import DataState, Step
 from rpki_supervisor.state.groups import GroupState
-from rpki_supervisor.state.guard import RECOVERED
 from rpki_supervisor.state.rules import Rules
-from rpki_supervisor.state.source_state import SourceState, handed_over, highest_of_the_week
+from rpki_supervisor.state.sources.guard import RECOVERED
+from rpki_supervisor.state.sources.source_state import SourceState, handed_over, highest_of_the_week
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from rpki_supervisor.config.schema.client import JsonSource, Limits, Source
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.state.freshness import DATE_JITTER
 from rpki_supervisor.state.selection import Selection
-from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.sources.freshness import DATE_JITTER
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.stored import freshness_of, restored_group, restored_pin, restored_source
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.store.head import Head, StoredSource

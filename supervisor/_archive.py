@@ -24,8 +24,8 @@ from rpki_supervisor.model.view import build_view
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.formats import premature_warning, read_document
 from rpki_supervisor.readers.exports.parsed import Document
-from rpki_supervisor.state.freshness import outlived
-from rpki_supervisor.state.source_data import supplied
+from rpki_supervisor.state.sources.freshness import outlived
+from rpki_supervisor.state.sources.source_data import supplied
 from rpki_supervisor.transports.budget import Budget
 from rpki_supervisor.transports.failures import describe
 from rpki_supervisor.transports.fetch import read_file

@@ -20,7 +20,7 @@ from rpki_supervisor.model.errors import PersistenceError, log_safely, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
-from rpki_supervisor.state.source_data import DocumentDate
+from rpki_supervisor.state.sources.source_data import DocumentDate
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.state.warm_start import warmed
 from rpki_supervisor.store.backend import StoreBackend

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rpki_supervisor.actors.state_publisher import Published
-from rpki_supervisor.state.freshness import DocumentDates
+from rpki_supervisor.state.sources.freshness import DocumentDates
 from rpki_supervisor.state.stored import stored_groups, stored_pin, stored_records
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.store.head import StoredState

@@ -11,7 +11,7 @@ from dataclasses import replace
 from rpki_supervisor.config.schema.diff import Change, Effect
 from rpki_supervisor.model.ledger import DEFAULT_RECORD_LIMIT, Ledger, LedgerRecord
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.state.source_state import SourceState
+from rpki_supervisor.state.sources.source_state import SourceState
 
 _FOR_THE_SOURCE = (Effect.ADD, Effect.REPLACE, Effect.FRESHNESS, Effect.RETUNE)
 

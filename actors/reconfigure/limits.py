@@ -6,7 +6,7 @@ from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.keyed_semaphore import PARSING
 from rpki_supervisor.actors.supervisor.retention import bytes_of
 from rpki_supervisor.model.errors import ResourceLimitError
-from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import Candidate, SupervisorState
 
 

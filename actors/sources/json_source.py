@@ -19,7 +19,7 @@ from rpki_supervisor.actors.sources.source_actor import (
     SourceActor,
 )
 from rpki_supervisor.config.schema.client import JsonSource
-from rpki_supervisor.state.source_data import DocumentInfo, SourceData
+from rpki_supervisor.state.sources.source_data import DocumentInfo, SourceData
 from rpki_supervisor.transports.budget import RetryLater
 
 LONGEST_CONDITIONAL = 900.0

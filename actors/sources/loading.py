@@ -19,8 +19,8 @@ from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.readers.compression import decompress
 from rpki_supervisor.readers.exports.formats import document_of, read_document
 from rpki_supervisor.readers.exports.parsed import Document
-from rpki_supervisor.state.freshness import Arrival, generation_of, with_record_expiry
-from rpki_supervisor.state.source_data import DocumentInfo
+from rpki_supervisor.state.sources.freshness import Arrival, generation_of, with_record_expiry
+from rpki_supervisor.state.sources.source_data import DocumentInfo
 from rpki_supervisor.transports.budget import RetryLater, Validators
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.fetch import fetch

@@ -34,7 +34,7 @@ from rpki_supervisor.rtr.rtr_client import (
     Send,
     Synced,
 )
-from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.transports.cancel import Cancel
 from rpki_supervisor.transports.connect import connect
 from rpki_supervisor.transports.custom import ConnectedTransport

@@ -23,9 +23,14 @@ from rpki_supervisor.actors.messages import (
 from rpki_supervisor.config.schema.client import ClientConfig, JsonSource
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.state.derivation import Step
-from rpki_supervisor.state.freshness import DocumentDates, admitted_document, earlier_date, remember_date
-from rpki_supervisor.state.source_data import SourceData
-from rpki_supervisor.state.source_state import SourceState, Update, flushed, with_failure
+from rpki_supervisor.state.sources.freshness import (
+    DocumentDates,
+    admitted_document,
+    earlier_date,
+    remember_date,
+)
+from rpki_supervisor.state.sources.source_data import SourceData
+from rpki_supervisor.state.sources.source_state import SourceState, Update, flushed, with_failure
 
 
 class PendingUpdates:

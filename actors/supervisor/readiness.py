@@ -8,7 +8,7 @@ from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.view import NO_VIEW, View, build_view
-from rpki_supervisor.state.source_data import SourceData, date_of
+from rpki_supervisor.state.sources.source_data import SourceData, date_of
 from rpki_supervisor.state.supervisor_state import state_of
 
 _source_views: WeakKeyDictionary[SourceData, View] = WeakKeyDictionary()

@@ -45,7 +45,7 @@ from rpki_supervisor.state.derivation import (
     standby_groups,
     view_of,
 )
-from rpki_supervisor.state.source_state import with_failure
+from rpki_supervisor.state.sources.source_state import with_failure
 from rpki_supervisor.state.supervisor_state import SupervisorState, reconfigured
 from rpki_supervisor.state.table_work import NotBuilt, TableWork
 

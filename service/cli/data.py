@@ -41,7 +41,7 @@ from rpki_supervisor.service.cli.daemon.find_daemon import (
     why_not_alive,
 )
 from rpki_supervisor.service.cli.options import DataOptions, UsageError
-from rpki_supervisor.state.freshness import outlived
+from rpki_supervisor.state.sources.freshness import outlived
 from rpki_supervisor.testing import wait_for_status
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from rpki_supervisor.actors.engine import Published
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
-from rpki_supervisor.state.source_data import SourceData
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import state_of
 
 Subject = tuple[str | None, RecordClass]

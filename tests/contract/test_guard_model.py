@@ -27,12 +27,13 @@ from rpki_supervisor.config.schema.diff import diff_config
 from rpki_supervisor.model import view
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.remote.shared_state import adopt, brought_up_to_date, copy_of, nothing_yet, reader_status
-from rpki_supervisor.state import derivation, freshness, groups, guard, rules, selection, stored, warm_start
+from rpki_supervisor.state import derivation, groups, rules, selection, stored, warm_start
 from rpki_supervisor.state.bindings import Bindings
 from rpki_supervisor.state.derivation import Step, derive, expiries_due
-from rpki_supervisor.state.freshness import Arrival, with_record_expiry
 from rpki_supervisor.state.reporting import status_of
-from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
+from rpki_supervisor.state.sources import freshness, guard
+from rpki_supervisor.state.sources.freshness import Arrival, with_record_expiry
+from rpki_supervisor.state.sources.source_data import DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.state.supervisor_state import Candidate, before_start, reconfigured
 from rpki_supervisor.state.table_work import TableWork
 from rpki_supervisor.store.moments import Moment

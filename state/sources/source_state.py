@@ -10,8 +10,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.state.guard import WEEK, Peak, SourceHistory
-from rpki_supervisor.state.source_data import NO_RECORDS, SourceData
+from rpki_supervisor.state.sources.guard import WEEK, Peak, SourceHistory
+from rpki_supervisor.state.sources.source_data import NO_RECORDS, SourceData
 
 
 class Trouble(Enum):

@@ -15,7 +15,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.state.rules import LARGE_SET
-from rpki_supervisor.state.source_data import DocumentDate, DocumentInfo, SourceData
+from rpki_supervisor.state.sources.source_data import DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.store.backend import MOST_DATED_NAMES
 
 PRUNE_INTERVAL = 2.0

@@ -25,8 +25,8 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_counts import count_by_trust_anchor, count_without_as0, without_as0
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.state.rules import LARGE_SET, GuardRules, SourceRules
-from rpki_supervisor.state.source_data import SourceData
-from rpki_supervisor.state.timed_records import NOTHING, TimedRecords, minus, plus
+from rpki_supervisor.state.sources.source_data import SourceData
+from rpki_supervisor.state.sources.timed_records import NOTHING, TimedRecords, minus, plus
 
 HOUR, DAY, WEEK = 3600.0, 86400.0, 7 * 86400.0
 
