@@ -56,7 +56,7 @@ ASPAS = [(customer, provider) for customer in (64496, 64497, 64498) for provider
 FAULTS = (
     *("none",) * 5,
     *("stuck", "stuck", "down", "adds AS0", "adds a mistake", "is late", "is late"),
-    *(("loses", size) for size in (1, 4, 4, 10, 20, 20, 50, 90, 2000)),
+    *(("loses", size) for size in (1, 5, 5, 10, 20, 25, 60, 120, 2000)),
 )
 GUARDS = [guard | {"max_loss": guard["max_loss"] // 10} for guard in configs.GUARDS]
 _vrp = cache(Vrp)
@@ -75,7 +75,7 @@ class Driver:
 
     def __init__(self, rng):
         self.rng, self.clock, self.seen, self.history = rng, ManualClock(START), Counter(), deque(maxlen=40)
-        self.truth, self.unused, self.aspas = POOL[:150], iter(POOL[150:]), ASPAS[:4]
+        self.truth, self.unused, self.aspas = POOL[:200], iter(POOL[200:]), ASPAS[:4]
         self.faults, self.sent = {id: rng.choice((*FAULTS, *["none"] * 20)) for id in IDS}, {}
         self.backend, self.reader, self.copy, self.compared = MemoryBackend(), nothing_yet(""), None, {}
         self.writer, self.results = StoreWriter(self.backend, "store", pytest.fail), {}
@@ -91,7 +91,7 @@ class Driver:
             sources = {id: _settings(rng, id) for id in ids}
             group = {"priority": priority, "failback_delay": 60, "partial": False, "sources": sources}
             if priority and rng.random() < 0.3:
-                group["partial"], self.faults[ids[0]] = True, ("loses", 50)
+                group["partial"], self.faults[ids[0]] = True, ("loses", 120)
             config["groups"][f"g{priority}"] = group | {"quorum": 2 if ids == "abc" else 1}
         return config
 
@@ -185,8 +185,9 @@ class Driver:
         vrps = [_vrp(*vrp) if at == inf else Vrp(*vrp, expires=at) for vrp, at in data["vrps"].items()]
         records = Dataset.of([*vrps, *(Aspa(c, [p]) for c, p in data["aspas"])]).only(data)
         if model.sources[id].settings["kind"] == "rtr":
-            self._report(EndOfData(id, source.incarnation, SourceData(records, now, now + 7200)))
-            model.synced(id, data, model.now, model.now + 7200)
+            expire = self.rng.choice((7200, 7200, 7200, 2400))
+            self._report(EndOfData(id, source.incarnation, SourceData(records, now, now + expire)))
+            model.synced(id, data, model.now, model.now + expire)
         else:
             generated = max(
                 model.now
@@ -208,8 +209,10 @@ class Driver:
             self.sync(id)
 
     def change_rpki(self):
-        adding, gone = self.rng.choice(((1, 0),) * 5 + ((1, 1), (0, 1), (0, 4), (0, 15), (6, 0), (15, 15)))
-        gone = gone if len(self.truth) > 130 else 0
+        adding, gone = self.rng.choice(
+            ((1, 0),) * 5 + ((1, 1), (0, 1), (0, 4), (0, 15), (6, 0), (30, 0), (15, 15))
+        )
+        gone = gone if len(self.truth) > 170 else 0
         self.truth = self.truth[gone:] + [next(self.unused) for _ in range(adding)]
         self.aspas = (
             [pair for pair in ASPAS if self.rng.random() < 0.7] if self.rng.random() < 0.2 else self.aspas
@@ -238,9 +241,11 @@ class Driver:
         self.sync_all() if self.rng.random() < 0.7 else None
 
     def pass_ordinary_hours(self):
-        """One validator may get stuck, while the RPKI slowly grows."""
+        """One validator may get stuck, and many ROAs may be revoked, while the RPKI slowly grows."""
         id = self.rng.choice(sorted(self.model.sources))
         self.faults[id] = self.rng.choice(("stuck", "stuck", "none"))
+        if len(self.truth) > 190 and self.rng.random() < 0.5:
+            self.truth = self.truth[60:]
         for _ in range(3):
             self.truth = [*self.truth, next(self.unused)]
             self.sync_all()

@@ -204,7 +204,7 @@ def test_a_crashed_source_restarts_as_a_new_incarnation_and_keeps_its_data(start
 def test_if_a_core_actor_dies_calls_fail_at_once_with_the_cause(start, cache, monkeypatch):
     sup = start(ClientConfig())
     events = sup.subscribe()
-    monkeypatch.setattr(derivation, "build_view", lambda *_: 1 / 0)
+    monkeypatch.setattr(derivation, "build_view", lambda *_, **__: 1 / 0)
     apply(sup, single(cache([A]).source("a"), cleanup_timeout=20))
     for call in (sup.wait_ready, sup.get_status, lambda: verdict(sup, A), lambda: list(events)):
         with pytest.raises(ClosedError, match=r"view builder.*ZeroDivisionError"):

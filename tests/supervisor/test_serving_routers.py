@@ -158,7 +158,7 @@ def test_routers_are_let_go_when_the_supervisor_dies(start, cache, monkeypatch):
     all_healthy(sup)
     with Router(sup.serve_rtr("127.0.0.1:0").addresses[0][1]) as router:
         router.ask(reset_query(1))
-        monkeypatch.setattr(derivation, "build_view", lambda *_: 1 / 0)
+        monkeypatch.setattr(derivation, "build_view", lambda *_, **__: 1 / 0)
         upstream.update(add=[B])
         assert router.read() == b""
 
