@@ -1,7 +1,7 @@
-"""What the supervisor actor is told.
+"""The messages that the supervisor actor receives.
 
-Waiting goes one way: callers wait for actors, and the supervisor actor waits for nobody. News travels
-to it as these messages; orders travel from it as the messages in `source.py` and `builder.py`.
+Waiting goes one way: callers wait for actors, and the supervisor actor waits for nobody. Others tell it what
+has happened with these messages. It tells them what to do with those in `source_actor.py` and `builder.py`.
 """
 
 import threading
