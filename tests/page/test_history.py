@@ -69,9 +69,9 @@ def test_a_dip_within_one_interval_is_kept(synced, record):
     sup, source = synced
     latest = record(lambda: sup)
     source.update(remove=[B])
-    latest(counts={"vrps": 1, "router_keys": 0, "aspas": 0})
+    latest(counts={"vrps": 1, "router_keys": 0})
     source.update(add=[B, C])
-    point = latest(counts={"vrps": 3, "router_keys": 0, "aspas": 0})
+    point = latest(counts={"vrps": 3, "router_keys": 0})
     assert (point["lowest"]["vrps"], point["added"]["vrps"], point["removed"]["vrps"]) == (1, 2, 1)
     assert not any(point[mark] for mark in ("switched", "outage", "incomplete"))
 
@@ -93,7 +93,7 @@ def test_it_goes_on_after_falling_behind_and_says_so(synced, record):
     source.update(add=many(1000))
     assert latest(incomplete=True)["counts"]["vrps"] == 1002
     source.update(add=[C])
-    assert latest(counts={"vrps": 1003, "router_keys": 0, "aspas": 0})["added"]["vrps"] == 1
+    assert latest(counts={"vrps": 1003, "router_keys": 0})["added"]["vrps"] == 1
 
 
 def test_it_goes_on_with_the_supervisor_that_replaces_a_closed_one(synced, record, cache, start):
@@ -111,7 +111,7 @@ def test_it_pins_no_old_records(synced, record):
     for vrp in many(3):
         source.update(add=[vrp])
         caught_up(sup, "cache", source)
-    latest(counts={"vrps": 5, "router_keys": 0, "aspas": 0})
+    latest(counts={"vrps": 5, "router_keys": 0})
     gc.collect()
     assert first() is None
 
