@@ -13,9 +13,12 @@ from rpki_supervisor.model.validate.explain import CoveringVrp, Explanation
 from rpki_supervisor.service.cli.answers import cause, pin_remark
 from rpki_supervisor.service.cli.daemon.watch_commands import watch_lines
 from rpki_supervisor.service.cli.output import records, show, span, state, table, text
+from rpki_supervisor.service.headline import headline_of
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+_TONE_STYLES = {"good": "bold green", "warn": "bold yellow", "idle": "bold yellow", "bad": "bold red"}
 
 
 def show_route(route: Explanation) -> None:
@@ -55,13 +58,16 @@ def show_path(written: str, path: PathExplanation) -> None:
 
 
 def show_status(status: Status) -> None:
+    headline = headline_of(status)
+    condition = text(headline.title.lower(), style=_TONE_STYLES[headline.tone])
     if pin := pin_remark(status):
-        show(text(state("pinned"), f": {records(status.counts)}; {pin}"))
+        show(text(condition, f": {records(status.counts)}; {pin}"))
     elif status.active_group is None:
-        show(text(state("failed"), ": no usable data"))
+        show(text(condition, ": queries are refused"))
     else:
-        condition = state("healthy" if status.healthy else "degraded")
         show(text(condition, f": {records(status.counts)} from group {status.active_group}"))
+        if status.active_reason:
+            show(text("  ", status.active_reason))
     if status.sources:
         head = "", "group", "source", "state", "records", "age", "expires in", "via"
         rows = [[*head], *(_source_row(source, status) for source in _in_order(status))]

@@ -6,8 +6,8 @@ read the replies. So a request is refused unless all of these hold:
 
 - Its `Host` is a name that no other site can own, or one that the operator has listed.
 - No page of another site has sent it.
-- It carries the bearer token, if there is one. Liveness, readiness and the files of the status page need
-  none, and tell nothing about the sources without it.
+- It carries the bearer token, if there is one. Liveness, readiness, the API reference and the files of the
+  status page need none, and tell nothing about the sources without it.
 """
 
 import hmac
@@ -27,7 +27,7 @@ RequestHeaders = Mapping[bytes, bytes]
 
 # An IP address, a name without a dot, or a name under .localhost. The public DNS delegates none of them.
 LOCAL_NAME = re.compile(r"\[[0-9a-f:.]+\]|[0-9.]+|[^.]*|.+\.localhost")
-_OPEN_PATH = re.compile(r"/(healthz|readyz|page/[\w-]+\.(js|css))?")
+_OPEN_PATH = re.compile(r"/(healthz|readyz|docs|page/[\w-]+\.(js|css))?")
 
 
 class AccessPolicy:

@@ -30,7 +30,7 @@ def build_app(api: ApiState) -> FastAPI:
         title="rpki-supervisor",
         version="1",
         summary="Route origin and AS path validation, records and status. Nothing here changes anything.",
-        # The two pages of documentation would load their scripts from another site.
+        # FastAPI's own pages would load their scripts from another site, so `/docs` is ours.
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

@@ -93,7 +93,10 @@ def test_compare_covers_every_class_of_record(cache):
 
 def test_status_shows_every_source_and_answers_even_without_data(cache, dead_url):
     status, out, _ = run("status", "-s", dead_url, "-s", cache.url)
-    assert (status, out.splitlines()[0]) == (0, f"healthy: 2 VRPs, 1 ASPA from group 127.0.0.1-{cache.port}")
+    assert (status, out.splitlines()[0]) == (
+        0,
+        f"failed over: 2 VRPs, 1 ASPA from group 127.0.0.1-{cache.port}",
+    )
     assert "RTR v2" in out
     assert "refused" in out
     assert run("status", "-s", dead_url, "--json").json["ready"] is False

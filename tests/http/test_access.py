@@ -51,9 +51,17 @@ def test_with_a_token_only_probes_and_the_files_of_the_page_are_open(sup, serve)
     assert statuses(api, authorization=f"Bearer {TOKEN}") == {200}
     assert statuses(api) == statuses(api, authorization=f"Basic {TOKEN}") == {401}
     assert statuses(api, authorization=f"Bearer {TOKEN}x") == statuses(api, authorization="Bearer") == {401}
-    for path in "/healthz", "/readyz", "/", "/page/page.js", "/page/page.css":
+    for path in "/healthz", "/readyz", "/", "/docs", "/page/main.js", "/page/page.css":
         assert api.get(path).status == 200
-    for path in "/page/history", "/openapi.json", "/readyz?source=a", "/validity", "/no/such/path":
+    for path in (
+        "/page/history",
+        "/page/status",
+        "/page/search.csv",
+        "/openapi.json",
+        "/readyz?source=a",
+        "/validity",
+        "/no/such/path",
+    ):
         refused = api.get(path)
         assert (*refusal(refused), refused.headers["www-authenticate"]) == (401, "unauthorized", "Bearer")
 

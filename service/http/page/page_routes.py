@@ -1,4 +1,8 @@
-"""The status page: its files, and the history that it plots."""
+"""Adds the status page to an application: its files, the API reference, and the history that it plots.
+
+The page loads nothing from elsewhere and runs no inline script, and its Content-Security-Policy has the
+browser hold it to that.
+"""
 
 import weakref
 from importlib.resources import files
@@ -11,6 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.service.http.api_state import api_state_of
+from rpki_supervisor.service.http.page import view_routes
+from rpki_supervisor.service.http.page.api_reference import reference_html
 from rpki_supervisor.service.http.page.history import SPANS, Recorder
 from rpki_supervisor.service.http.replies import json_reply, reply
 
@@ -31,10 +37,13 @@ _HEADERS = {"content-security-policy": "; ".join(_POLICY), "referrer-policy": "n
 
 def mount_page(app: FastAPI) -> None:
     """Serve the page at `/`, and start its history, which `app.state.recorder.close()` ends."""
-    for file in files(__package__).iterdir():
+    for file in (files(__package__) / "static").iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "page.html" else f"/page/{file.name}"
             _serve_file(app, path, file.read_bytes(), media_type)
+    app.add_route("/docs", _reference, include_in_schema=False)
+    app.state.view_cache = view_routes.ViewCache()
+    app.include_router(view_routes.router)
     app.add_api_route("/page/history", _history, include_in_schema=False)
     app.state.recorder = recorder = Recorder(app.state.api.supervisor)
     app.add_middleware(_Following, recorder=recorder)
@@ -47,6 +56,11 @@ def _serve_file(app: FastAPI, path: str, body: bytes, media_type: str) -> None:
         return reply(body, media_type, headers=_HEADERS)
 
     app.add_route(path, send, include_in_schema=False)
+
+
+async def _reference(request: Request) -> Response:
+    html = await api_state_of(request).quick_threads.run(lambda: reference_html(request.app.openapi()))
+    return reply(html.encode(), "text/html", headers=_HEADERS)
 
 
 async def _history(request: Request, span: int | None = None) -> Response:

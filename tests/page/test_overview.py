@@ -1,21 +1,22 @@
-"""The page in headless Chromium, against real caches."""
+"""The overview in headless Chromium, against real caches."""
 
 import json
 import re
 import socket
 import threading
+from datetime import UTC, datetime
 
 import pytest
 from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from rpki_supervisor import Aspa, ConfigurationError, LiveConfig, Persistence, Slurm
+from rpki_supervisor import ConfigurationError, LiveConfig, Persistence
 from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.service.http import create_app
 from rpki_supervisor.service.http.asgi_server import AsgiServer
 from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.testing import wait_for_status
-from tests.support.programs import need
+from tests.page.reader import card, downloaded, headline, refresh, search, tab, verdicts
 from tests.support.running import (
     A,
     B,
@@ -25,79 +26,13 @@ from tests.support.running import (
     config,
     group,
     json_source,
+    many,
     single,
     until,
     write_export,
 )
 
-NO_BACKGROUND_TRAFFIC = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    executable = need("chromium")
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=NO_BACKGROUND_TRAFFIC)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def serve(stack):
-    return lambda sup, port=0: stack.enter_context(
-        HttpServer(sup, HttpService(listen=(f"127.0.0.1:{port}",)))
-    )
-
-
-@pytest.fixture
-def visit(browser, stack):
-    """Opens a page. It must log no error, and ask for nothing outside its own URL."""
-    pages, errors, strays = [], [], []
-
-    def visit(url, *, failing_requests=False, **options):
-        def logged(message):
-            if not (failing_requests and message.text.startswith("Failed to load resource")):
-                errors.append(message.text)
-
-        pages.append(page := browser.new_page(**options))
-        page.on("console", logged)
-        page.on("pageerror", errors.append)
-        page.on("request", lambda sent: sent.url.startswith(url) or strays.append(sent.url))
-        page.goto(url)
-        expect(page.locator("#pulse")).to_contain_text("live")
-        return page
-
-    yield visit
-    for page in pages:
-        page.context.close()
-    assert (errors, strays) == ([], [])
-
-
-@pytest.fixture
-def pair(cache, start):
-    """A supervisor with a preferred and a spare cache, in sync."""
-    first, second = cache([A, B], aspas=[Aspa(64496, (64500,))]), cache([A])
-    sup = start(config(group("main", 1, first.source("alpha")), group("spare", 2, second.source("bravo"))))
-    all_healthy(sup)
-    return sup, first, second
-
-
-def refresh(page):
-    """As when the reader comes back to the tab, which saves waiting for the next poll."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def headline(page):
-    return page.locator("#headline h2")
 
 
 def figure(page, name):
@@ -106,13 +41,6 @@ def figure(page, name):
 
 def cells(page, source):
     return page.locator(f"[data-source='{source}'] td")
-
-
-def check(page, **fields):
-    for name, value in fields.items():
-        page.fill(f"[name={name}]", value)
-    page.keyboard.press("Enter")
-    return page.locator("#answer")
 
 
 def test_a_healthy_daemon_shows_its_figures_its_past_and_its_disagreements(pair, serve, visit, clock):
@@ -133,26 +61,30 @@ def test_a_healthy_daemon_shows_its_figures_its_past_and_its_disagreements(pair,
     expect(page.locator("#plot-note")).to_contain_text("+1 \N{MINUS SIGN}0 VRPs")
     page.check("#with-changes")
     expect(page.locator("#events")).to_contain_text(f"+ {C}")
-    page.get_by_text("2 VRPs in alpha, but not in bravo").click()
-    expect(page.locator("#agreement details[open] code")).to_have_text([str(B), str(C)])
+    expect(page.locator("#answering")).to_have_text("The data is from alpha (10m old).")
+    expect(page.locator("#agreement")).to_contain_text("2 VRPs in alpha, but not in bravo")
     page.locator("#plot").press("ArrowLeft")
     expect(page.locator("#plot-note")).to_contain_text("3 VRPs from group main")
+    page.get_by_role("link", name="See all 3 records").click()
+    expect(card(page, "Records").locator("tbody code")).to_have_text([str(B), str(C), "AS64496", "AS64500"])
 
 
 def test_a_failover_shows_with_its_cause_and_the_answer_follows_it(pair, serve, visit):
     sup, first, _ = pair
     page = visit(serve(sup).url)
-    answer = check(page, prefix=B.prefix, origin=str(B.asn))
-    expect(answer.locator(".state")).to_have_text("valid")
+    search(page, f"{B.prefix} {B.asn}")
+    expect(verdicts(page).locator(".state")).to_have_text("valid")
     first.stop()
+    expect(verdicts(page).locator(".state")).to_have_text("not found")
+    page.locator("#pulse").get_by_role("link", name="Failed over").click()
 
     expect(headline(page)).to_have_text("Failed over")
     expect(page.locator("#headline")).to_contain_text("Answering from group spare, in place of main")
-    expect(page.locator("#reasons")).to_contain_text("alpha: the cache closed the connection")
+    expect(page.locator("#concerns")).to_contain_text("alpha: the cache closed the connection")
     expect(cells(page, "alpha").nth(1)).to_have_text("degraded")
     expect(page.locator("#events li").first).to_contain_text("group spare is active")
     expect(page.locator("#plot")).to_contain_text("→ spare")
-    expect(answer.locator(".state")).to_have_text("not found")
+    expect(page.locator("#answering")).to_contain_text("The data is from bravo")
 
 
 def test_without_data_it_says_why_and_gives_no_verdict(cache, start, serve, visit, clock):
@@ -168,10 +100,11 @@ def test_without_data_it_says_why_and_gives_no_verdict(cache, start, serve, visi
     clock.advance(7200)
     refresh(page)
     expect(headline(page)).to_have_text("No data")
-    expect(page.locator("#reasons")).to_contain_text("alpha: ")
+    expect(page.locator("#concerns")).to_contain_text("alpha: ")
     expect(figure(page, "VRPs")).to_have_text("\N{EN DASH}")
     expect(page.locator("#plot-note")).to_contain_text("shaded: no data")
-    expect(check(page, prefix=A.prefix, origin="64496").locator(".state")).to_have_text("no verdict")
+    expect(search(page, str(A))).to_contain_text("Cannot answerNo usable VRPs")
+    expect(verdicts(page)).to_have_count(0)
 
 
 def test_old_figures_are_marked_while_the_daemon_is_gone(pair, serve, visit):
@@ -182,6 +115,7 @@ def test_old_figures_are_marked_while_the_daemon_is_gone(pair, serve, visit):
     expect(headline(page)).to_have_text("No answer from the daemon")
     expect(page).to_have_title(re.compile("^No answer"))
     expect(page.locator("#pulse")).to_contain_text("last answer")
+    expect(page.locator("#banner")).to_contain_text("Not current")
     expect(figure(page, "VRPs")).to_have_css("text-decoration-line", "line-through")
     expect(page.locator("#sources-card")).to_have_css("filter", "grayscale(1)")
 
@@ -209,7 +143,7 @@ def test_figures_are_old_after_a_sleep_though_no_request_has_failed(pair, serve,
         assert frozen.wait(10)
         page.evaluate("() => { const now = Date.now; Date.now = () => now() + 3600e3; }")
         refresh(page)
-        said = page.locator("#health").inner_text()
+        said = page.locator("#health").inner_text() + page.locator("#banner").inner_text()
         thaw.set()
     assert "No answer from the daemon" in said
     assert "1h 00m ago" in said
@@ -225,52 +159,17 @@ def test_markup_from_outside_is_shown_as_text(cache, start, serve, visit):
     page = visit(serve(sup).url, failing_requests=True)
     page.get_by_role("button", name="alpha").click()
 
-    for place in ("#reasons", "#sources .clamp", "#sources .facts", "#events"):
+    for place in ("#concerns", "#sources .clamp", "#sources .facts", "#events"):
         expect(page.locator(place)).to_contain_text(MARKUP)
-    expect(check(page, prefix="<b>bold</b>", origin="1")).to_contain_text("<b>bold</b>")
+    expect(search(page, "<b>bold</b>")).to_contain_text("<b>bold</b>")
     assert page.locator("img").count() == page.locator("b:text-is('bold')").count() == 0
     assert page.title() != "run"
-
-
-def test_the_box_explains_routes_what_ifs_and_paths(cache, start, serve, visit, tmp_path):
-    slurm = {
-        "slurmVersion": 1,
-        "validationOutputFilters": {"prefixFilters": [], "bgpsecFilters": []},
-        "locallyAddedAssertions": {
-            "prefixAssertions": [{"prefix": "192.0.2.0/25", "asn": 64499}],
-            "bgpsecAssertions": [],
-        },
-    }
-    (tmp_path / "slurm.json").write_text(json.dumps(slurm))
-    source = cache([A], aspas=[Aspa(64496, (64500,))]).source("alpha")
-    sup = start(single(source, slurm=Slurm.load(tmp_path / "slurm.json")))
-    all_healthy(sup)
-    page = visit(serve(sup).url, failing_requests=True)
-
-    answer = check(page, prefix=" 192.0.2.0/25 ", origin="as64496")
-    expect(answer.locator(".verdict .state")).to_have_text("invalid")
-    expect(answer.locator("tbody tr", has_text="alpha")).to_contain_text("/24exceeded")
-    expect(answer.locator("tbody tr", has_text="local assertion")).to_contain_text("AS64499another AS")
-
-    page.get_by_text("What if").click()
-    expect(check(page, roa_prefix="")).to_contain_text("With the ROA 192.0.2.0/25 AS64496, it would be valid")
-    expect(check(page, roa_prefix=A.prefix)).to_contain_text("its verdict would not change")
-    expect(check(page, roa_length="25")).to_contain_text("192.0.2.0/24-25 AS64496, it would be valid")
-    expect(check(page, roa_length="long")).to_contain_text("must be a number")
-    page.select_option("[name=action]", "remove")
-    expect(check(page, prefix=A.prefix, roa_length="")).to_contain_text("it would be not found")
-    expect(check(page, prefix="192.0.2.0/33").locator(".state").first).to_have_text("no verdict")
-
-    page.get_by_label("AS path").check()
-    expect(check(page, path="64500 64496").locator(".state")).to_have_text("valid")
-    expect(check(page, path="64501 64496").locator(".state")).to_have_text("invalid")
-    expect(answer).to_contain_text("AS64496 has the providers AS64500")
 
 
 def test_a_refresh_keeps_focus_selection_and_what_was_typed(pair, serve, visit):
     sup, _, second = pair
     page = visit(serve(sup).url)
-    page.fill("[name=prefix]", "192.0")
+    page.fill("#search input", "192.0")
     button = page.get_by_role("button", name="bravo")
     button.press("Enter")
     page.evaluate("getSelection().selectAllChildren(document.querySelector('#events li div'))")
@@ -283,7 +182,7 @@ def test_a_refresh_keeps_focus_selection_and_what_was_typed(pair, serve, visit):
     expect(page.locator("#events li").first).to_contain_text("bravo is not healthy")
     expect(button).to_be_focused()
     expect(button).to_have_attribute("aria-expanded", "true")
-    expect(page.locator("[name=prefix]")).to_have_value("192.0")
+    expect(page.locator("#search input")).to_have_value("192.0")
     assert page.evaluate("getSelection().toString()") == selected != ""
 
 
@@ -306,9 +205,10 @@ def test_two_hundred_sources_fit_a_narrow_window_and_can_be_filtered(start, serv
     expect(page.locator("#sources button")).to_have_count(11)
 
 
-def test_routers_and_a_failing_store_are_shown(cache, start, serve, visit, stack, tmp_path):
+def test_routers_and_a_failing_store_are_shown(cache, start, serve, visit, stack, tmp_path, clock):
     (tmp_path / "file").touch()
-    sup = start(single(cache([A]).source(), persistence=Persistence(path=tmp_path / "file" / "state.db")))
+    source = cache([A])
+    sup = start(single(source.source(), persistence=Persistence(path=tmp_path / "file" / "state.db")))
     all_healthy(sup)
     listener = stack.enter_context(sup.serve_rtr("127.0.0.1:0"))
     router = stack.enter_context(socket.create_connection(listener.addresses[0]))
@@ -316,9 +216,16 @@ def test_routers_and_a_failing_store_are_shown(cache, start, serve, visit, stack
     assert router.recv(8)
     page = visit(serve(sup).url)
 
-    expect(page.locator("#routers")).to_contain_text(f"127.0.0.1:{router.getsockname()[1]}RTR version 1")
+    expect(page.locator("#routers")).to_contain_text(
+        f"127.0.0.1:{router.getsockname()[1]}RTR version 1current"
+    )
+    source.update(add=[B, C])
+    caught_up(sup, "cache", source)
+    clock.advance(300)
+    refresh(page)
+    expect(page.locator("#routers")).to_contain_text(re.compile(r"\d+[sm] behind lacks 2 changes"))
     expect(headline(page)).to_have_text("Healthy, with warnings")
-    expect(page.locator("#reasons")).to_contain_text(f"Store: {sup.get_status().store_error}")
+    expect(page.locator("#concerns")).to_contain_text(f"Store: {sup.get_status().store_error}")
 
 
 def test_a_saved_change_that_needs_a_reload_is_shown(cache, start, serve, visit, tmp_path):
@@ -335,7 +242,8 @@ def test_a_saved_change_that_needs_a_reload_is_shown(cache, start, serve, visit,
     file.write_text(file.read_text() + '[service.rtr]\nlisten = ["127.0.0.1:0"]\n')
     live.reload()
     refresh(page)
-    expect(page.locator("#reasons")).to_have_text("Config: the files have changes that are not in effect")
+    expect(page.locator("#concerns")).to_contain_text("Config: the files have changes that are not in effect")
+    expect(page.locator("#concerns .command")).to_have_text("rpki-supervisor plan")
     expect(page.locator("#facts")).to_contain_text("Needs a reloadservice.rtr")
 
 
@@ -349,7 +257,8 @@ def test_it_works_under_a_path_of_a_host(pair, visit, stack):
     stack.callback(serving.stop)
 
     page = visit(url)
-    expect(check(page, prefix=A.prefix, origin="64496").locator(".state")).to_have_text("valid")
+    search(page, str(A))
+    expect(verdicts(page).locator(".state")).to_have_text("valid")
     policy = page.request.get(url).headers["content-security-policy"]
     assert "default-src 'none'" in policy
     assert "unsafe" not in policy
@@ -366,7 +275,7 @@ def test_what_a_degraded_start_left_off_and_a_rejected_change_are_shown(cache, s
     all_healthy(sup)
     page = visit(serve(sup).url)
     expect(headline(page)).to_have_text("Healthy, with warnings")
-    expect(page.locator("#reasons")).to_have_text(
+    expect(page.locator("#concerns")).to_have_text(
         re.compile(r"groups\.main\.sources\.b is left off: .*ca_fiel")
     )
     expect(page.locator("#facts")).to_contain_text(re.compile(r"Left offgroups\.main\.sources\.b: .*ca_fiel"))
@@ -394,8 +303,107 @@ def test_the_page_asks_for_the_token_and_keeps_it_for_the_tab(pair, stack, brows
         page.reload()
         expect(page.locator("#pulse")).to_contain_text("live")
         expect(page.locator("#token-form")).to_be_hidden()
-        page.locator("#route-form [name=prefix]").fill(A.prefix)
-        page.locator("#route-form [name=origin]").fill(str(A.asn))
-        page.get_by_role("button", name="Validate").click()
-        expect(page.locator("#answer")).to_contain_text(A.prefix)
+        search(page, A.prefix)
+        assert [row["prefix"] for row in downloaded(page, card(page, "ROAs that cover"))] == [A.prefix]
         assert "s3cret" not in page.url
+
+
+def test_a_comparison_is_never_that_of_another_process(cache, start, stack, visit):
+    first, second = cache([A, B]), cache([A, B])
+    settings = config(group("main", 1, first.source("alpha")), group("spare", 2, second.source("bravo")))
+    running = [start(settings)]
+    all_healthy(running[0])
+    server = stack.enter_context(HttpServer(lambda: running[-1], HttpService(listen=("127.0.0.1:0",))))
+    page = visit(server.url, failing_requests=True)
+    expect(page.locator("#agreement")).to_contain_text("2 sources are in agreement on every record")
+
+    # The new process has the same counts of records and of updates as the old one had.
+    running[0].close()
+    second.update(add=[C], remove=[B])
+    all_healthy(successor := start(settings))
+    running.append(successor)
+    refresh(page)
+    expect(page.locator("#agreement")).to_contain_text("1 VRP in bravo, but not in alpha")
+
+
+def test_a_stalled_comparison_is_marked_and_then_replaced_at_once(cache, start, serve, visit, clock):
+    first, second = cache([A]), cache([A])
+    sup = start(config(group("main", 1, first.source("alpha")), group("spare", 2, second.source("bravo"))))
+    all_healthy(sup)
+    page, stalled = visit(serve(sup).url), []
+    view = tab(page, "Differences")
+    expect(view).to_contain_text("are in agreement")
+    clock.advance(300)
+    refresh(page)
+    expect(view).to_contain_text("alpha 5m, bravo 5m")
+
+    page.route("**/page/differences", lambda route: stalled.append(route), times=1)
+    second.update(add=[B])
+    caught_up(sup, "bravo", second)
+    refresh(page)
+    expect(view).to_contain_text(re.compile("Out of date.*were in agreement"))
+    page.evaluate(
+        "() => { const now = performance.now.bind(performance); performance.now = () => now() + 12e3; }"
+    )
+    stalled[0].continue_()
+    expect(view).to_contain_text("1 VRP in bravo")
+    second.update(add=[C])
+    expect(view).to_contain_text("2 VRPs in bravo")
+    expect(view).not_to_contain_text("Out of date")
+
+
+def test_a_loss_comes_first_with_its_hold_its_command_and_its_trust_anchor(
+    start, serve, visit, tmp_path, clock
+):
+    def export(name, count):
+        roas = [
+            {"prefix": vrp.prefix, "maxLength": 24, "asn": vrp.asn, "ta": "north" if n < 1500 else "=south"}
+            for n, vrp in enumerate(many(count))
+        ]
+        (tmp_path / name).write_text(json.dumps({"metadata": {"generated": int(clock.wall())}, "roas": roas}))
+        return json_source(name, tmp_path / name)
+
+    sup = start(config(group("main", 1, export("alpha", 2000)), group("spare", 2, export("bravo", 2000))))
+    all_healthy(sup)
+    clock.advance(10)
+    export("alpha", 1500)
+    sup.refresh("alpha")
+    until(sup, "alpha", held=500)
+    page = visit(serve(sup).url)
+
+    concern = page.locator("#concerns li").first
+    expect(concern).to_contain_text(re.compile("Loss, on hold: .*=south 500.*left"))
+    expect(concern.locator(".command")).to_have_text("rpki-supervisor accept alpha")
+    expect(page.locator("#anchors tr")).to_have_text(["Source=southnorth", "alpha01,500", "bravo5001,500"])
+    expect(page.locator("#anchors .state")).to_have_text("0")
+
+    concern.get_by_role("link", name="See what alpha lacks").click()
+    expect(card(page, "Who has what")).to_contain_text("500 VRPs in bravo, but not in alpha")
+    rows = downloaded(page, card(page, "Records"))
+    assert [row["prefix"] for row in rows] == [vrp.prefix for vrp in many(2000)[1500:]]
+    assert {(row["trust_anchor"], row["held_by"], row["missing_from"]) for row in rows} == {
+        ("'=south", "bravo", "alpha")
+    }
+    page.get_by_role("link", name="Last").click()
+    expect(card(page, "Records")).to_contain_text("451 to 500 of 500")
+    page.get_by_label("Only this AS or prefix").fill("10.7.0.0/23,")
+    page.get_by_role("button", name="Filter").click()
+    expect(card(page, "Records").locator("tbody code")).to_have_text(
+        ["10.7.0.0/24-24 AS65000", "10.7.1.0/24-24 AS65000"]
+    )
+
+    clock.advance(3600)
+    tab(page, "Overview")
+    expect(page.locator("#concerns")).to_contain_text("Short group: Group main is short")
+
+
+def test_an_old_date_has_its_year(start, serve, visit, tmp_path, clock):
+    """The export is four years old to the day, so without its year it would pass for one of today."""
+    now = datetime.fromtimestamp(clock.wall(), UTC)
+    then = now.replace(year=now.year - 4)
+    path = write_export(tmp_path / "vrps.json", [A], generated=then.timestamp())
+    sup = start(single(json_source("alpha", path, max_age=3e8)))
+    until(sup, "alpha", state="degraded")
+    page = visit(serve(sup).url)
+    page.get_by_role("button", name="alpha").click()
+    expect(page.locator("#sources .facts")).to_contain_text(f" {then:%Y %H:%M:%S}")

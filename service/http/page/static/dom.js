@@ -1,6 +1,8 @@
-// Describing elements, and making the document match. A string is only ever the data of a text node.
+// Describes elements as plain objects, and makes the document match them.
+//
+// A string only ever becomes a text node or an attribute's value, so text from outside is never read as markup.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "rect", "line", "text"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "rect", "line", "text", "title"]);
 const keys = new WeakMap();
 
 export const $ = (id) => document.getElementById(id);

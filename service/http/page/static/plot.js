@@ -1,7 +1,7 @@
 // The count of records above, and what was added and removed below, on one axis of time.
 
-import { $, h, show } from "./page-dom.js";
-import { NOUNS, change, clock, counted, day, duration, moment, number } from "./page-words.js";
+import { $, h, show } from "./dom.js";
+import { NOUNS, change, clock, counted, day, duration, moment, number } from "./words.js";
 
 const LEFT = 66, RIGHT = 10;
 const COUNT_TOP = 20, COUNT_BOTTOM = 112, BARS_MIDDLE = 164, BARS_HEIGHT = 28, AXIS = 208;
@@ -11,7 +11,7 @@ let history = null;
 let pointed = null; // the start of the interval under the pointer or the arrow keys
 
 export function showPlot(latest = history) {
-  if (!(history = latest)) return;
+  if (!(history = latest) || !$("plot").clientWidth) return [$("plot"), $("plot-note")].forEach((part) => show(part));
   const name = $("plotted").value;
   const slots = intervals(history, name);
   const { width, x } = timeScale();
@@ -71,7 +71,7 @@ function timeAxis(x, width) {
   const every = TICKS.find((step) => x(start + step) - x(start) >= 72) ?? TICKS.at(-1);
   const marks = [];
   for (let time = Math.ceil(start / every) * every; x(time) < width - 24 && time < end; time += every) {
-    const text = time % 86400 ? clock(time).slice(0, every < 60 ? 8 : 5) : day(time);
+    const text = time % 86400 ? clock(time).slice(0, every < 60 ? 8 : 5) : day(time).replace(/ \d+$/, "");
     marks.push(label(x(time), AXIS, "middle", text));
   }
   return marks;

@@ -1,7 +1,7 @@
 // The table of groups and their sources.
 
-import { $, h, show, state, table, terms, toned } from "./page-dom.js";
-import { counted, duration, moment, number } from "./page-words.js";
+import { $, h, show, state, table, terms, toned } from "./dom.js";
+import { counted, duration, moment, number } from "./words.js";
 
 const FILTER_FROM = 9;
 const TONES = { healthy: "good", degraded: "warn", failed: "bad", expired: "bad", "not-loaded": "idle" };
@@ -36,7 +36,7 @@ export function showSources(latest = status) {
 }
 
 /** Most preferred first. An object would put ids that look like numbers in an order of its own. */
-export const groupsOf = (status) => Object.values(status.groups).sort((a, b) => a.priority - b.priority);
+const groupsOf = (status) => Object.values(status.groups).sort((a, b) => a.priority - b.priority);
 
 function filter() {
   const [text, problems] = [$("source-search").value.trim().toLowerCase(), $("only-problems").checked];
@@ -44,8 +44,9 @@ function filter() {
 }
 
 function groupRow(group) {
-  const standing = group.healthy ? "standing by" : group.usable ? "not healthy" : "no usable data";
-  const part = group.id === status.active_group ? h("span.tag.on", "answering") : h("span.tag", standing);
+  const short = status.incidents.some(({ kind, group: id }) => kind === "short" && id === group.id);
+  const standing = short ? "short" : group.healthy ? "standing by" : group.usable ? "not healthy" : "no usable data";
+  const part = group.id === status.active_group ? h("span.tag.on", status.pinned_until == null ? "answering" : "answers after the pin") : h("span.tag", standing);
   const failback = group.failback_at != null && `, takes over in ${duration(group.failback_at - status.time)}`;
   const heading = [h("b", group.id), part, h("span.soft", `priority ${group.priority}`, failback)];
   return h("tr.group", { key: "group" }, h("th", { colspan: ACROSS, scope: "rowgroup" }, heading));
@@ -84,6 +85,8 @@ function remarks(source) {
   const notes = [
     !well && (retry ? `next try in ${duration(Math.ceil(source.next_try - status.time))}` : source.activity !== "idle" && source.activity),
     source.counts.vrps != null && !source.in_view && "left out of its group's view",
+    source.held > 0 && `${counted(source.held, "withdrawn record")} held`,
+    source.supplement && "a supplement",
     source.handover && "still its predecessor's data",
     source.skipped > 0 && `skipped ${counted(source.skipped, "malformed record")}`,
   ].filter(Boolean);
