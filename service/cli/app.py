@@ -69,7 +69,7 @@ def demo(
 ) -> None:
     """See a sync, a failover and a live change, with no network."""
     if serve or port is not None:
-        from rpki_supervisor.service.cli.demo import serve_demo
+        from rpki_supervisor.service.cli.live_demo import serve_demo
 
         serve_demo(port or 0)
     else:

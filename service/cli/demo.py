@@ -1,33 +1,26 @@
-"""The two demos: a tour of the main job in the terminal, and the status page with data that keeps changing.
+"""A tour of the main job in the terminal.
 
-Both use real RTR caches on the loopback interface, with made-up data. Every figure shown is measured.
+It uses real RTR caches on the loopback interface, with made-up data. Every figure shown is measured.
 """
 
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor.config.schema.client import ClientConfig, Group, Guard
-from rpki_supervisor.config.schema.service import HttpService
 from rpki_supervisor.model.records import Aspa, Vrp
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.service.cli.output import counted, records, show, state, table, text
-from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.testing import RtrCache, wait_for_status
 
 FILLER_VRPS = 750_000
 TABLE_ROUTES = 1_000_000
-STEP_SECONDS = 2.0
-STEPS_A_ROUND, OUTAGE_BEGINS, OUTAGE_ENDS = 60, 15, 21
-_MOST_PUBLISHED = 2000
 
 VRPS = (Vrp("192.0.2.0/24", 24, 64496), Vrp("2001:db8::/32", 48, 64497))
 ASPAS = (Aspa(64496, (64500,)), Aspa(64500, (64510,)))
@@ -175,66 +168,3 @@ def _step(title: str, aside: str) -> Iterator[Callable[[], str]]:
     show("", text(text(title, style="bold"), text("   ", aside, style="dim")))
     start = time.perf_counter()
     yield lambda: f"{(time.perf_counter() - start) * 1000:,.0f} ms"
-
-
-class CacheScript:
-    """What happens to three caches. The first two make the preferred group, and fail together."""
-
-    def __init__(self, caches: Sequence[RtrCache]) -> None:
-        self._caches = caches
-        self._random = random.Random(0)
-        self._numbers = count()
-        self._published: list[Vrp] = []
-
-    def step(self, number: int) -> None:
-        for cache in self._caches[:2]:
-            if number % STEPS_A_ROUND == OUTAGE_BEGINS:
-                cache.stop()
-            elif number % STEPS_A_ROUND == OUTAGE_ENDS:
-                cache.start()
-        growing = len(self._published) < _MOST_PUBLISHED
-        going = min(self._some(4 if growing else 8), len(self._published))
-        removed, self._published = self._published[:going], self._published[going:]
-        added = [self._new_vrp() for _ in range(self._some(6))]
-        self._published += added
-        for cache in self._caches:
-            cache.update(add=added, remove=removed)
-
-    def _some(self, mean: float) -> int:
-        return int(self._random.expovariate(1 / mean))
-
-    def _new_vrp(self) -> Vrp:
-        block = next(self._numbers) % 0xFFFF
-        return Vrp(f"3fff:0:{block:x}::/48", 48, self._random.randrange(65536, 65552))
-
-
-def serve_demo(port: int) -> None:
-    """Blocks until Ctrl-C."""
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        vrps, _ = made_up_internet()
-        alpha, bravo, charlie = (stack.enter_context(RtrCache(vrps, aspas=ASPAS)) for _ in range(3))
-        alpha.update(add=[NEW_ROA])  # something for the sources to disagree on
-        preferred = (alpha.source("alpha"), bravo.source("bravo"))
-        main = Group(id="main", priority=1, sources=preferred, failback_delay=10)
-        spare = Group(id="spare", priority=2, sources=(charlie.source("charlie"),))
-        supervisor = stack.enter_context(Supervisor.start(ClientConfig(groups=(main, spare))))
-        supervisor.wait_ready(60)
-        server = stack.enter_context(HttpServer(supervisor, HttpService(listen=(f"127.0.0.1:{port}",))))
-        host, rtr_port = stack.enter_context(supervisor.serve_rtr("127.0.0.1:0")).addresses[0]
-        stack.enter_context(Supervisor.start(ClientConfig.of(f"rtr://{host}:{rtr_port}")))  # plays a router
-        _announce(server.url)
-        script = CacheScript((alpha, bravo, charlie))
-        for number in count():
-            script.step(number)
-            time.sleep(STEP_SECONDS)
-
-
-def _announce(url: str) -> None:
-    first, every = OUTAGE_BEGINS * STEP_SECONDS, STEPS_A_ROUND * STEP_SECONDS
-    prefix, origin = ROUTES[1]
-    show(
-        text("The status page is at ", text(f"{url}/", style="bold")),
-        "Three real RTR caches on this machine serve made-up data that keeps changing.",
-        f"The preferred two fail for a moment in {first:.0f} s, and then every {every:.0f} s.",
-        f"Try the route {prefix} AS{origin}, or the path {PATHS[1]}. Ctrl-C ends it.",
-    )

@@ -4,10 +4,19 @@ import signal
 import subprocess
 import urllib.request
 
-from rpki_supervisor.service.cli.demo import OUTAGE_BEGINS, OUTAGE_ENDS, CacheScript
+from rpki_supervisor import VrpTable
+from rpki_supervisor.service.cli.demo import VRPS
+from rpki_supervisor.service.cli.live_demo import (
+    LOSS_BEGINS,
+    LOSS_ENDS,
+    LOSS_SPREADS,
+    OUTAGE_BEGINS,
+    OUTAGE_ENDS,
+    CacheScript,
+)
 from rpki_supervisor.testing import wait_for_status
 from tests.support.cli import COMMAND
-from tests.support.running import A, all_healthy, caught_up, config, group
+from tests.support.running import all_healthy, caught_up, config, group, many
 
 
 def test_the_demo_serves_the_page_until_ctrl_c():
@@ -22,9 +31,11 @@ def test_the_demo_serves_the_page_until_ctrl_c():
     ) as demo:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", demo.stdout.readline())[0]
-            with direct.open(url) as page, direct.open(url + "api/v1/status") as status:
+            with direct.open(url) as page, direct.open(url + "page/status") as status:
                 assert b"<title>rpki-supervisor" in page.read()
-                assert json.load(status)["counts"]["vrps"] >= 750_000
+                found = json.load(status)
+            assert found["counts"]["vrps"] >= 750_000
+            assert (list(found["watches"]), found["has_journal"]) == (["customers"], True)
             demo.send_signal(signal.SIGINT)
             said, _ = demo.communicate(timeout=30)
         finally:
@@ -33,12 +44,12 @@ def test_the_demo_serves_the_page_until_ctrl_c():
     assert "Traceback" not in said
 
 
-def test_the_story_has_changes_a_failover_and_a_failback(cache, start):
-    alpha, bravo, charlie = caches = [cache([A]) for _ in range(3)]
+def test_the_story_has_changes_a_failover_a_failback_and_a_loss(cache, start):
+    alpha, bravo, charlie = caches = [cache([*VRPS, *many(2000)]) for _ in range(3)]
     main = group("main", 1, alpha.source("alpha"), bravo.source("bravo"), failback_delay=0)
     sup = start(config(main, group("spare", 2, charlie.source("charlie"))))
     all_healthy(sup)
-    script = CacheScript(caches)
+    script = CacheScript(caches, VrpTable.of(many(600)))
     for number in range(OUTAGE_BEGINS + 1):
         script.step(number)
     wait_for_status(sup, lambda status: status.active_group == "spare")
@@ -49,3 +60,10 @@ def test_the_story_has_changes_a_failover_and_a_failback(cache, start):
     assert sup.get_status().active_group == "main"
     assert len(sup.snapshot().vrps) > 1
     assert sup.snapshot().vrps == charlie.records.vrps
+
+    script.step(LOSS_BEGINS)
+    wait_for_status(sup, lambda status: status.sources["alpha"].held >= 600)
+    script.step(LOSS_SPREADS)
+    wait_for_status(sup, lambda status: ("short", "main") in [each.key for each in status.incidents])
+    script.step(LOSS_ENDS)
+    wait_for_status(sup, lambda status: not status.incidents)
