@@ -1,10 +1,12 @@
-"""The HTTP API, served by another process: single routes under load, and a whole table as batches."""
+"""The HTTP API, served by another process: single routes under load, batches, and the page's search."""
 
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -51,6 +53,22 @@ def run(work: Workload) -> Iterator[Row]:
             ours = rate(lambda: remote.validate_many(prefixes, origins).codes)
             yield Row("a table of strings through RemoteClient", ours, "the target", _TARGET, 1, unit="/s")
             yield Row("a table as one JSON request", rate(as_json), "the target", _TARGET, 1, unit="/s")
+
+            def search(text: str) -> None:
+                fields = {"q": text, "list": "inside", "page": "99999"}
+                reply = pool.request("GET", f"{url}/page/search", fields=fields)
+                check(f"a search for {text}", (reply.status, b'"lists":[{' in reply.data), (200, True))
+
+            busiest = Counter(origins).most_common(1)[0][0]
+            texts = [
+                f"AS{busiest}",
+                "0.0.0.0/0",
+                "::/0",
+                prefixes[0].partition("/")[0],
+                f"{prefixes[0]} {busiest}",
+            ]
+            slowest = max(work.median(partial(timed, partial(search, text))) for text in texts)
+            yield Row("the slowest kind of search on the status page", slowest, "the target", 0.2, 1)
 
             def export() -> None:
                 response = pool.request("GET", f"{url}/api/v1/export.json", preload_content=False)
