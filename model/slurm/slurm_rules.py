@@ -1,7 +1,7 @@
 """Local exceptions to the RPKI (SLURM): filters take records out, and then assertions put others in.
 
-A `Slurm` is a value. Its files are read once, whole or not at all, and two with the same effect are equal, so
-that editing a file's layout is no change of the config.
+A `Slurm` is a value. Its files are read once, whole or not at all, and two that say the same are equal, so
+that editing a file's layout is no change of the config. Editing a comment is one, since `explain` shows it.
 """
 
 import json
@@ -64,7 +64,7 @@ class PrefixRule:
 
 
 class Slurm:
-    """An immutable set of rules. Their order, their comments and `paths` are outside equality."""
+    """An immutable set of rules and their comments. Their order and `paths` are outside equality."""
 
     def __init__(
         self,
@@ -82,8 +82,7 @@ class Slurm:
         self._assertions = Dataset.of(r for r in listed if not isinstance(r, _Filter))
         self._paths = tuple(map(Path, paths))
         self._comments = dict(comments or {})
-        bare = write_document([*self._filters, *self._assertions], {})
-        self._digest = hashlib.sha256(json.dumps(bare).encode()).digest()
+        self._digest = hashlib.sha256(json.dumps(self.to_document()).encode()).digest()
 
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> "Slurm":
@@ -230,7 +229,8 @@ def _index(filters: Iterable[tuple[str, int]]) -> VrpIndex:
 def _comments(entries: list[SlurmEntry]) -> dict[SlurmRule, str]:
     """The comments of the rules about VRPs, fit to be shown. Of a repeated rule, the first one counts."""
     return {
-        entry.rule: printable(entry.comment)
+        # Spelling out makes a text longer. The second call cuts it, so that a copy has the same comment.
+        entry.rule: printable(printable(entry.comment))
         for entry in reversed(entries)
         if entry.comment and isinstance(entry.rule, PrefixFilter | Vrp)
     }

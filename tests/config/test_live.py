@@ -14,6 +14,7 @@ from rpki_supervisor import (
     LiveConfig,
     ResourceLimitError,
     Rule,
+    SharedSnapshotClient,
     Slurm,
     Supervisor,
     Vrp,
@@ -154,6 +155,28 @@ def test_slurm_and_secret_files_are_tracked(file, tmp_path, errors):
     assert watcher.poll()
     rules.unlink()
     assert not watcher.poll() and errors and live.current.client.slurm == wanted
+
+
+def test_an_edited_slurm_comment_reaches_explanations_and_the_store(tmp_path):
+    rules, file, vrp = tmp_path / "local.json", tmp_path / "with-slurm.toml", Vrp("10.0.0.0/8", 8, 1)
+    rules.write_text(json.dumps(Slurm([vrp], comments={vrp: "ticket 1"}).to_document()))
+    with RtrCache([Vrp("192.0.2.0/24", 24, 64496)]) as cache:
+        file.write_text(
+            f'slurm.files = ["local.json"]\npersistence.path = "state.db"\n[groups.g]\npriority = 1\n'
+            f'sources.a = {{kind = "rtr", host = "{cache.host}", port = {cache.port}}}\n'
+        )
+        live = LiveConfig(file)
+        with Supervisor.start(live.current.client) as sup:
+            live.attach(sup)
+            sup.wait_ready()
+            sup.flush()
+            edit(rules, "ticket 1", "ticket 2")
+            assert live.reload_if_changed()
+            sup.flush()
+            with SharedSnapshotClient(tmp_path / "state.db") as reader:
+                for asked in sup, reader:
+                    assert asked.explain("10.0.0.0/8", 1).covering[0].rules[0].comment == "ticket 2"
+            assert cache.connections == 1
 
 
 def test_a_rule_refuses_and_the_next_poll_tries_again(file):

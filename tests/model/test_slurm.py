@@ -311,10 +311,12 @@ def test_an_explanation_names_the_rules_that_removed_or_added_a_vrp(load, carry)
     assert snapshot.explain("10.3.0.0/16", 1).reason == "no VRP covers the prefix"
 
 
-def test_comments_are_written_back_but_are_no_part_of_equality(load):
+def test_comments_are_written_back_and_count_in_equality(load):
     written = load(EXPLAINED).to_document()["validationOutputFilters"]
     assert {"asn": 2, "comment": "hijacker"} in written["prefixFilters"]
     assert written["bgpsecFilters"] == [{"asn": 2}]
-    assert load(document(prefixFilters=[{"asn": 2, "comment": "a"}])) == load(
+    assert load(document(prefixFilters=[{"asn": 2, "comment": "a"}])) != load(
         document(prefixFilters=[{"asn": 2}])
     )
+    long = load(document(prefixFilters=[{"asn": 2, "comment": "line\n" * 100}]))
+    assert Slurm.from_document(long.to_document()) == long
