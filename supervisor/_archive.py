@@ -142,6 +142,7 @@ def _skipped(name: str, document: Document) -> str | None:
     """What to say of the parts of `document` that could not be read. It is logged too."""
     if not document.problems:
         return None
-    text = f"skipped {document.skipped:,} malformed records: {'; '.join(document.problems)}"
+    count = f"skipped {document.skipped:,} malformed records: " if document.skipped else ""
+    text = count + "; ".join(document.problems)
     log.warning("%s: %s", name, text)
     return text

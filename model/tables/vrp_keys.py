@@ -65,7 +65,7 @@ class RoughOrder:
 
 
 def sort_order(keys: Keys) -> tuple[Indices, Indices]:
-    """The stable order of `keys`, which must not be empty, and the places in it whose key is a repeat."""
+    """The stable order of `keys`, and the places in it whose key is a repeat."""
     if len(keys) <= gil.SMALL_PIECE:
         order = keys.argsort(kind="stable")
         return order, (keys[order[1:]] == keys[order[:-1]]).nonzero()[0] + 1
