@@ -21,6 +21,7 @@ from rpki_supervisor.config.files.tree import Tree
 from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.errors import ConfigurationError, refusal
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import refuse_url
 
 _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 _NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)
@@ -35,6 +36,7 @@ class ClientKeys:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ClientKeys":
         """Raises `ConfigurationError`."""
+        refuse_url(path, "the key file", ConfigurationError)
         table = _table(Path(path), secret=True)
         return cls(_key(table, "secret_key", path), _key(table, "server_key", path))
 
@@ -58,6 +60,7 @@ def pair(service: AdminService, name: str, client_file: str | os.PathLike[str]) 
     A running daemon notices at once. Blocks on the disk; raises `ConfigurationError`.
     """
     key_file, paired_file = _files(service)
+    refuse_url(client_file, "the key file", ConfigurationError)
     output = Path(client_file).absolute()
     if not _NAME.fullmatch(name):
         raise ConfigurationError("a client's name is up to 64 letters, digits and the signs . @ - _")

@@ -20,6 +20,7 @@ from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.errors import InvalidInputError, PersistenceError, RpkiError, TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import utc_text
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.readers.exports.parsed import Document
 from rpki_supervisor.store.journal.journal_writer import Archive, JournalWriter
 from rpki_supervisor.store.journal.reader import JournalReader, failure
@@ -107,7 +108,8 @@ class JournalFile(JournalReader):
 def open_journal(path: str | os.PathLike[str]) -> JournalFile:
     """Open the journal that a supervisor records, or that `import_exports` is to create.
 
-    Raises `PersistenceError` if there is a file at `path` that this release cannot read as a journal.
+    Raises `PersistenceError` if there is a file at `path` that this release cannot read as a journal, and
+    `InvalidInputError` if `path` looks like a URL.
     """
     journal = JournalFile(path)
     if os.path.exists(path):
@@ -117,6 +119,7 @@ def open_journal(path: str | os.PathLike[str]) -> JournalFile:
 
 def _files(paths: AnyPath | Iterable[AnyPath]) -> Iterator[str]:
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        refuse_url(given, "an archived export", InvalidInputError)
         path = os.fspath(given)
         found = [
             os.path.join(folder, name)

@@ -22,6 +22,7 @@ from rpki_supervisor.model.concurrency.threads import serial_executor
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.readers.compression import is_packed, unpacked
 from rpki_supervisor.readers.routes.column_names import meanings
@@ -97,8 +98,10 @@ def iter_routes(
     skipped, and the function gets the message. `on_note` hears of what else is passed over, such as a
     title or an unknown type of MRT record; by default that is logged as a warning.
     """
-    is_path = isinstance(path, str | os.PathLike)
-    name = f"{printable(str(path))}: " if is_path else ""
+    name = ""
+    if isinstance(path, str | os.PathLike):
+        refuse_url(path, "a route file", InvalidInputError)
+        name = f"{printable(str(path))}: "
     if isinstance(path, io.TextIOBase):
         raise InvalidInputError("open the file for reading bytes, with mode 'rb'")
     if columns is not None:

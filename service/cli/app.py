@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
@@ -118,6 +119,7 @@ def main(args: Sequence[str] | None = None) -> int:
         status = typer.main.get_command(app).main(words, "rpki-supervisor", standalone_mode=False)
     except Exception as error:
         message, status = _describe(error)
+        message = _without_secrets(message, words)
         # Judged by the words, since a command line that does not parse has no options.
         if "--nagios" in words:
             with suppress(OSError, typer.Exit):
@@ -125,6 +127,18 @@ def main(args: Sequence[str] | None = None) -> int:
             return nagios.UNKNOWN
         output.warn(message, label="error")
     return status if isinstance(status, int) else 0
+
+
+def _without_secrets(message: str, words: Sequence[str]) -> str:
+    """A URL in the wrong place on the command line is repeated by usage errors and by "no such file"."""
+    from rpki_supervisor.config.schema.secret import redact_url
+
+    for word in words:
+        value = word.partition("=")[2] if word.startswith("--") else word
+        if (shown := redact_url(value)) != value:
+            for spelling in (value, str(PurePath(value)), repr(value)[1:-1]):
+                message = message.replace(spelling, shown)
+    return message
 
 
 def _describe(error: Exception) -> tuple[str, int]:

@@ -20,6 +20,7 @@ from rpki_supervisor.model.text.asns import AsnLike, OriginLike, parse_asn, pars
 from rpki_supervisor.model.text.prefixes import PrefixLike, parse_prefix
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.model.text.typed_times import MomentLike, moment_text, parse_moment
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.view import NO_VIEW
 from rpki_supervisor.store.backend import DamagedStoreError
 from rpki_supervisor.store.journal.changes import JournalChanges, StoredChanges
@@ -87,6 +88,7 @@ class JournalReader:
     """
 
     def __init__(self, path: str | os.PathLike[str], wall: Callable[[], float] = SYSTEM_CLOCK.wall) -> None:
+        refuse_url(path, "the journal", InvalidInputError)
         self.path = os.path.abspath(path)
         self._wall = wall
 

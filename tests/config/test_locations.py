@@ -19,6 +19,8 @@ from rpki_supervisor import (
     Tls,
     load_config,
     load_snapshot,
+    open_journal,
+    read_routes,
 )
 from rpki_supervisor.service.cli import main
 
@@ -84,6 +86,43 @@ def test_no_command_shows_a_mistyped_url(text, file, capsys):
     assert main(["status", "--source", text]) != 0
     said = "".join(capsys.readouterr())
     assert "mistyped URL" in said and "hunter2" not in said
+
+
+@pytest.mark.parametrize("text", [*MISTYPED, "https://u:hunter2@127.0.0.1:1/v.json"])
+def test_a_url_in_place_of_a_route_file_journal_or_key_is_not_repeated(text, tmp_path, all_text):
+    for attempt in (
+        lambda: read_routes(text),
+        lambda: open_journal(text),
+        lambda: open_journal(tmp_path / "journal.db").import_exports(text),
+        lambda: AdminClient("tcp://127.0.0.1:1", key_file=text),
+    ):
+        with pytest.raises(RpkiError, match="not a URL") as caught:
+            attempt()
+        assert "hunter2" not in all_text(caught.value)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check URL -s vrps.json",
+        "check URL -s vrps.json --nagios",
+        "audit URL --asn 1 -s vrps.json",
+        "history --journal URL",
+        "history import URL --journal journal.db",
+        "validate 192.0.2.0/24 1 --journal=URL",
+        "export -s vrps.json -o URL",
+        "status URL",
+        "status --timeout URL",
+        "URL",
+    ],
+)
+@pytest.mark.parametrize("url", ["u:hunter2@localhost/v.json", "https://localhost/v.json?token=hunter2"])
+def test_no_command_repeats_a_url_that_is_in_the_wrong_place(command, url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "vrps.json").write_text('{"roas": [{"asn": 1, "prefix": "10.0.0.0/8", "maxLength": 8}]}')
+    assert main(command.replace("URL", url).split()) != 0
+    said = "".join(capsys.readouterr())
+    assert said and "hunter2" not in said and "a bug" not in said
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE
 from rpki_supervisor.readers.routes.route_file import iter_routes
 from rpki_supervisor.readers.routes.route_rows import RouteRows
@@ -66,6 +67,7 @@ class RouteInput:
         """The batches of the file. The first is read on entry, so a wrong file does not wait for a sync."""
         if self.file == "-" and sys.stdin is None:
             raise InvalidInputError("standard input is closed")
+        refuse_url(self.file, "a route file", InvalidInputError)
         with ExitStack() as stack:
             stream = sys.stdin.buffer if self.file == "-" else stack.enter_context(open(self.file, "rb"))
             batches = stack.enter_context(closing(self._read(stream)))
