@@ -1,4 +1,7 @@
-"""Where a supervisor, and a subscriber to it, must agree with the model."""
+"""Where a supervisor, its journal and a subscriber to it must agree with the model."""
+
+from bisect import bisect_right
+from functools import cache
 
 from rpki_supervisor import DataUnavailableError
 from tests.contract.model import verdict
@@ -33,12 +36,21 @@ def check_status(status, model):
         id: (group.usable, group.healthy, group.served) for id, group in model.groups.items()
     }
     assert status.active_group == model.active
+    assert (status.pinned_until, status.ready) == (model.pin and model.pin.until, bool(model.view()))
+    assert not (status.healthy and model.pin)
+
+
+def _check_records(snapshot, view):
+    assert snapshot.capabilities == view.keys()
+    assert plain(snapshot.view.records) == {kind: records for kind, records in view.items() if records}
 
 
 class Checker:
     def __init__(self, sup, model):
         self._sup, self._model = sup, model
         self._view = self._records = self._expected = self._verdicts = None
+        self._views = {}
+        """What the model had, by the sequence of the snapshot that was current then."""
         self.subscribe()
 
     def subscribe(self):
@@ -55,7 +67,7 @@ class Checker:
         status, snapshot = sup.get_status(), sup.snapshot()
         assert status.config_revision.revision == snapshot.config_revision.revision == model.revision
         check_status(status, model)
-        assert status.active_group == snapshot.group == model.active
+        assert snapshot.group == model.served_at(model.now)[1]
         assert snapshot.capabilities == view.keys()
         if snapshot.view is not self._view:
             self._view, self._records = snapshot.view, plain(snapshot.view.records)
@@ -64,8 +76,35 @@ class Checker:
             self._expected = view
             self._verdicts = [verdict(view["vrps"], *route) if view else None for route in ROUTES]
         assert [answer(sup, *route) for route in ROUTES] == self._verdicts
+        self._views[snapshot.snapshot_id.sequence] = {kind: set(records) for kind, records in view.items()}
         self._replay_up_to(snapshot)
         assert {kind: records for kind, records in self._replayed.items() if records} == self._records
+
+    def check_the_past(self, journal):
+        """The journal has what the model had: at every moment, and after every step within one moment."""
+        self._sup.flush()
+        model, moments = self._model, sorted({*self._model.past, self._model.now})
+        assert [(part.start, part.end) for part in journal.coverage()] == [(moments[0], model.now)]
+        for moment in [*moments, *(moment - 0.001 for moment in moments[1:])]:
+            view, group = model.served_at(moment)
+            snapshot = journal.snapshot(moment)
+            _check_records(snapshot, view)
+            assert snapshot.group == group
+        entries = list(journal.changes())
+        sequences = [entry.snapshot_id.sequence for entry in entries]
+        snapshot_after = cache(lambda at: journal.snapshot(entries[at]))
+        for sequence, view in self._views.items():
+            _check_records(snapshot_after(bisect_right(sequences, sequence) - 1), view)
+        for route in ROUTES:
+            periods = journal.timeline(*route)
+            for moment in moments:
+                found, (view, _) = (
+                    [p.verdict for p in periods if p.start <= moment][-1],
+                    model.served_at(moment),
+                )
+                expected = verdict(view["vrps"], *route) if view else None
+                assert (None if found is None else found.value) == expected
+        return len(moments)
 
     def _replay_up_to(self, snapshot):
         while self._at != snapshot.snapshot_id:

@@ -1,11 +1,13 @@
 """Random steps, each taken by a real supervisor and by the model. A seed always gives the same steps."""
 
 import random
+import tempfile
 from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,9 +16,12 @@ import pytest
 from rpki_supervisor import (
     ApplyConfig,
     ConfigurationError,
+    DataUnavailableError,
+    Journal,
     ResourceLimitError,
     ResyncRequired,
     Supervisor,
+    open_journal,
 )
 from rpki_supervisor.actors import messages
 from rpki_supervisor.testing import ManualClock
@@ -48,10 +53,11 @@ class Change(NamedTuple):
 def run(seed, steps, folder):
     """Returns how often each kind of thing happened. A failure names the seed and the last steps."""
     with ExitStack() as stack, mock.patch("random.uniform", lambda low, high: high):
-        driver = Driver(random.Random(seed), stack, folder)
+        driver = Driver(random.Random(seed), random.Random(f"pins {seed}"), stack, folder)
         try:
             for _ in range(steps):
                 driver.step()
+            driver.seen["past moment"] = driver.checker.check_the_past(open_journal(driver.journal.path))
         except BaseException as error:
             error.add_note("\n".join([f"seed {seed}, step {driver.seen['step']}, after:", *driver.history]))
             raise
@@ -59,7 +65,9 @@ def run(seed, steps, folder):
 
 
 class Driver:
-    def __init__(self, rng, stack, folder):
+    def __init__(self, rng, operator, stack, folder):
+        """`operator` decides on pins, so that those leave the other steps of a seed as they are."""
+        self.operator, self.journal = operator, Journal(Path(tempfile.mkdtemp(dir=folder)) / "journal.db")
         self.rng, self.clock = rng, ManualClock(START)
         self.seen, self.history = Counter(), deque(maxlen=40)
         self.caches = [Cache(rng, stack) for _ in range(configs.CACHES)]
@@ -82,6 +90,25 @@ class Driver:
         self.seen["step"] += 1
         self.rng.choices(list(_STEPS), list(_STEPS.values()))[0](self)
         self._follow_up()
+        if self.operator.random() < (0.1 if self.model.pin else 0.02):
+            self.operator.choice((self.pin, self.unpin, self.unpin) if self.model.pin else (self.pin,))()
+            self.checker.check()
+
+    def pin(self):
+        model, duration = self.model, self.operator.choice((1, 10, 100, 5000)) * TICK
+        as_of = self.operator.choice((None, *[self.operator.randint(START, int(model.now))] * 2))
+        if model.set_pin(model.now if as_of is None else as_of, duration):
+            self.note("pin" if as_of is None else "pin of the past", as_of, duration)
+            self.sup.pin(as_of, duration)
+        else:
+            self.note("nothing to pin")
+            with pytest.raises(DataUnavailableError):
+                self.sup.pin(as_of, duration)
+
+    def unpin(self):
+        self.note("unpin")
+        self.sup.unpin()
+        self.model.pin = None
 
     def note(self, what, *details):
         self.seen[what] += 1
@@ -248,8 +275,9 @@ class Driver:
             before = due - due % TICK - TICK
             moment = before if model.now < before and due < end else due
             self.clock.advance(moment - model.now)
-            active = model.active
+            active, pin = model.active, model.pin
             model.advance(moment)
+            self.seen["pin ran out"] += pin is not model.pin
             self.note("time" if model.active == active else "time changed the group")
             self._follow_up()
 
@@ -360,7 +388,8 @@ class Driver:
         self.retired = [*self.retired[-5:], batch + self.chatter[id]]
 
     def _real(self, config):
-        return configs.real(config, self.rng, self.caches, self.exports)
+        real, transports = configs.real(config, self.rng, self.caches, self.exports)
+        return replace(real, journal=self.journal), transports
 
     def _any_source(self):
         return self.rng.choice(sorted(self.model.sources) or [None])

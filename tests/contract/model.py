@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from ipaddress import ip_network
 from math import inf
+from typing import NamedTuple
 
 from tests.contract.model_of_source import HOUR, LARGE, WEEK, Past, Source, counted, unexpired
 
@@ -44,10 +45,18 @@ class Group:
     date: float | None = None
 
 
+class Pin(NamedTuple):
+    view: dict
+    group: str | None
+    until: float
+
+
 class Model:
     def __init__(self, config, now):
         self.now, self.revision, self.active = now, 0, None
         self.config, self.sources, self.groups = {"groups": {}}, {}, {}
+        self.pin, self.past = None, {}
+        """For each moment at which time stood still, the last view and group that answered then."""
         self.commit(config)
 
     def refusal(self, config, expected_revision):
@@ -175,8 +184,25 @@ class Model:
             self.sources[id].take(refused, self.now, self.config["guard"], id in supplements_of(self.config))
         self._settle(accepted=id)
 
+    def served_at(self, moment):
+        """The view and the group that answered at a moment since the start."""
+        if moment < self.now:
+            return self.past[max(at for at in self.past if at <= moment)]
+        return self.view(), self.active if self.pin is None else self.pin.group
+
+    def set_pin(self, moment, duration):
+        """Returns whether the set of that moment can be pinned."""
+        view, group = self.served_at(moment)
+        if can := self.config["required"] <= view.keys():
+            self.pin = Pin(view, group, self.now + duration)
+        return can
+
     def advance(self, now):
+        view, group = self.served_at(self.now)
+        self.past[self.now] = {kind: frozenset(records) for kind, records in view.items()}, group
         self.now = now
+        if self.pin and self.pin.until <= now:
+            self.pin = None
         self._settle()
 
     def next_moment(self):
@@ -184,10 +210,13 @@ class Model:
         moments = [at for source in self.sources.values() for at in source.moments(self.config["guard"])]
         moments += [s.unhealthy_since + GRACE for s in self.sources.values() if s.unhealthy_since is not None]
         moments += [self._failback_at(id) for id in self.groups]
+        moments += [self.pin.until] if self.pin else []
         return min((at for at in moments if at > self.now), default=inf)
 
     def view(self):
         """The records that answer, by class. Empty if there is no usable data."""
+        if self.pin:
+            return self.pin.view
         view = {} if self.active is None else dict(self.groups[self.active].view)
         if self.config["slurm"] and "vrps" in view:
             filtered_asns, asserted = self.config["slurm"]

@@ -11,6 +11,7 @@ import random
 import textwrap
 from collections import Counter, deque
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 from math import inf
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ from rpki_supervisor.remote.shared_state import adopt, brought_up_to_date, copy_
 from rpki_supervisor.state import derivation, groups, rules, selection, stored, warm_start
 from rpki_supervisor.state.bindings import Bindings
 from rpki_supervisor.state.derivation import Step, derive, expiries_due
+from rpki_supervisor.state.pin import Pin, pinned_view
 from rpki_supervisor.state.reporting import status_of
 from rpki_supervisor.state.sources import freshness, guard
 from rpki_supervisor.state.sources.freshness import Arrival, with_record_expiry
@@ -265,6 +267,15 @@ class Driver:
         self._settle()
         self.model.accept(id)
 
+    def pin(self, duration):
+        """Restarts and readers of the store have to follow it."""
+        if self.model.set_pin(self.model.now, duration):
+            self.note("pin", duration)
+            now, old = self.clock.now(), numbered_snapshot(self.state, 1, self.clock)
+            pin = Pin(pinned_view(old.view), now + duration, "the test", self.clock.wall(), None, old.group)
+            self.state = replace(self.state, pin=pin)
+            self._settle()
+
     def reconfigure(self):
         rng, config = self.rng, deepcopy(self.model.config)
         group = rng.choice(list(config["groups"].values()))
@@ -340,10 +351,12 @@ _STEPS = {
 
 
 def run(seed, steps=STEPS_PER_SEED):
-    driver = Driver(random.Random(seed))
+    driver, operator = Driver(random.Random(seed)), random.Random(f"pins {seed}")
     try:
         for _ in range(steps):
             driver.rng.choices(list(_STEPS), list(_STEPS.values()))[0](driver)
+            if operator.random() < 0.02:
+                driver.pin(operator.choice((20, 300)) * TICK)
             driver.check()
     except BaseException as error:
         error.add_note("\n".join([f"seed {seed}, with {driver.model.config}, after:", *driver.history]))

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from rpki_supervisor.actors.outputs import recorder
 from rpki_supervisor.actors.reconfigure import preparation
 from rpki_supervisor.actors.supervisor import supervisor_actor as supervisor
 from rpki_supervisor.state import groups
@@ -33,6 +34,7 @@ WORTH_SEEING = {
     *("handover", "report during a change", "late report", "retired report", "retired report, id in use"),
     *("shutdown", "crash", "time changed the group", "report changed the group"),
     *("accept", "loss", "collapse", "short"),
+    *("pin", "pin of the past", "unpin", "past moment"),
 }
 
 
@@ -76,6 +78,17 @@ def test_it_notices_when_revisions_are_not_checked(tmp_path, monkeypatch):
     for module in (preparation, supervisor):
         monkeypatch.setattr(module, "check_revision", lambda expected, current: None)
     assert disagreement(tmp_path)[-2:] == ["reconfigure", "_propose"]
+
+
+def test_it_notices_when_the_journal_misses_a_change(tmp_path, monkeypatch):
+    update_of = recorder.update_of
+
+    def without_changes_of_group_alone(step):
+        update = update_of(step)
+        return update if update and (update.entry.delta or step.reason != "failover") else None
+
+    monkeypatch.setattr(recorder, "update_of", without_changes_of_group_alone)
+    assert "check_the_past" in disagreement(tmp_path)
 
 
 def test_it_notices_another_rule_of_health(tmp_path, monkeypatch):
