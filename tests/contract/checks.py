@@ -74,7 +74,7 @@ class Checker:
         assert self._records == {kind: records for kind, records in view.items() if records}
         if view != self._expected:
             self._expected = view
-            self._verdicts = [verdict(view["vrps"], *route) if view else None for route in ROUTES]
+            self._verdicts = [verdict(view["vrps"], *route) if "vrps" in view else None for route in ROUTES]
         assert [answer(sup, *route) for route in ROUTES] == self._verdicts
         self._views[snapshot.snapshot_id.sequence] = {kind: set(records) for kind, records in view.items()}
         self._replay_up_to(snapshot)
@@ -102,7 +102,7 @@ class Checker:
                     [p.verdict for p in periods if p.start <= moment][-1],
                     model.served_at(moment),
                 )
-                expected = verdict(view["vrps"], *route) if view else None
+                expected = verdict(view["vrps"], *route) if "vrps" in view else None
                 assert (None if found is None else found.value) == expected
         return len(moments)
 
