@@ -17,6 +17,7 @@ from benchmarks.replay import Replay
 from benchmarks.rtrlib import RtrlibRun, rtrlib_validate
 from benchmarks.table import Column, Table, verdicts
 from rpki_supervisor import ClientConfig, Group, RtrSource, Supervisor
+from rpki_supervisor.actors.supervisor.children import actor_class
 
 
 @contextmanager
@@ -42,6 +43,9 @@ def first_answer(config: ClientConfig, probe: Probe, as_batch: bool = False) -> 
     # A program has made its config before it starts. One that was unpickled has not loaded the schema.
     groups = (replace(group, sources=tuple(map(replace, group.sources))) for group in config.groups)
     config = replace(config, groups=tuple(groups))
+    # The first start would import the code of its sources. `first_answer_of_program` times all imports.
+    for source in config.sources.values():
+        actor_class(source.kind)
     with ExitStack() as stack:
 
         def start() -> Supervisor:
@@ -56,6 +60,7 @@ def first_answer(config: ClientConfig, probe: Probe, as_batch: bool = False) -> 
 _PROGRAM = """
 import sys
 from rpki_supervisor import ClientConfig, Supervisor
+from rpki_supervisor.actors.supervisor.children import actor_class
 location, prefix, origin, patience = sys.argv[1:]
 with Supervisor.start(ClientConfig.of(location)) as supervisor:
     supervisor.wait_ready(timeout=float(patience))
