@@ -133,8 +133,10 @@ class Components:
         with ExitStack() as undo:
             with degradable("admin"):
                 undo.enter_context(self._admin_by(service.admin))
-            # Routers come last, so that no other listener's failure costs them their sessions.
-            for name, wanted in ("http", service.http), ("rtr", service.rtr):
+            # A running RTR server comes last, so that no other listener's failure costs routers their
+            # sessions. A new one comes first, so that /readyz never says yes while routers are refused.
+            listeners = ("http", service.http), ("rtr", service.rtr)
+            for name, wanted in listeners if "rtr" in self._listeners else reversed(listeners):
                 with degradable(name):
                     undo.enter_context(self._listener_by(name, wanted))
             expiries = _certificate_expiries(service, off)

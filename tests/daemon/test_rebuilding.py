@@ -30,6 +30,7 @@ from rpki_supervisor import (
 from rpki_supervisor.service.daemon.components import Components
 from rpki_supervisor.service.daemon.daemon import Daemon
 from rpki_supervisor.service.daemon.process import serve
+from rpki_supervisor.service.http.server import HttpServer
 from rpki_supervisor.testing import wait_for_status
 from tests.support.daemons import ADMIN, config_text, edit, free_port, records
 from tests.support.running import A, B, apply, verdict
@@ -378,3 +379,16 @@ def test_a_rebuild_keeps_the_pin_and_hands_over_the_journal(start, file, cache):
     journal = open_journal(file.with_name("journal.db"))
     assert [part.ending for part in journal.coverage()] == ["stopped", "open"]
     assert set(journal.snapshot().vrps) == set(daemon.supervisor.snapshot().vrps)
+
+
+def test_routers_are_admitted_before_the_api_can_say_that_the_daemon_is_ready(start, monkeypatch):
+    rtr_port, admitted, start_http = free_port(), [], HttpServer.__init__
+
+    def probe_first(*arguments):
+        with socket.socket() as router:
+            admitted.append(router.connect_ex(("127.0.0.1", rtr_port)) == 0)
+        start_http(*arguments)
+
+    monkeypatch.setattr(HttpServer, "__init__", probe_first)
+    start(table("http", 0), table("rtr", rtr_port))
+    assert admitted == [True]
