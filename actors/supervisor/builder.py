@@ -4,6 +4,7 @@ A view is published before its index is built, since it can answer without. The 
 as soon as it has nothing more urgent to do, and then hands the memory that is free back to the system.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from weakref import WeakSet
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.messages import Built, SupervisorMessage
+from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.memory import LARGE, return_free_memory
 from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.view import View
@@ -42,6 +44,17 @@ Job = Build | TrimMemory
 _PAUSE_BEFORE_INDEXING = 0.005
 _PAUSE_BEFORE_TRIMMING = 0.02
 """Both hold up other threads for milliseconds, so those that waited for the new snapshot get to run first."""
+_PAUSES_WITHOUT_MEMORY = (0.1, 1, 5)
+
+log = logging.getLogger(__name__)
+
+
+def _work_for(build: Build) -> TableWork:
+    work = TableWork(build.known)
+    derived = derive(build.state, build.step, work)
+    for group in standby_groups(derived) if build.with_standby else ():
+        view_of(derived, group, work)
+    return work
 
 
 class ViewBuilder(Actor[Job]):
@@ -52,22 +65,23 @@ class ViewBuilder(Actor[Job]):
         self._report = report
         self._bytes_built = 0
         self._unbuilt: WeakSet[VrpIndex] = WeakSet()
-        self._wanted = threading.Event()
+        self._wanted, self._leaving = threading.Event(), threading.Event()
 
     def send(self, message: Job) -> None:
         if not isinstance(message, TrimMemory):
             self._wanted.set()
         super().send(message)
 
+    def dismiss(self) -> None:
+        super().dismiss()
+        self._leaving.set()
+
     def handle(self, message: Job) -> None:
         if not isinstance(message, TrimMemory):
             self._wanted.clear()
         match message:
-            case Build(state, step, known, with_standby):
-                work = TableWork(known)
-                derived = derive(state, step, work)
-                for group in standby_groups(derived) if with_standby else ():
-                    view_of(derived, group, work)
+            case Build(state=state, known=known):
+                work = self._build_patiently(message)
                 results = (result.value for key, result in work.used.items() if key not in known)
                 views = [view for view in results if isinstance(view, View)]
                 self._bytes_built += sum(view.nbytes for view in views)
@@ -81,8 +95,19 @@ class ViewBuilder(Actor[Job]):
             case _:
                 assert_never(message)
 
+    def _build_patiently(self, build: Build) -> TableWork:
+        """A shortage of memory often passes, and the old data answers meanwhile. One that lasts is fatal."""
+        for pause in _PAUSES_WITHOUT_MEMORY:
+            with suppress(MemoryError):
+                return _work_for(build)
+            return_free_memory()
+            log_safely(log, logging.WARNING, f"out of memory in an update, which is tried again in {pause} s")
+            if self._leaving.wait(pause):
+                return TableWork()
+        return _work_for(build)
+
     def _build_indexes(self) -> None:
         """Stops when a new `Build` is wanted. The index of a view that has been dropped is never built."""
         while self._unbuilt and not self._wanted.wait(_PAUSE_BEFORE_INDEXING):
-            with suppress(KeyError):
+            with suppress(KeyError, MemoryError):  # Without its index, a view is only slower.
                 self._unbuilt.pop().build_unless_begun()

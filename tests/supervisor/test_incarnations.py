@@ -19,6 +19,7 @@ from rpki_supervisor import (
 )
 from rpki_supervisor.actors.messages import Built, EndOfData, JsonLoaded, Relay, SourceFailed
 from rpki_supervisor.actors.sources.source_actor import Retune
+from rpki_supervisor.actors.supervisor import builder
 from rpki_supervisor.state import derivation
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import (
@@ -210,6 +211,35 @@ def test_if_a_core_actor_dies_calls_fail_at_once_with_the_cause(start, cache, mo
         with pytest.raises(ClosedError, match=r"view builder.*ZeroDivisionError"):
             call()
     assert sup.close() == ()
+
+
+def test_a_passing_shortage_of_memory_only_delays_an_update(start, cache, monkeypatch):
+    a = cache([A])
+    sup = start(single(a.source("a")))
+    sup.wait_ready()
+    build_view, failures = derivation.build_view, [MemoryError()]
+
+    def short_of_memory(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return build_view(*arguments, **options)
+
+    monkeypatch.setattr(derivation, "build_view", short_of_memory)
+    a.update(add=[B])
+    wait_for_status(sup, lambda _: verdict(sup, B) == "valid")
+    assert not failures and verdict(sup, A) == "valid"
+
+
+def test_a_lasting_shortage_of_memory_stops_the_supervisor(start, cache, monkeypatch):
+    def short_of_memory(*_, **__):
+        raise MemoryError
+
+    sup = start(ClientConfig())
+    monkeypatch.setattr(builder, "_PAUSES_WITHOUT_MEMORY", (0, 0))
+    monkeypatch.setattr(derivation, "build_view", short_of_memory)
+    apply(sup, single(cache([A]).source("a"), cleanup_timeout=20))
+    with pytest.raises(ClosedError, match=r"view builder.*MemoryError"):
+        sup.wait_ready()
 
 
 def test_after_closing_calls_fail_and_snapshots_work(start, cache):
