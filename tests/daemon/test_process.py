@@ -86,6 +86,7 @@ def test_the_watcher_follows_every_way_of_saving_and_no_broken_file(tmp_path, ca
 
 
 def test_commands_find_the_daemon_through_its_config(tmp_path, file, cache):
+    cache.set(vrps=[A], aspas=[])
     question = "validate", A.prefix, A.asn, "-c", file
     alone = run(*question)
     assert "valid" in alone.out and "not running" in alone.err and "directly" in alone.err
