@@ -1,4 +1,4 @@
-"""Exports fetched through tinyproxy, and through proxies that do not work."""
+"""Exports fetched and webhooks called through tinyproxy, and through proxies that do not work."""
 
 import logging
 import socket
@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.processes import find, free_port
-from rpki_supervisor import ConfigurationError, JsonSource, TransportError, load_config
+from rpki_supervisor import ConfigurationError, JsonSource, TransportError, WatchService, load_config
 from rpki_supervisor.config.files.plain_config import to_tree
+from rpki_supervisor.service.watches.webhook import call_webhook
 from rpki_supervisor.store.identity import fingerprint
 from rpki_supervisor.transports.cancel import Cancel, Cancelled
 from tests.support.peers import Process, needed
 from tests.support.running import single
 from tests.support.web import WebServer
+from tests.support.webhooks import SECRET_PATH, Receiver
 from tests.transports.test_fetch import BODY, Pki, get, redirect, serve
 
 SECRET = "hunter2"
@@ -51,6 +53,24 @@ def test_an_export_comes_through_a_real_proxy_and_its_password_goes_no_further(t
         (r.path, r.headers["X-Key"], r.headers["Proxy-Authorization"]) for r in home.requests + other.requests
     ]
     assert seen == [("/v.json?a=1", "k", None), ("/", None, None)]
+
+
+@each_scheme
+def test_a_webhook_is_called_through_a_real_proxy_and_never_around_it(tinyproxy, pki, secure):
+    with Receiver(pki.server() if secure else None) as receiver:
+
+        def call(proxy):
+            service = WatchService(id="mine", webhook=receiver.hook, proxy=proxy, ca_file=pki.tls.ca_file)
+            call_webhook(service, b'{"text": "hello"}', Cancel())
+
+        call(tinyproxy.url)
+        assert receiver.next() == {"text": "hello"}
+        tinyproxy.wait_for(f"{'CONNECT ' if secure else 'POST http://'}127.0.0.1:{receiver.server_port}")
+        for proxy in tinyproxy.url.replace(f"me:{SECRET}@", ""), f"http://127.0.0.1:{free_port()}":
+            with pytest.raises(TransportError, match="the proxy") as caught:
+                call(proxy)
+            assert SECRET_PATH not in str(caught.value)
+    assert [(r.path, r.headers["Proxy-Authorization"]) for r in receiver.requests] == [(SECRET_PATH, None)]
 
 
 def test_the_servers_certificate_is_verified_through_the_tunnel(tinyproxy, pki):
