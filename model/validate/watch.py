@@ -201,12 +201,18 @@ class WatchedRoutes:
             own = changed.family == family
             first = changed.high[own]
             last = first | ~HIGH_MASKS[changed.length[own]]
-            found.append(rows[_spanned(addresses.searchsorted(first), addresses.searchsorted(last, "right"))])
+            places = _spanned(addresses.searchsorted(first), addresses.searchsorted(last, "right"))
+            found.append(places + rows if isinstance(rows, int) else rows[places])
         return np.sort(np.concatenate(found))
 
 
-def _sorted_rows(prefixes: Prefixes, family: int) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+def _sorted_rows(prefixes: Prefixes, family: int) -> tuple[NDArray[np.uint64], NDArray[np.intp] | int]:
+    """A family's addresses in order, and their rows. If they are in order already, only the first row."""
     rows = np.flatnonzero(prefixes.family == family)
+    if len(rows) and rows[-1] - rows[0] < len(rows):
+        addresses = prefixes.high[rows[0] : rows[-1] + 1]
+        if (addresses[:-1] <= addresses[1:]).all():
+            return addresses, int(rows[0])
     rows = rows[prefixes.high[rows].argsort()]
     return prefixes.high[rows], rows
 

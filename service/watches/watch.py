@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Watch:
     """`status` is for any thread, and `files` and `loaded` for the one that reads route files.
 
-    The other methods are called under the lock of `Watches`.
+    `save` is for one thread at a time. The other methods are called under the lock of `Watches`.
     """
 
     def __init__(
@@ -49,6 +49,8 @@ class Watch:
         self.webhook: Webhook | None = None
         self.check_error: str | None = None
         self.protected: Mapping[str, int] = {}
+        self.counted: object = None
+        """What `protected` was last counted for."""
         self._save_error: str | None = None
         self._checked: LoadedRoutes | None = None
         self._alerts = 0
@@ -68,7 +70,7 @@ class Watch:
             self.webhook = Webhook(service, queued, self._clock, self._wake)
 
     def check(
-        self, moment: Moment, cause: str | None, protected: Callable[["Watch"], Mapping[str, int]]
+        self, moment: Moment, cause: str | None, protected: Callable[[LoadedRoutes], Mapping[str, int]]
     ) -> None:
         """Send one alert if there is news. `cause` is `None` if the supervisor has published nothing new."""
         if (loaded := self.loaded) is None:
@@ -78,27 +80,43 @@ class Watch:
         self._checked, self._first_cause = loaded, None
         if not news:
             return
-        id, holds = self.service.id, protected(self) if news.began else {}
+        id, holds = self.service.id, self.protected
+        if any(incident.held for incident in news.began):
+            holds = self.protected = protected(loaded)
         alert = alert_of(id, news, moment.snapshot, cause, moment.utc, _counts(self.tracker.reported), holds)
         if self.webhook is not None:
             self.webhook.put(alert.to_json())
         self._alerts, self._last_alert = self._alerts + 1, (alert.headline, moment.utc)
         log.log(logging.WARNING if alert.is_warning else logging.INFO, "%s", alert.log_line())
 
-    def save(self, place: Path | None) -> None:
-        """Write what has changed. After a failure the watch goes on, and the next call tries again."""
-        if place is None or (self._saved is None and self._checked is None):
-            return
-        now = Saved(self.tracker.reported, () if self.webhook is None else self.webhook.queued())
+    def unchecked_routes(self) -> int:
+        """The number of its routes if they have been read since the last check, and otherwise 0."""
+        return 0 if self.loaded is None or self.loaded is self._checked else len(self.loaded.watched.routes)
+
+    def to_save(self) -> Saved | None:
+        """What has been reported together with what is still to be delivered, if there is anything yet."""
+        if self._saved is None and self._checked is None:
+            return None
+        return Saved(self.tracker.reported, () if self.webhook is None else self.webhook.queued())
+
+    def save(self, place: Path | None, state: Saved | None) -> int:
+        """Write what has changed, and return the number of routes written. Blocks on the disk.
+
+        After a failure the watch goes on, and the next call tries again.
+        """
+        if place is None or state is None:
+            return 0
+        old, routes = self._saved if place == self._place else None, state.reported.routes
         try:
-            saved.save(place, self.service.id, now, self._saved if place == self._place else None)
+            saved.save(place, self.service.id, state, old)
         except PersistenceError as error:
             problem = f"a restart may repeat alerts, because they cannot be noted in {error}"
             if problem != self._save_error:
                 log.warning("watch %s: %s", self.service.id, problem)
             self._save_error = problem
         else:
-            self._place, self._saved, self._save_error = place, now, None
+            self._place, self._saved, self._save_error = place, state, None
+        return 0 if old is not None and old.reported.routes is routes else len(routes)
 
     def close_webhook(self, patience: float) -> None:
         if self.webhook is not None:

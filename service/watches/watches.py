@@ -1,9 +1,12 @@
 """Runs all watches of the daemon beside its supervisor, without ever delaying it.
 
 The supervisor only leaves each published state in a short queue. One thread checks every watch against these
-states in order. Another reads the route files, which can take minutes, and each webhook has a third. If the
-queue overflows, the oldest states are skipped. That loses nothing, because a watch compares the present with
-what it last reported.
+states in order. If the queue overflows, the oldest states are skipped. That loses nothing, because a watch
+compares the present with what it last reported.
+
+No alert may wait for slow work, so that has other threads. One reads the route files, which can take minutes.
+One keeps the books: it saves what was reported, and counts the routes that a hold protects. Each webhook has
+a thread too.
 
 A supervisor that has just started passes through states that mean nothing: no data, stored data, then the
 spare that happened to load first. The watches wait until that is over.
@@ -22,11 +25,12 @@ import numpy as np
 
 from rpki_supervisor.actors.engine import Engine, Published
 from rpki_supervisor.config.schema.watch import WatchService
-from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import PersistenceError
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.incidents import Incident
+from rpki_supervisor.model.memory import TIME_TO_PUBLISH, return_free_memory
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.printable import describe_failure, printable
@@ -36,6 +40,7 @@ from rpki_supervisor.model.validate.watch_results import WatchStatus
 from rpki_supervisor.model.view import View
 from rpki_supervisor.service.watches import saved
 from rpki_supervisor.service.watches.alerts import protects
+from rpki_supervisor.service.watches.route_files import LoadedRoutes
 from rpki_supervisor.service.watches.tracker import Moment
 from rpki_supervisor.service.watches.watch import Watch
 from rpki_supervisor.state.derivation import Step, derive
@@ -46,7 +51,11 @@ from rpki_supervisor.transports.cancel import Cancel, Cancelled
 log = logging.getLogger(__name__)
 
 FILE_POLL_SECONDS = 1.0
+RECOUNT_SECONDS = 1.0
+"""The pause between two counts of what the holds protect. One count can validate a whole table twice."""
 _STATES_QUEUED = 16
+_MANY_ROUTES = 50_000
+"""Work on fewer routes than this leaves too little free memory behind to matter."""
 _CLOSE_SECONDS = 2.0
 """How long a webhook call may delay a stop. One that is cut off is repeated at the next start."""
 
@@ -61,14 +70,16 @@ class Watches:
         self._config_file = config_file
         self._watches: Mapping[str, Watch] = {}
         self._lock = threading.Lock()
-        """It is held while watches are checked, saved or changed."""
+        """It is held while watches are checked or changed."""
+        self._saving = threading.Lock()
+        """It is held while the saved watches are read or written, and is taken before `_lock`."""
         self._states: deque[Published] = deque(maxlen=_STATES_QUEUED)
         self._wake, self._wake_reader = threading.Event(), threading.Event()
+        self._wake_keeper = threading.Event()
         self._listening, self._cancel = ExitStack(), Cancel()
         self._threads: list[threading.Thread] = []
         self._checked: Published | None = None
         self._with_data: Snapshot | None = None
-        self._holds: _Holds | None = None
 
     def join(self, engine: Engine) -> None:
         """Follow this supervisor from now on, and add the watches to its status and its plans."""
@@ -86,10 +97,11 @@ class Watches:
 
     def configure(self, services: Iterable[WatchService]) -> None:
         """Start, change and end watches. One that stays keeps what it has reported. Blocks on the disk."""
-        with self._lock:
+        with self._saving, self._lock:
             old, new, place = self._watches, {}, self._place()
+            clock, on_progress = self._engine.clock, self._wake_keeper.set
             for service in services:
-                watch = old.get(service.id) or Watch(service, place, self._engine.clock, self._wake.set)
+                watch = old.get(service.id) or Watch(service, place, clock, on_progress)
                 if watch.service != service:
                     watch.configure(service)
                 new[service.id] = watch
@@ -103,8 +115,9 @@ class Watches:
             self._stop_threads()
         elif not self._threads:
             self._cancel = Cancel()
-            for name, work in ("watches", self._check_forever), ("route-files", self._read_forever):
-                self._threads.append(start_thread(name, work, self._cancel))
+            self._threads.append(start_thread("watches", self._check_forever, self._cancel))
+            self._threads.append(start_thread("route-files", self._read_forever, self._cancel))
+            self._threads.append(start_thread("watch-books", self._keep_books_forever, self._cancel))
         self._wake_reader.set()
         self._wake.set()
 
@@ -117,24 +130,25 @@ class Watches:
         """Stop. The alerts that are still undelivered are saved for the next start."""
         self._listening.close()
         self._stop_threads()
-        with self._lock:
+        with self._saving, self._lock:
             for watch in self._watches.values():
                 if watch.webhook is not None:
                     watch.webhook.stop()
             deadline = monotonic() + _CLOSE_SECONDS
             for watch in self._watches.values():
                 watch.close_webhook(max(deadline - monotonic(), 0))
-                watch.save(self._place())
+                watch.save(self._place(), watch.to_save())
             self._watches = {}
 
     def _stop_threads(self) -> None:
         self._cancel.cancel()
         self._wake.set()
         self._wake_reader.set()
+        self._wake_keeper.set()
         while self._threads:
             self._threads.pop().join(self._engine.publisher.last.state.config.cleanup_timeout)
         self._states.clear()
-        self._checked = self._with_data = self._holds = self._heard = None
+        self._checked = self._with_data = self._heard = None
 
     def _place(self) -> Path | None:
         store = self._engine.publisher.last.state.config.persistence
@@ -169,6 +183,7 @@ class Watches:
                     if (loaded := watch.files.look(watch.service, cancel)) != watch.loaded:
                         watch.loaded = loaded
                         self._wake.set()
+                        _tidy_up_after(len(loaded.watched.routes))
                 cancel.check()
                 self._wake_reader.wait(FILE_POLL_SECONDS)
 
@@ -178,12 +193,49 @@ class Watches:
             if cancel.cancelled:
                 return
             with self._lock:
+                new_routes = sum(watch.unchecked_routes() for watch in self._watches.values())
                 engine, due = self._engine, self._catch_up()
-                for watch in self._watches.values():
-                    watch.save(self._place())
+            self._wake_keeper.set()
             engine.publisher.notify()
+            _tidy_up_after(new_routes)
             clock = engine.clock
             self._wake.wait(clock.nap(due - clock.now()))
+
+    def _keep_books_forever(self, cancel: Cancel) -> None:
+        recount_at = monotonic() + RECOUNT_SECONDS
+        while not cancel.cancelled:
+            if self._wake_keeper.wait(max(recount_at - monotonic(), 0)):
+                self._wake_keeper.clear()
+                _tidy_up_after(self._save())
+                self._engine.publisher.notify()
+            if monotonic() >= recount_at:
+                _tidy_up_after(self._recount())
+                recount_at = monotonic() + RECOUNT_SECONDS
+
+    def _save(self) -> int:
+        """Save what has changed, and return how many routes had to be written."""
+        with self._saving:
+            with self._lock:
+                place, states = self._place(), [(watch, watch.to_save()) for watch in self._watches.values()]
+            return sum(watch.save(place, state) for watch, state in states)
+
+    def _recount(self) -> int:
+        """Bring up to date what the holds protect, and return the number of routes that were looked at."""
+        if (published := self._checked) is None:
+            return 0
+        holds, routes = _Holds(published, self._engine.clock), 0
+        for watch in self._watches.values():
+            if (loaded := watch.loaded) is None or not holds.sources:
+                continue
+            subject = published.snapshot.snapshot_id, holds.sources, loaded.watched.serial
+            if subject != watch.counted:
+                watch.counted, routes = subject, routes + len(loaded.watched.routes)
+                with _failing_alone(watch):
+                    protected = holds.protected(loaded)
+                    with self._lock:
+                        watch.protected = _still_held(protected, self._checked)
+                self._engine.publisher.notify()
+        return routes
 
     def _catch_up(self) -> float:
         """Check the watches against each state that has been published. Returns when to check them again."""
@@ -195,9 +247,6 @@ class Watches:
                 self._check(published)
         if self._starting_until > -math.inf:
             return self._starting_until
-        for watch in self._watches.values():
-            with _failing_alone(watch):
-                watch.protected = self._protected(watch)
         soonest = min((watch.tracker.next_expiry_check for watch in self._watches.values()), default=math.inf)
         return clock.from_wall(soonest)
 
@@ -213,43 +262,51 @@ class Watches:
             self._with_data = snapshot
             if previous is not None:
                 moment = moment._replace(delta=previous.view.records.diff(snapshot.view.records))
-        self._checked = published
+        self._checked, holds = published, _Holds(published, self._engine.clock)
         for watch in self._watches.values():
             with _failing_alone(watch):
-                watch.check(moment, cause, self._protected)
+                watch.protected = _still_held(watch.protected, published)
+                watch.check(moment, cause, holds.protected)
                 watch.check_error = None
-
-    def _protected(self, watch: Watch) -> Mapping[str, int]:
-        published = self._checked
-        assert published is not None
-        sources = [each.source for each in published.incidents if each.held and each.source is not None]
-        if not sources or watch.loaded is None or not watch.loaded.files:
-            self._holds = self._holds if sources else None
-            return {}
-        if self._holds is None or self._holds.published.snapshot.view is not published.snapshot.view:
-            self._holds = _Holds(published, Step.at(self._engine.clock))
-        return {source: self._holds.protected(source, watch.loaded.watched) for source in sources}
 
 
 class _Holds:
     """What the holds of one state protect. It asks the derivation what `accept` would leave."""
 
-    def __init__(self, published: Published, step: Step) -> None:
-        self.published, self._step = published, step._replace(now=published.state.time)
+    def __init__(self, published: Published, clock: Clock) -> None:
+        self.sources = _held_sources(published)
+        self._published, self._clock = published, clock
         self._views: dict[str, View] = {}
-        self._counts: dict[tuple[str, WatchedRoutes], int] = {}
 
-    def protected(self, source: str, watched: WatchedRoutes) -> int:
-        if source not in self.published.snapshot.held:
+    def protected(self, loaded: LoadedRoutes) -> dict[str, int]:
+        """For each source with a hold, the number of these routes that only its held VRPs keep valid."""
+        return {source: self._count(source, loaded.watched) for source in self.sources if loaded.files}
+
+    def _count(self, source: str, watched: WatchedRoutes) -> int:
+        state, snapshot = self._published.state, self._published.snapshot
+        if source not in snapshot.held:
             return 0
         if source not in self._views:
-            step = self._step._replace(accepted={source: self._step.now})
-            self._views[source] = derive(self.published.state, step, TableWork(self.published.results)).view
-        if (source, watched) not in self._counts:
-            now, then = self.published.snapshot.view, self._views[source]
-            changes = watched.between(now, then, now.records.diff(then.records))
-            self._counts[source, watched] = int(np.count_nonzero(changes.before == VALID_CODE))
-        return self._counts[source, watched]
+            step = Step.at(self._clock)._replace(now=state.time, accepted={source: state.time})
+            self._views[source] = derive(state, step, TableWork(self._published.results)).view
+        now, then = snapshot.view, self._views[source]
+        changes = watched.between(now, then, now.records.diff(then.records))
+        return int(np.count_nonzero(changes.before == VALID_CODE))
+
+
+def _held_sources(published: Published) -> list[str]:
+    return [each.source for each in published.incidents if each.held and each.source is not None]
+
+
+def _still_held(protected: Mapping[str, int], published: Published | None) -> dict[str, int]:
+    held = () if published is None else _held_sources(published)
+    return {source: count for source, count in protected.items() if source in held}
+
+
+def _tidy_up_after(routes: int) -> None:
+    """Work on a full table leaves more free memory in its thread's heap than the routes themselves take."""
+    if routes >= _MANY_ROUTES:
+        return_free_memory(pause=TIME_TO_PUBLISH)
 
 
 @contextmanager

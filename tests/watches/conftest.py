@@ -14,6 +14,7 @@ from tests.support.webhooks import Receiver, write_routes
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(watches_module, "FILE_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(watches_module, "RECOUNT_SECONDS", 0.02)
 
 
 @pytest.fixture
