@@ -10,8 +10,8 @@ _TIME = 1_700_000_000
 _PEER = bytes([192, 0, 2, 1])
 
 
-def record(type: int, subtype: int, body: bytes) -> bytes:
-    return struct.pack(">IHHI", _TIME, type, subtype, len(body)) + body
+def record(type: int, subtype: int, body: bytes, later: int = 0) -> bytes:
+    return struct.pack(">IHHI", _TIME + later, type, subtype, len(body)) + body
 
 
 def attribute(code: int, value: bytes) -> bytes:
@@ -46,13 +46,13 @@ def nlri(prefix: str, add_path: bool = False) -> bytes:
     return b"\0\0\0\7" * add_path + bytes([length]) + address[: (length + 7) // 8]
 
 
-def peer_table(asns: Sequence[int]) -> bytes:
+def peer_table(asns: Sequence[int], name: bytes = b"main", later: int = 0) -> bytes:
     """Every other peer has an IPv6 address, and a small AS number takes two bytes."""
-    body = _PEER + b"\0\4main" + len(asns).to_bytes(2)
+    body = _PEER + len(name).to_bytes(2) + name + len(asns).to_bytes(2)
     for index, asn in enumerate(asns):
         v6, wide = index % 2, asn > 0xFFFF
         body += bytes([v6 | wide << 1]) + _PEER + _PEER * (4 if v6 else 1) + asn.to_bytes(4 if wide else 2)
-    return record(13, 1, body)
+    return record(13, 1, body, later)
 
 
 def rib(prefix: str, entries: Sequence[tuple[int, bytes]], add_path: bool = False) -> bytes:

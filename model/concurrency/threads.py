@@ -10,10 +10,11 @@ from collections.abc import Callable, Container, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rpki_supervisor.model.clock import monotonic
-from rpki_supervisor.model.status import Worker
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+    from rpki_supervisor.model.status import Worker
 
 CORE = 0
 """The incarnation of threads that belong to no source."""
@@ -54,6 +55,9 @@ class Workers:
     def spawn(
         self, task: str, work: Callable[[], object], source_id: str = "", incarnation: int = CORE
     ) -> threading.Thread:
+        # The status imports numpy, and a command starts to unpack its file before that.
+        from rpki_supervisor.model.status import Worker
+
         def run() -> None:
             try:
                 work()
@@ -81,7 +85,7 @@ class Workers:
             if thread in self._running:
                 self._overdue.add(thread)
 
-    def retiring(self, current: Container[int]) -> dict[threading.Thread, Worker]:
+    def retiring(self, current: Container[int]) -> "dict[threading.Thread, Worker]":
         """The threads that were told to end, given the incarnations that are current."""
         with self._lock:
             return {
@@ -91,7 +95,7 @@ class Workers:
                 or (worker.incarnation != CORE and worker.incarnation not in current)
             }
 
-    def join(self, timeout: float) -> tuple[Worker, ...]:
+    def join(self, timeout: float) -> "tuple[Worker, ...]":
         """Wait for all threads but the caller's, under one deadline. Returns those that still run."""
         deadline = monotonic() + timeout
         while True:

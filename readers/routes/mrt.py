@@ -19,7 +19,7 @@ from rpki_supervisor.model.text.prefixes import BITS, Prefixes
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.readers.routes.mrt_buffer import Buffer, walk, walk_entries
 from rpki_supervisor.readers.routes.mrt_paths import MrtPaths, Segments, merged, read_segments, with_as4_paths
-from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows
+from rpki_supervisor.readers.routes.route_rows import ReadOptions, RouteRows, TableDump
 
 MAX_RECORD = 16 << 20
 MAX_HOPS = 4_000_000
@@ -72,11 +72,17 @@ def read_mrt(blocks: Iterator[bytes], options: ReadOptions) -> Iterator[RouteRow
             yield from _Block(data, starts, end, dump).batches(options)
             dump.records += len(starts)
             dump.offset += end
+            dump.table_dumps = dump.table_dumps[-1:]
         rest = data[end:]
         if len(rest) >= _HEADER and _length_at(rest)[0] > MAX_RECORD:
             raise ResourceLimitError(f"{dump.place()}: longer than the limit of {MAX_RECORD:,} bytes")
     if rest:
         raise InvalidInputError(f"{dump.place()}: the MRT dump is truncated inside this record")
+    if dump.has_repeated_table:
+        options.on_note(
+            "one table was dumped into this file more than once; check and iter_routes give the routes of"
+            " all dumps, while audit, read_routes and a watch take the newest"
+        )
     if dump.passed_over:
         kinds = ", ".join(
             f"{count:,} of {kind}" for kind, count in dump.passed_over.most_common(_KINDS_NAMED)
@@ -104,6 +110,14 @@ class _Dump:
         self.records = self.offset = 0
         self.peer_asns: list[int] = []
         self.passed_over: Counter[str] = Counter()
+        self.table_dumps: list[TableDump] = []
+        """The dump that was under way when this block began, and those that begin in it."""
+        self.first_times: dict[bytes, int] = {}
+        self.has_repeated_table = False
+
+    def begin(self, dump: TableDump) -> None:
+        self.table_dumps.append(dump)
+        self.has_repeated_table |= self.first_times.setdefault(dump.table, dump.time) != dump.time
 
     def place(self, record: int = 0, offset: int = 0) -> str:
         return f"record {self.records + record + 1} (byte {self.offset + offset})"
@@ -161,7 +175,8 @@ class _Block:
             source = MrtPaths(self._buffer, segments, found.paths[rows], homes)
             routes = Routes(found.prefixes.take(rows), source.origins)
             positions = found.records[rows] + (self._dump.records + 1)
-            yield RouteRows(routes, peers, positions, "record", source.as_sets(), source)
+            dumps = self._dump.table_dumps
+            yield RouteRows(routes, peers, positions, "record", source.as_sets(), source, table_dumps=dumps)
 
     def _decode(self) -> Iterator[_Found]:
         kinds = self._buffer.u32(self._starts + 4)
@@ -195,11 +210,13 @@ class _Block:
         """
         tables = [self._dump.peer_asns]
         for record in records.tolist():
+            whole = self._data[self._starts[record] : self._ends[record]]
             try:
-                tables.append(_peer_asns(self._data[self._starts[record] + _HEADER : self._ends[record]]))
+                name, peers = _peer_table(whole[_HEADER:])
+                self._dump.begin(TableDump(name, int.from_bytes(whole[:4]), self._dump.records + record + 1))
             except struct.error:
-                self._faults[record] = "the table of peers is cut short"
-                tables.append([])
+                self._faults[record], peers = "the table of peers is cut short", []
+            tables.append(peers)
         self._dump.peer_asns = tables[-1]
         asns = np.array([asn for table in tables for asn in table] + [0], np.int64)
         return records, np.cumsum([0, *map(len, tables)]), asns
@@ -335,9 +352,10 @@ class _Block:
         return np.arange(self._paths - len(records), self._paths)
 
 
-def _peer_asns(table: bytes) -> list[int]:
-    """The AS number of each peer in a PEER_INDEX_TABLE. Raises `struct.error` if it is cut short."""
+def _peer_table(table: bytes) -> tuple[bytes, list[int]]:
+    """What a PEER_INDEX_TABLE names, and the AS of each peer. Raises `struct.error` if it is cut short."""
     at = 6 + struct.unpack_from(">4xH", table)[0]
+    name = table[:at]
     (count,), at = struct.unpack_from(">H", table, at), at + 2
     asns: list[int] = []
     for _ in range(count):
@@ -346,4 +364,4 @@ def _peer_asns(table: bytes) -> list[int]:
         asns += struct.unpack_from(">I" if flags & 2 else ">H", table, at)
         at += 4 if flags & 2 else 2
     # GoBGP 3 lists a first peer with AS0 for its own routes, and then gives them the index after the last.
-    return [*asns, 0] if asns[:1] == [0] else asns
+    return name, [*asns, 0] if asns[:1] == [0] else asns

@@ -58,6 +58,16 @@ class PathSource(Protocol):
     def parse(self) -> Paths: ...
 
 
+class TableDump(NamedTuple):
+    """One dump of a routing table in an MRT file. It reaches from its table of peers to the next one."""
+
+    table: bytes
+    """The router's BGP identifier and the table's name."""
+    time: int
+    record: int
+    """The number of its first record."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class RouteRows:
     """Some consecutive routes of a file, as `iter_routes` yields them. Each column has one entry a route."""
@@ -74,6 +84,7 @@ class RouteRows:
     """The text of each origin that is an AS_SET, by its place in the batch."""
     path_source: PathSource | None = None
     written_prefixes: NDArray[np.bytes_] | None = None
+    table_dumps: Sequence[TableDump] = ()
 
     def __len__(self) -> int:
         return len(self.routes)

@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import stat
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -114,7 +115,8 @@ def _version(path: Path) -> object:
 
 
 def _read(path: Path, service: WatchService, notes: list[str], cancel: Cancel) -> tuple[Routes, float]:
-    from rpki_supervisor.readers.routes.route_file import distinct_routes, iter_routes
+    from rpki_supervisor.readers.routes.current_routes import current_routes
+    from rpki_supervisor.readers.routes.route_file import iter_routes
 
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
@@ -123,14 +125,14 @@ def _read(path: Path, service: WatchService, notes: list[str], cancel: Cancel) -
         batches = iter_routes(
             file, columns=service.columns, local_asn=service.local_asn, on_note=notes.append
         )
-        return distinct_routes(map(_with_known_origins, batches)), found.st_mtime
+        with closing(batches):
+            return current_routes(batches, _refuse_unknown_origins), found.st_mtime
 
 
-def _with_known_origins(rows: "RouteRows") -> Routes:
+def _refuse_unknown_origins(rows: "RouteRows") -> None:
     """A router's own routes would otherwise be checked as routes of AS0, and be reported as invalid."""
     if len(rows.without_known_origin()):
         raise InvalidInputError("it has routes that the router made itself; set local_asn to the router's AS")
-    return rows.routes
 
 
 class _CancellableFile(io.FileIO):

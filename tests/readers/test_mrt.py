@@ -1,4 +1,5 @@
 import bz2
+import io
 import random
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 from benchmarks.mrt_writer import attribute, attributes, old_rib, peer_table, record, rib, segments, update
 from rpki_supervisor import InvalidInputError, Paths, ResourceLimitError, iter_routes, read_routes
-from rpki_supervisor.readers.routes import mrt
+from rpki_supervisor.readers.routes import mrt, route_bytes
 from tests.fuzz import mrt as harness
 from tests.support.routes import batches, bgpdump_routes, read, read_paths
 
@@ -210,3 +211,29 @@ def test_every_route_of_a_real_dump_equals_bgpdumps(real_data, name, count):
 def test_a_real_dump_that_was_cut_short_is_refused(real_data):
     with pytest.raises(InvalidInputError, match="truncated"):
         read_routes(real_data / "mrt/rib.20140523.0600_firstMB.bz2")
+
+
+def table_dump(later, *prefixes, name=b"main"):
+    return peer_table([64500], name, later) + b"".join(rib(p, [(0, attributes(PATH))]) for p in prefixes)
+
+
+@pytest.mark.parametrize("block_size", [7, 100, 1 << 20])
+@pytest.mark.parametrize(
+    ("dumps", "current", "is_noted"),
+    [
+        ([table_dump(0, A, B), table_dump(60, A, C), table_dump(120, C)], [C], True),
+        ([table_dump(60, C), table_dump(0, A)], [C], True),
+        ([table_dump(0, A), table_dump(1, B), table_dump(60, C)], [C, B], True),
+        ([table_dump(0, A), table_dump(60)], [A], True),
+        ([table_dump(0, A, name=b"other"), table_dump(60, C)], [A, C], False),
+        ([table_dump(0, A), table_dump(0, C)], [A, C], False),
+        ([update([A], 1, attributes(PATH)), table_dump(0, B), table_dump(60, B, C)], [A, C, B], True),
+    ],
+    ids=["appended", "reversed", "families", "empty", "two tables", "in parts", "after updates"],
+)
+def test_only_the_newest_dump_of_a_table_is_current(dumps, current, is_noted, block_size, monkeypatch):
+    monkeypatch.setattr(route_bytes, "BLOCK_BYTES", block_size)
+    notes = []
+    routes = read_routes(io.BytesIO(b"".join(dumps)), on_note=notes.append)
+    assert routes.prefixes.texts() == current
+    assert any("more than once" in note for note in notes) == is_noted

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rpki_supervisor import InvalidInputError, ResourceLimitError, iter_routes, read_routes
 from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix
-from rpki_supervisor.readers.routes import route_file
+from rpki_supervisor.readers.routes import route_bytes
 from rpki_supervisor.readers.routes.route_list import MAX_LINE
 from tests.support.routes import batches, read, read_paths
 
@@ -280,7 +280,7 @@ def test_an_endless_line_is_refused():
 
 
 def test_memory_does_not_grow_with_the_list(monkeypatch):
-    monkeypatch.setattr(route_file, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(route_bytes, "BLOCK_BYTES", 1 << 16)
 
     def peak(count):
         stream = io.BytesIO(f"{A} 64496\n".encode() * count)

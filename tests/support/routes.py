@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 from benchmarks.processes import find
 from rpki_supervisor import iter_routes
-from rpki_supervisor.readers.routes import route_file
+from rpki_supervisor.readers.routes import route_bytes
 from tests.support.peers import needed
 
 
-def batches(content, block_size=route_file.BLOCK_BYTES, **options):
-    with patch.object(route_file, "BLOCK_BYTES", block_size):
+def batches(content, block_size=route_bytes.BLOCK_BYTES, **options):
+    with patch.object(route_bytes, "BLOCK_BYTES", block_size):
         return list(
             iter_routes(io.BytesIO(content.encode() if isinstance(content, str) else content), **options)
         )

@@ -3,11 +3,14 @@
 import logging
 import random
 import sys
+import threading
 from unittest.mock import patch
 
 import pytest
 
+from benchmarks.mrt_writer import attributes, peer_table, rib
 from rpki_supervisor import Vrp, WatchService
+from rpki_supervisor.service.watches import saved, watches
 from rpki_supervisor.service.watches.route_files import RouteFiles
 from rpki_supervisor.service.watches.vrp_filter import VrpFilter
 from rpki_supervisor.testing import wait_for_status
@@ -188,6 +191,49 @@ def test_a_hold_says_how_many_routes_it_protects(start, cache, clock, watching, 
         alert = receiver.next()
     assert (alert["incidents"], alert["ended_incidents"]) == ([], [{"kind": "loss", "id": "a"}])
     assert alert["routes"]["counts"] == {"valid to not-found": 8}
+
+
+@pytest.mark.parametrize("slow", [(saved, "save"), (watches, "derive")], ids=["saving", "counting"])
+def test_an_alert_waits_neither_for_the_disk_nor_for_the_count_of_a_hold(
+    start, cache, watching, receiver, mine, slow
+):
+    vrps, entered, released = many(2000), threading.Event(), threading.Event()
+    upstream, real = cache(vrps), getattr(*slow)
+    sup = start(single(upstream.source("a")))
+    write_routes(mine, *vrps[:10], A, B)
+
+    def stuck(*arguments):
+        entered.set()
+        assert released.wait(30)
+        return real(*arguments)
+
+    with watching(sup):
+        upstream.set(vrps=vrps[600:])
+        assert receiver.next()["incidents"][0]["protected_routes"] == 10
+        with patch.object(*slow, stuck):
+            upstream.set(vrps=[*vrps[600:], A])
+            assert steps(receiver.next()) == [(A.prefix, A.asn, "not-found", "valid")]
+            assert entered.wait(10)
+            upstream.set(vrps=[*vrps[600:], A, B, vrps[0]])
+            assert steps(receiver.next()) == [(B.prefix, B.asn, "not-found", "valid")]
+            released.set()
+        watch_when(sup, lambda watch: watch.protected == {"a": 9})
+        upstream.set(vrps=[*vrps, A, B])
+        watch_when(sup, lambda watch: watch.protected == {})
+
+
+def test_a_route_that_an_appended_dump_lacks_is_no_longer_watched(sup, upstream, watching, receiver, mine):
+    def dump(later, *vrps):
+        routes = (rib(vrp.prefix, [(0, attributes(f"1 {vrp.asn}"))]) for vrp in vrps)
+        return peer_table([1], later=later) + b"".join(routes)
+
+    mine.write_bytes(dump(0, A, B))
+    with watching(sup):
+        with mine.open("ab") as file:
+            file.write(dump(60, A))
+        watch_when(sup, lambda watch: watch.routes == 1)
+        upstream.set(vrps=[C])
+        assert steps(receiver.next()) == [(A.prefix, A.asn, "valid", "not-found")]
 
 
 def test_a_changed_file_is_read_and_a_broken_one_keeps_its_routes(sup, upstream, watching, receiver, mine):

@@ -8,7 +8,7 @@ from rpki_supervisor.model.text.asns import parse_asn
 from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix
 from rpki_supervisor.model.validate.audit import Audit
 from rpki_supervisor.model.validate.routes import Routes
-from rpki_supervisor.readers.routes.route_file import distinct_routes
+from rpki_supervisor.readers.routes.current_routes import current_routes
 from rpki_supervisor.service.cli import output
 from rpki_supervisor.service.cli.answers import Data
 from rpki_supervisor.service.cli.data import load_data
@@ -26,9 +26,7 @@ def run_audit(
     blocks = [format_prefix(*parse_prefix(prefix, strict=True)) for prefix in within]
     with routes.batches(show_progress=True) as batches:
         data = load_data(options, need={RecordClass.VRPS})
-        found = distinct_routes(
-            batch.routes.take(routes.answerable(batch, data.snapshot)) for batch in batches
-        )
+        found = current_routes(batches, lambda batch: routes.answerable(batch, data.snapshot))
     audit = data.snapshot.audit(found, numbers or None, blocks or None)
     if format == "json":
         facts = {"asns": numbers, "within": blocks, "skipped": routes.skipped, **data.provenance()}

@@ -1,11 +1,18 @@
 """The options of the commands. Their work is imported only when one runs, which keeps `--help` quick."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.service.cli.options import ROLE_HELP, AsJson, DataOptions, UsageError, takes_data
+
+if TYPE_CHECKING:
+    from rpki_supervisor.service.cli.route_files.route_input import RouteInput
 
 _ROA = "'PREFIX[-MAXLEN] ASN'"
 
@@ -42,6 +49,19 @@ class Verdict(StrEnum):
     INVALID = "invalid"
     NOT_FOUND = "not-found"
     UNKNOWN = "unknown"
+
+
+@contextmanager
+def _routes(file: str, columns: str | None, local_as: str | None, skip: bool) -> Iterator["RouteInput"]:
+    """Open the file before anything large is imported, so that it is unpacked in the meantime."""
+    from rpki_supervisor.readers.routes.route_bytes import opened
+
+    if file == "-" and sys.stdin is None:
+        raise InvalidInputError("standard input is closed")
+    with opened(sys.stdin.buffer if file == "-" else file) as source:
+        from rpki_supervisor.service.cli.route_files.route_input import RouteInput
+
+        yield RouteInput(file, source, columns, local_as, skip)
 
 
 @takes_data
@@ -98,18 +118,19 @@ def check(
     if only and format not in (Format.CSV, Format.JSONL):
         raise UsageError("--only chooses rows, so it needs --format csv or --format jsonl")
 
-    from rpki_supervisor.service.cli.route_files.checking import CheckJob, run_check
-    from rpki_supervisor.service.cli.route_files.route_input import RouteInput
+    with _routes(file, columns, local_as, skip_bad_rows) as routes:
+        from rpki_supervisor.service.cli.route_files.checking import CheckJob, run_check
 
-    job = CheckJob(
-        routes=RouteInput(file, columns, local_as, skip_bad_rows),
-        role=role,
-        add=add_roa or [],
-        remove=remove_roa or [],
-        report="nagios" if nagios else format.value,
-        only=only or [],
-    )
-    raise typer.Exit(run_check(job, options))
+        job = CheckJob(
+            routes=routes,
+            role=role,
+            add=add_roa or [],
+            remove=remove_roa or [],
+            report="nagios" if nagios else format.value,
+            only=only or [],
+        )
+        status = run_check(job, options)
+    raise typer.Exit(status)
 
 
 @takes_data
@@ -141,8 +162,7 @@ def audit(
     if as_json and format is AuditFormat.CSV:
         raise UsageError("give --json or --format csv, not both")
 
-    from rpki_supervisor.service.cli.route_files.audit_report import run_audit
-    from rpki_supervisor.service.cli.route_files.route_input import RouteInput
+    with _routes(file, columns, local_as, skip_bad_rows) as routes:
+        from rpki_supervisor.service.cli.route_files.audit_report import run_audit
 
-    routes = RouteInput(file, columns, local_as, skip_bad_rows)
-    run_audit(routes, asn or [], within or [], "json" if as_json else format.value, options)
+        run_audit(routes, asn or [], within or [], "json" if as_json else format.value, options)

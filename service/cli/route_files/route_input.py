@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO
@@ -11,12 +11,12 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
+from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
-from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE
-from rpki_supervisor.readers.routes.route_file import iter_routes
+from rpki_supervisor.readers.routes.route_bytes import RouteBytes
+from rpki_supervisor.readers.routes.route_file import read_options, routes_in
 from rpki_supervisor.readers.routes.route_rows import RouteRows
 from rpki_supervisor.service.cli import output
 
@@ -28,6 +28,7 @@ class RouteInput:
     """A route file as the command line names it. `skipped` counts the bad rows that were passed over."""
 
     file: str
+    source: RouteBytes
     columns: str | None
     local_as: str | None
     skip_bad_rows: bool
@@ -65,16 +66,18 @@ class RouteInput:
     @contextmanager
     def batches(self, *, show_progress: bool) -> Iterator[Iterator[RouteRows]]:
         """The batches of the file. The first is read on entry, so a wrong file does not wait for a sync."""
-        if self.file == "-" and sys.stdin is None:
-            raise InvalidInputError("standard input is closed")
-        refuse_url(self.file, "a route file", InvalidInputError)
+        options = read_options(
+            None if self.columns is None else self.columns.split(","),
+            self.local_as,
+            self.refuse if self.skip_bad_rows else None,
+            lambda note: output.warn(f"{self.name}: {note}", label="note"),
+        )
+        batches = routes_in(self.source, options, f"{self.name}: ")
+        first = next(batches)
         with ExitStack() as stack:
-            stream = sys.stdin.buffer if self.file == "-" else stack.enter_context(open(self.file, "rb"))
-            batches = stack.enter_context(closing(self._read(stream)))
-            first = next(batches)
 
             def with_progress() -> Iterator[RouteRows]:
-                advance = stack.enter_context(_progress(stream, wanted=show_progress))
+                advance = stack.enter_context(_progress(self.source.file, wanted=show_progress))
                 for batch in chain([first], batches):
                     yield batch
                     advance(len(batch))
@@ -82,18 +85,6 @@ class RouteInput:
             yield with_progress()
         if self.skipped:
             output.warn(f"{self.name}: skipped {output.counted(self.skipped, 'malformed row')}")
-
-    def _read(self, stream: IO[bytes]) -> Generator[RouteRows, None, None]:
-        try:
-            yield from iter_routes(
-                stream,
-                columns=None if self.columns is None else self.columns.split(","),
-                local_asn=self.local_as,
-                on_bad_row=self.refuse if self.skip_bad_rows else None,
-                on_note=lambda note: output.warn(f"{self.name}: {note}", label="note"),
-            )
-        except (InvalidInputError, ResourceLimitError) as error:
-            raise type(error)(f"{self.name}: {error}") from None
 
 
 @contextmanager
