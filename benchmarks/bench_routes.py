@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -136,9 +136,21 @@ def audits(work: Workload) -> Iterator[Row]:
         )
     yield Row("`Snapshot.audit` of every network in the table", ours, "2 s", 2, within=1)
     ((asn, _),) = Counter(distinct.asn.tolist()).most_common(1)
+    command: tuple[str | Path, ...]
     command = COMMAND, "audit", work.routes_file, "--asn", str(asn), "--source", work.cache.url, "--json"
     ours = seconds(work, *command, judge=lambda text: judge(json.loads(text)["counts"], distinct.asn == asn))
     yield Row("`audit` of the largest AS in the whole table, sync included", ours, "2 s", 2, within=1)
+
+    not_found = int(np.count_nonzero(codes == NOT_FOUND))
+    judges: dict[str, Callable[[str], object]] = {
+        "text": lambda text: check("the count", f"Routes without a ROA: {not_found:,}" in text, True),
+        "csv": lambda text: check("the routes without a ROA", text.count("\nnot_found,"), not_found),
+        "json": lambda text: judge(json.loads(text)["counts"], slice(None)),
+    }
+    for format, judge_text in judges.items():
+        command = COMMAND, "audit", work.routes_file, "--source", work.cache.url, "--format", format
+        ours = seconds(work, *command, judge=judge_text)
+        yield Row(f"`audit --format {format}` of every network, sync included", ours, "2 s", 2, within=1)
 
 
 def run(work: Workload) -> Iterator[Row]:

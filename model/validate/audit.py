@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.vrp_block import Block
-from rpki_supervisor.model.tables.vrp_keys import Indices, Keys
+from rpki_supervisor.model.tables.vrp_keys import Indices
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import AsnLike, parse_asn
 from rpki_supervisor.model.text.prefixes import HIGH_MASKS, LOW_MASKS, Prefixes, PrefixLike, parse_prefix
@@ -102,24 +102,30 @@ def audit(
         mask = np.ones(len(origins), bool) if asns is None else np.isin(origins, asns)
         return mask if blocks is None else mask & _inside(prefixes, blocks)
 
-    ours = routes.take(audited(routes.prefixes, routes.origins)).distinct()
+    chosen = audited(routes.prefixes, routes.origins)
+    ours = (routes if chosen.all() else routes.take(chosen)).distinct()
     verdicts = index.validate_many(ours, snapshot_id=snapshot_id)
     codes = verdicts.codes
     valid = ours.take(codes == VALID_CODE)
 
-    unused, too_permissive, announced = [], [], []
-    for block in index.table.blocks:
-        rows = block.rows()
-        block = block.take(np.flatnonzero(audited(block.prefixes(), rows.asn) & (rows.asn != 0)))
-        matched = _matches(block, valid.take(valid.prefixes.family == block.family))
-        allowed = 2.0 ** (block.rows().max_length - block.rows().length + 1) - 1
-        loose = np.flatnonzero((matched > 0) & (matched < allowed))
-        unused.append(block.take(np.flatnonzero(matched == 0)))
-        too_permissive.append(block.take(loose))
+    unused, too_permissive, announced, kept = [], [], [], []
+    for whole in index.table.blocks:
+        rows = whole.rows()
+        is_audited = audited(whole.prefixes(), rows.asn) & (rows.asn != 0)
+        at = np.flatnonzero(is_audited)
+        matched = _matches(whole.take(at), valid.take(valid.prefixes.family == whole.family))
+        allowed = 2.0 ** (rows.max_length[at] - rows.length[at] + 1) - 1
+        loose = (matched > 0) & (matched < allowed)
+        unused.append(whole.take(at[matched == 0]))
+        too_permissive.append(whole.take(at[loose]))
         announced += matched[loose].tolist()
+        # Of the ROAs that stay, only those that could match an audited route are of interest.
+        stays = ~is_audited if asns is None else ~is_audited & np.isin(rows.asn, asns)
+        stays[at[matched == allowed]] = True
+        kept.append(whole.take(np.flatnonzero(stays)))
 
-    kept = index.table.difference(VrpTable(*too_permissive))
-    lacking = (VrpIndex(kept, index).codes(ours) != VALID_CODE) & (ours.origins > 0)
+    lacking = (codes != VALID_CODE) & (ours.origins > 0)
+    lacking[codes == VALID_CODE] = VrpIndex(VrpTable(*kept)).codes(valid) != VALID_CODE
     if asns is None:
         # A route under the ROA of another AS may be a hijack. It is proposed only if its AS was named.
         doubtful = np.flatnonzero(codes == INVALID_CODE)
@@ -127,9 +133,14 @@ def audit(
     wanted = ours.take(lacking)
     proposed = VrpTable.from_prefixes(wanted.prefixes, wanted.prefixes.length, wanted.origins)
 
-    # A valid route stays valid, so only one that no ROA covers can turn invalid, under a proposed ROA.
-    hit = routes.take(VrpIndex(proposed).codes(routes) == INVALID_CODE)
-    hit = hit.take(index.codes(hit) == NOT_FOUND_CODE)
+    # A valid route stays valid, so only one that no ROA covers can turn invalid, and only if it gets no ROA.
+    others = routes.take(~chosen)
+    bare = [
+        ours.take((codes == NOT_FOUND_CODE) & ~lacking),
+        others.take(index.codes(others) == NOT_FOUND_CODE),
+    ]
+    hit = Routes.concat(bare)
+    hit = hit.take(VrpIndex(proposed).codes(hit) == INVALID_CODE)
     invalid = codes == INVALID_CODE
     return Audit(
         valid=valid,
@@ -177,10 +188,10 @@ def _matches(block: Block, routes: Routes) -> Indices:
     VRP's AS, when those are put side by side. So each VRP has a range, in which the short enough are counted.
     """
     vrps, rows, given = block.prefixes(), block.rows(), routes.prefixes
-    keys = _keys(given.high, given.low, given.length)
-    first = keys.searchsorted(_keys(vrps.high, vrps.low, vrps.length))
+    keys = _keys(block.family, given.high, given.low, given.length)
+    first = keys.searchsorted(_keys(block.family, vrps.high, vrps.low, vrps.length))
     high, low = vrps.high | ~HIGH_MASKS[vrps.length], vrps.low | ~LOW_MASKS[vrps.length]
-    end = keys.searchsorted(_keys(high, low, 255))
+    end = keys.searchsorted(_keys(block.family, high, low, 255))
 
     # Each route becomes one number: its AS, and below that its place in the sorted order.
     by_origin = np.sort(routes.origins.astype(np.uint64) << 32 | np.arange(len(routes), dtype=np.uint64))
@@ -197,7 +208,12 @@ def _matches(block: Block, routes: Routes) -> Indices:
     return counts
 
 
-def _keys(high: NDArray[np.uint64], low: NDArray[np.uint64], length: NDArray[np.uint8] | int) -> Keys:
+def _keys(
+    family: int, high: NDArray[np.uint64], low: NDArray[np.uint64], length: NDArray[np.uint8] | int
+) -> NDArray[Any]:
+    """Values that sort as the prefixes do. For IPv4 they are numbers, which are faster to search."""
+    if family == 4:
+        return np.asarray(high & HIGH_MASKS[32] | length)
     keys = np.empty(len(high), _KEY)
     keys["high"], keys["low"], keys["length"] = high, low, length
     return keys.view(f"S{_KEY.itemsize}")

@@ -118,9 +118,12 @@ class Routes:
             rows = np.flatnonzero((self.prefixes.family == family) & good)
             address, origins = self.prefixes.addresses(family, rows), self.origins[rows]
             keys = pack_keys(family, Rows(address, self.prefixes.length[rows], origins < 0, origins))
+            if (keys[1:] > keys[:-1]).all():
+                kept.append(rows)
+                continue
             # A router's table has the routes of a prefix side by side, and most share their origin.
             new = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-            kept.append(rows[new[np.delete(*sort_order(keys[new]))]] if len(rows) else rows)
+            kept.append(rows[new[np.delete(*sort_order(keys[new]))]])
         return self.take(np.concatenate(kept))
 
     def pairs(self) -> list[tuple[str, int | None]]:

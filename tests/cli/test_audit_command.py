@@ -1,5 +1,8 @@
+import io
+
 import pytest
 
+from rpki_supervisor import ClientConfig, Supervisor, read_routes
 from rpki_supervisor.service.cli.route_files import audit_report
 from tests.support.cli import run
 
@@ -53,6 +56,18 @@ def test_json_of_address_space(audit):
     assert (found["within"], found["counts"]["invalid"], found["not_found"]) == (["192.0.2.0/24"], 1, [])
     assert found["invalid"] == [{"prefix": "192.0.2.0/25", "origin": 64496, "reason": "length"}]
     assert found["proposed"] == [{"prefix": "192.0.2.0/25", "max_length": 25, "asn": 64496}]
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 1000])
+def test_the_json_has_what_python_gets(audit, cache, monkeypatch, rows_at_once):
+    monkeypatch.setattr(audit_report, "_ROWS_AT_ONCE", rows_at_once)
+    routes = ROUTES + "192.0.2.0/24 {1,2}\n2001:db8::/64 64497\n3fff::/20 4200000000\n"
+    with Supervisor.start(ClientConfig.of(cache.url)) as supervisor:
+        supervisor.wait_ready(timeout=20)
+        expected = supervisor.snapshot().audit(read_routes(io.BytesIO(routes.encode()))).to_dict()
+    found = audit("--json", routes=routes).json
+    assert all(expected["counts"].values())
+    assert {name: found[name] for name in expected} == expected | {"snapshot_id": found["snapshot_id"]}
 
 
 def test_text_tells_all_is_well_from_nothing_to_audit_and_cuts_long_lists(audit, monkeypatch):

@@ -1,11 +1,23 @@
-"""The work of `audit`: read the routes, audit them, and write the findings as text, JSON or CSV."""
+"""The work of `audit`: read the routes, audit them, and write the findings as text, JSON or CSV.
 
-from collections.abc import Iterable, Sequence
+The audit of a whole table has two million findings. So JSON and CSV are written from the columns, a block of
+rows at a time. Every cell is a number, a prefix or a word of our own, so none has to be escaped.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import parse_asn
-from rpki_supervisor.model.text.prefixes import format_prefix, parse_prefix
+from rpki_supervisor.model.text.column_format import Padded, decimal, joined, padded, prefix_parts, small
+from rpki_supervisor.model.text.columns import slices
+from rpki_supervisor.model.text.prefixes import BITS, format_prefix, parse_prefix
+from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.audit import Audit
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.readers.routes.current_routes import current_routes
@@ -17,6 +29,11 @@ from rpki_supervisor.service.cli.route_files.route_input import RouteInput
 
 SHOWN = 100
 """The most rows that the text gives for one finding."""
+_ROWS_AT_ONCE = 16_384
+_LISTED = "not_found", "invalid", "unused", "too_permissive", "proposed", "would_turn_invalid"
+
+_Cells: TypeAlias = dict[str, list[bytes | Padded]]
+"""Some rows of one finding: the text of each column that it has, by the column's name in JSON."""
 
 
 def run_audit(
@@ -30,7 +47,7 @@ def run_audit(
     audit = data.snapshot.audit(found, numbers or None, blocks or None)
     if format == "json":
         facts = {"asns": numbers, "within": blocks, "skipped": routes.skipped, **data.provenance()}
-        output.write_json(facts | audit.to_dict())
+        _write_json(audit, facts)
     elif format == "csv":
         _write_csv(audit)
     else:
@@ -39,25 +56,70 @@ def run_audit(
 
 
 def _write_csv(audit: Audit) -> None:
-    """Every cell is a number, a prefix or a word of our own, so none needs quotes."""
-
-    def routes(finding: str, found: Routes, reasons: Iterable[str | None] = ()) -> None:
-        rows = zip(found.pairs(), reasons or [""] * len(found), strict=True)
-        output.write(
-            "".join(f"{finding},{p},,{'' if asn is None else asn},{why},\n" for (p, asn), why in rows)
-        )
-
-    def roas(finding: str, found: VrpTable, announced: Iterable[int | str] = ()) -> None:
-        rows = zip(found, announced or [""] * len(found), strict=True)
-        output.write("".join(f"{finding},{v.prefix},{v.max_length},{v.asn},,{count}\n" for v, count in rows))
-
     output.write("finding,prefix,max_length,asn,reason,announced\n")
-    routes("not_found", audit.not_found)
-    routes("invalid", audit.invalid, audit.reasons)
-    roas("unused", audit.unused)
-    roas("too_permissive", audit.too_permissive, audit.announced)
-    roas("proposed", audit.proposed)
-    routes("would_turn_invalid", audit.would_turn_invalid)
+    for finding in _LISTED:
+        for count, cells in _rows(audit, finding, no_origin=b""):
+            if "origin" in cells:
+                cells["asn"] = cells["origin"]
+            names = "prefix", "max_length", "asn", "reason", "announced"
+            columns = ([b",", *cells.get(name, ())] for name in names)
+            output.write(joined(count, [finding.encode()], *columns, [b"\n"]))
+
+
+def _write_json(audit: Audit, facts: Mapping[str, Any]) -> None:
+    """Write `facts` and the members of `Audit.to_dict`, with each route or ROA on one line."""
+    head = {**facts, "snapshot_id": str(audit.snapshot_id), "counts": audit.counts()}
+    output.write(json.dumps(head, indent=2).removesuffix("\n}"))
+    for finding in _LISTED:
+        output.write(f',\n  "{finding}": [')
+        for block, (count, cells) in enumerate(_rows(audit, finding, no_origin=b"null")):
+            parts: list[bytes | Padded] = []
+            before = b",\n    {"
+            for name, column in cells.items():
+                quote = b'"' * (name in ("prefix", "reason"))
+                parts += b'%b"%b": %b' % (before, name.encode(), quote), *column
+                before = quote + b", "
+            rows = joined(count, parts, [before.removesuffix(b", ") + b"}"])
+            output.write(rows if block else rows.removeprefix(b","))
+        output.write("\n  ]" if len(getattr(audit, finding)) else "]")
+    output.write("\n}\n")
+
+
+def _rows(audit: Audit, finding: str, no_origin: bytes) -> Iterator[tuple[int, _Cells]]:
+    """The rows of a finding in blocks, each with its size. `no_origin` stands for an AS_SET."""
+    found: Routes | VrpTable = getattr(audit, finding)
+    done = 0
+    for count, cells in _roa_rows(found) if isinstance(found, VrpTable) else _route_rows(found, no_origin):
+        rows, done = slice(done, done + count), done + count
+        if finding == "invalid":
+            cells["reason"] = [padded(np.array(audit.reasons[rows], np.bytes_))]
+        elif finding == "too_permissive":
+            cells["announced"] = [decimal(np.array(audit.announced[rows]))]
+        yield count, cells
+
+
+def _route_rows(routes: Routes, no_origin: bytes) -> Iterator[tuple[int, _Cells]]:
+    for family in BITS:
+        every = np.flatnonzero(routes.prefixes.family == family)
+        for rows in (every[part] for part in slices(len(every), _ROWS_AT_ONCE)):
+            prefix = prefix_parts(
+                family, routes.prefixes.addresses(family, rows), routes.prefixes.length[rows]
+            )
+            yield len(rows), {"prefix": prefix, "origin": [_origins(routes.origins[rows], no_origin)]}
+
+
+def _origins(origins: NDArray[np.int64], no_origin: bytes) -> Padded:
+    digits = decimal(np.maximum(origins, 0))
+    digits[origins < 0] = np.frombuffer(no_origin.ljust(digits.shape[1], b"\0"), np.uint8)
+    return digits
+
+
+def _roa_rows(roas: VrpTable) -> Iterator[tuple[int, _Cells]]:
+    for block in roas.blocks:
+        for part in slices(len(block), _ROWS_AT_ONCE):
+            address, length, max_length, asn = block.take(part).rows()
+            prefix = prefix_parts(block.family, address, length)
+            yield len(asn), {"prefix": prefix, "max_length": [small(max_length)], "asn": [decimal(asn)]}
 
 
 def _write_text(audit: Audit, data: Data, scope: str, *, named: bool) -> None:
@@ -93,7 +155,11 @@ def _write_text(audit: Audit, data: Data, scope: str, *, named: bool) -> None:
     for name, title, rows in findings:
         if rows:
             more = f"; the first {SHOWN} follow, and --format csv has all" * (counts[name] > SHOWN)
-            output.show("", output.text(f"{title}: {counts[name]:,}{more}", style="bold"), output.table(rows))
+            output.show("", output.text(f"{title}: {counts[name]:,}{more}", style="bold"))
+            # A table by Rich would take longer than the audit of a large network.
+            width = max(len(row[0]) for row in rows)
+            cells = ("  ".join([row[0].ljust(width), *row[1:]]).rstrip() for row in rows)
+            output.write("".join(f"  {printable(line, 2000)}\n" for line in cells))
 
     advice = [
         (not total, "The file has none of these routes. Check that it is the right file."),
