@@ -7,7 +7,7 @@ never an empty set, which would wipe the router's table.
 import math
 from dataclasses import dataclass
 
-from rpki_supervisor.model.session import Timers
+from rpki_supervisor.model.session import Session, Timers
 from rpki_supervisor.rtr import pdu as pdus
 from rpki_supervisor.rtr.countdown import timers_until
 from rpki_supervisor.rtr.pdu import ErrorCode, Pdu, PduType, ProtocolError
@@ -110,7 +110,7 @@ class RouterSession:
     def _answer(
         self, pdu: Pdu, query: Query, current: EncodedSerial, timers: Timers, now: float
     ) -> tuple[bytes | memoryview, ...]:
-        session = current.session(query.version, query.session_id)
+        session = self._session(current, query.version, query.session_id)
         self._session_id = session.session_id
         if not current.has_data(now):
             self._knows = None
@@ -124,10 +124,17 @@ class RouterSession:
             return (pdus.cache_reset(query.version),)
         self.serial = current.serial
         current.served.add(current.serial)
+        current.served_ids.add(session.session_id)
         end = pdus.end_of_data(
             session, timers_until(timers, min(current.deadline, current.confirmed_until) - now)
         )
         return (pdus.cache_response(session), *payload, end)
+
+    def _session(self, current: EncodedSerial, version: int, held: int | None) -> Session:
+        """A router keeps the id that it has on this connection, even once the cache has forgotten that id."""
+        if held is not None and held == self._session_id:
+            return Session(version, held, current.serial)
+        return current.session(version, held)
 
     def notify_at(self, current: EncodedSerial, now: float) -> float:
         """When `notify` is due; `math.inf` if the router has no news coming."""
@@ -138,7 +145,7 @@ class RouterSession:
     def notify(self, current: EncodedSerial, now: float) -> Reply:
         assert self.version is not None
         self._knows, self._quiet_until = current.serial, now + self._notify_interval
-        return Reply((pdus.serial_notify(current.session(self.version, self._session_id)),))
+        return Reply((pdus.serial_notify(self._session(current, self.version, self._session_id)),))
 
     def farewell(self, code: ErrorCode) -> bytes:
         """The Error Report to send before we hang up. Versions before 2 have none for this."""

@@ -74,11 +74,13 @@ class EncodedSerial:
     is_resumed: bool = False
     """Another process or server gave out this serial, and may have given out those that follow it."""
     version_0_ids: tuple[int, ...] = ()
-    """More session ids for version 0, one for each restart. A full load gets the last.
+    """More session ids for version 0, oldest first. A full load gets the last.
 
     GoBGP, which speaks version 0, loads in full on every connection, and drops its old records only if the
-    session id has changed. With the old id it would keep for ever what was withdrawn during the restart.
+    session id has changed. With the old id it would keep for ever what was withdrawn while it was away.
     """
+    served_ids: set[int] = field(default_factory=set)
+    """The session ids that some router was given. All serials of a session share this set."""
 
     @classmethod
     def blank(
@@ -94,19 +96,30 @@ class EncodedSerial:
     @classmethod
     def resumed(cls, history: SerialHistory, max_version: int) -> "EncodedSerial":
         """The session of `history`, without data until the first `successor`."""
-        versions, kept = range(max_version + 1), history.version_0_ids[1 - _VERSION_0_IDS :]
-        while (new_id := _RANDOM.getrandbits(16)) in (history.session_id, *history.version_0_ids):
-            pass
         return cls(
             max_version,
             (history.session_id + max_version) % 2**16,
             history.serial,
             history.records,
-            steps=_encoded(history.deltas, versions),
+            steps=_encoded(history.deltas, range(max_version + 1)),
             served={*history.deltas, history.serial},
             is_resumed=True,
-            version_0_ids=(*kept, new_id),
-        )
+            version_0_ids=history.version_0_ids,
+            served_ids=set(history.version_0_ids),
+        ).with_new_version_0_id()
+
+    def with_new_version_0_id(self) -> "EncodedSerial":
+        """The same serial, but a full load in version 0 gets a session id that no router holds."""
+        in_use = self._version_0_ids_in_use()
+        while (new_id := _RANDOM.getrandbits(16)) in (self._first_id(0), *in_use):
+            pass
+        kept = in_use[1 - _VERSION_0_IDS :]
+        self.served_ids.intersection_update(kept)
+        return replace(self, version_0_ids=(*kept, new_id))
+
+    def _version_0_ids_in_use(self) -> tuple[int, ...]:
+        """Those that a router was given, and the last, which one may be given at any moment."""
+        return *(id for id in self.version_0_ids[:-1] if id in self.served_ids), *self.version_0_ids[-1:]
 
     def history(self, clock: Clock) -> SerialHistory | None:
         """What `resumed` takes, or None while there is no data."""
@@ -114,7 +127,8 @@ class EncodedSerial:
             return None
         deltas = {serial: step.delta for serial, step in self.steps.items() if serial in self.served}
         until = clock.to_wall(self.deadline) + pdus.TIMER_RANGES["expire"][0]
-        return SerialHistory(self._first_id(0), self.version_0_ids, self.serial, self.records, deltas, until)
+        ids = self._version_0_ids_in_use()
+        return SerialHistory(self._first_id(0), ids, self.serial, self.records, deltas, until)
 
     def has_data(self, now: float) -> bool:
         return now < self.deadline

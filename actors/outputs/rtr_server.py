@@ -241,6 +241,7 @@ def _options(service: RtrService) -> ListenerOptions:
         allow=None if service.allow is None else tuple(map(ipaddress.ip_network, service.allow)),
         timers=unmarked(Timers(service.refresh, service.retry, service.expire)),
         max_connections=service.max_connections,
+        renews_version_0_id=True,
     )
 
 

@@ -116,6 +116,34 @@ def test_in_version_0_a_full_load_has_a_new_session_id_after_a_restart_and_old_o
         assert router.read() == notify((held[0][1] + 1) % 2**32, 0, held[0][0])
 
 
+def test_in_version_0_full_loads_of_two_sets_never_share_a_session_id(site):
+    with Router(site.server.addresses[0][1]) as stays:
+        *_, end = split(stays.ask(reset_query(0)))
+        held = [(int.from_bytes(end[2:4]), int.from_bytes(end[8:12]))]
+        site.change(add=[B])
+        assert stays.read() == notify(held[0][1] + 1, 0, held[0][0])
+        kept_id = stays.ask(reset_query(0))[2:4]
+        for n in range(40):
+            site.change(remove=[B]) if n % 2 == 0 else site.change(add=[B])
+            held.append(site.ask(version=0)[0])
+            assert held[-1][0] not in [id for id, _ in held[-32:-1]]
+            assert site.ask(version=0)[0] == held[-1]
+        # The server has forgotten this id by now, but not for the router that is using it.
+        answer = split(stays.ask(serial_query(held[0][1] + 1, 0, int.from_bytes(kept_id))))
+        assert [(each[1], each[2:4]) for each in answer] == [(3, kept_id), (7, kept_id)]
+
+
+def test_in_version_0_a_session_id_outlasts_many_serials_and_a_restart(site):
+    site.change(add=[B])
+    held, _ = site.ask(version=0)
+    for n in range(41):
+        site.change(add=[C]) if n % 2 == 0 else site.change(remove=[C])
+    site.stop()
+    site.start()
+    now, delta = site.ask(held, version=0)
+    assert (now[0], delta) == (held[0], [record(C, 0)])
+
+
 def test_a_store_restored_from_a_backup_never_gives_a_serial_to_another_set(site, tmp_path):
     backed_up, _ = site.ask()
     site.stop()

@@ -71,6 +71,8 @@ class ListenerOptions:
     stall_timeout: float = 90
     """Real seconds that a handshake, a query or a reply may go without progress."""
     notify_interval: float = NOTIFY_INTERVAL
+    renews_version_0_id: bool = False
+    """Whether full loads of different serials get different session ids in version 0, as GoBGP needs."""
 
 
 class RtrListener:
@@ -132,6 +134,8 @@ class RtrListener:
         """
         with self._publishing:
             successor = self.current.successor(records, deadline, keep=self.options.history)
+            if self.options.renews_version_0_id and successor.serial != self.current.serial:
+                successor = successor.with_new_version_0_id()
             self.current = replace(successor, confirmed_until=confirmed_until)
         self._wake()
 
