@@ -66,6 +66,9 @@ class BirdRouter(RouterProcess):
         text = run("birdc", "-s", self._control, "show route table r4 table r6")
         return vrps_in(text, r"(\S+/\d+)-(\d+) AS(\d+)")
 
+    def reconnect(self):
+        run("birdc", "-s", self._control, "restart cache")
+
 
 class FrrRouter(RouterProcess):
     def __init__(self, folder, port):
@@ -79,6 +82,9 @@ class FrrRouter(RouterProcess):
         text = run("vtysh", "--vty_socket", self._folder, "-d", "bgpd", "-c", "show rpki prefix-table")
         rows = re.findall(r"(?m)^(\S+) +(\d+) - +(\d+) +(\d+)", text)
         return {(f"{address}/{length}", int(most), int(asn)) for address, length, most, asn in rows}
+
+    def reconnect(self):
+        run("vtysh", "--vty_socket", self._folder, "-d", "bgpd", "-c", "rpki reset")
 
 
 class GoBgpRouter(RouterProcess):
@@ -94,9 +100,12 @@ class GoBgpRouter(RouterProcess):
         ask = "gobgp", "-u", "127.0.0.1", "-p", self._api, "rpki", "table", "-a"
         return vrps_in(run(*ask, "ipv4") + run(*ask, "ipv6"), r"(\S+/\d+) +(\d+) +(\d+)")
 
+    def reconnect(self):
+        """It does so by itself."""
+
 
 class OpenBgpdRouter(RouterProcess):
-    def __init__(self, folder, port):
+    def __init__(self, folder, port, instead_of_rtr=None):
         program, self._control = need("bgpd"), folder / "control"
         self._routes = set()
         if os.geteuid():
@@ -104,11 +113,25 @@ class OpenBgpdRouter(RouterProcess):
         # The home of its unprivileged user, which its service would have made.
         Path("/run/openbgpd").mkdir(mode=0o755, exist_ok=True)
         own = ["AS 64496", "router-id 192.0.2.1", "fib-update no", f'socket "{self._control}"']
-        own += [f"listen on 127.0.0.1 port {free_port()}", config_from_manual("openbgpd", port)]
+        own += [
+            f"listen on 127.0.0.1 port {free_port()}",
+            instead_of_rtr or config_from_manual("openbgpd", port),
+        ]
         # It shows its routes only if it has a neighbor. This one is never connected to.
         own += ["neighbor 127.0.0.1 {", "remote-as 64497", "passive", "down", "}", ""]
         (folder / "conf").write_text("\n".join(own))
         super().__init__(program, "-d", "-v", "-f", folder / "conf")
+
+    def reconnect(self):
+        file = self._control.with_name("conf")
+        text = file.read_text()
+        for step in re.sub(r"rtr 127.0.0.1 \{[^}]*\}", "", text), text:
+            file.write_text(step)
+            # It refuses a reload while the one before is still under way.
+            deadline = time.monotonic() + 10
+            while "request processed" not in run("bgpctl", "-s", self._control, "reload"):
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
 
     def _ask(self, *words):
         return json.loads(run("bgpctl", "-j", "-s", self._control, *words))

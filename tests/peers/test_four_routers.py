@@ -5,8 +5,10 @@ Only BIRD runs by default. `RPKI_TEST_ROUTERS=all` adds the others, and the timi
 
 import os
 import signal
+import socket
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -83,6 +85,51 @@ def test_a_router_follows_a_load_a_delta_a_failover_and_a_restart(name, stack, t
     until(sup, "main", state="degraded")
     assert C in sup.snapshot().vrps and OURS[0] not in sup.snapshot().vrps
     assert (follows(sup, timeout=45).bytes_sent < 1000) == (name not in RELOADS_ON_EVERY_CONNECTION)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[longer_run] * (n != "BIRD")) for n in ROUTERS])
+def test_the_manual_makes_a_router_leave_a_server_that_sent_a_long_retry_interval(name, stack, tmp_path):
+    old = stack.enter_context(RtrCache([A, B], retry=600))
+    cache = stack.enter_context(RtrCache([B, C, *OURS]))
+    sup = stack.enter_context(Supervisor.start(config(group("main", 1, cache.source("main")))))
+    all_healthy(sup)
+    router = stack.enter_context(ROUTERS[name](tmp_path, old.port))
+    router.wait_until_it_holds(sup.snapshot().with_changes(add=[A], remove=[C, *OURS]))
+    old.stop()
+    sup.serve_rtr(f"127.0.0.1:{old.port}")
+    router.reconnect()
+    router.wait_until_it_holds(sup.snapshot(), 45)
+
+
+@longer_run
+def test_a_running_openbgpd_judges_routes_by_our_export(stack, tmp_path):
+    cache = stack.enter_context(RtrCache([A, C, *OURS, *many(50)], [KEY], [ASPA]))
+    sup = stack.enter_context(Supervisor.start(config(group("main", 1, cache.source("main")))))
+    all_healthy(sup)
+    (tmp_path / "roas.conf").write_text(sup.snapshot().export("openbgpd"))
+    router = stack.enter_context(ROUTERS["OpenBGPD"](tmp_path, None, f'include "{tmp_path}/roas.conf"'))
+    router.wait_until_it_holds(sup.snapshot())
+
+
+@longer_run
+@pytest.mark.timeout(120)
+def test_gobgp_drops_what_was_withdrawn_while_its_connection_was_lost(stack, tmp_path):
+    cache = stack.enter_context(RtrCache([A, B]))
+    sup = stack.enter_context(Supervisor.start(config(group("main", 1, cache.source("main")))))
+    server = sup.serve_rtr("127.0.0.1:0")
+    all_healthy(sup)
+    router = stack.enter_context(ROUTERS["GoBGP"](tmp_path, server.addresses[0][1]))
+    router.wait_until_it_holds(sup.snapshot())
+
+    # Its connection is cut, and it is refused until the server has the new set.
+    assert server.retune(replace(server.service, allow=("192.0.2.0/24",)))
+    (link,) = server._listener._links
+    link.sock.shutdown(socket.SHUT_RDWR)
+    cache.update(add=[C], remove=[A])
+    caught_up(sup, "main", cache)
+    sup.engine.context.rtr_serials.serial_of(sup.snapshot().snapshot_id)
+    assert server.retune(replace(server.service, allow=None))
+    router.wait_until_it_holds(sup.snapshot(), 45)
 
 
 @longer_run
