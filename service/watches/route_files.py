@@ -87,16 +87,16 @@ def _refresh(file: _File, service: WatchService, cancel: Cancel) -> None:
         return
     notes: list[str] = []
     try:
-        routes, modified_at = _read(path, service, notes, cancel)
-        status = RouteFileStatus(path=file.status.path, routes=len(routes), modified_at=modified_at)
+        routes, found = _read(path, service, notes, cancel)
+        status = RouteFileStatus(path=file.status.path, routes=len(routes), modified_at=found.st_mtime)
+        # If the next dump has been moved into place meanwhile, the one that was read is still whole.
+        held_still = isinstance(version, tuple) and version[0] == _content(found)
     except Exception as error:
         cancel.check()
         cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
-        routes, status = (
-            None,
-            replace(file.status, error=printable(cause.replace("--columns", "the setting `columns`"), 500)),
-        )
-    if _version(path) != version:
+        problem = printable(cause.replace("--columns", "the setting `columns`"), 500)
+        routes, status, held_still = None, replace(file.status, error=problem), _version(path) == version
+    if not held_still:
         return
     for note in notes if notes != file.notes else ():
         log.warning("watch %s: %s: %s", service.id, path, note)
@@ -111,22 +111,28 @@ def _version(path: Path) -> object:
         found = path.stat()
     except OSError as error:
         return str(error)
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return _content(found), found.st_ctime_ns
 
 
-def _read(path: Path, service: WatchService, notes: list[str], cancel: Cancel) -> tuple[Routes, float]:
+def _content(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _read(
+    path: Path, service: WatchService, notes: list[str], cancel: Cancel
+) -> tuple[Routes, os.stat_result]:
+    """The routes, and the state of the file that they came from once it had been read."""
     from rpki_supervisor.readers.routes.current_routes import current_routes
     from rpki_supervisor.readers.routes.route_file import iter_routes
 
-    found = path.stat()
-    if not stat.S_ISREG(found.st_mode):
+    if not stat.S_ISREG(path.stat().st_mode):
         raise InvalidInputError("it is not a regular file")
     with _CancellableFile(path, cancel) as raw, io.BufferedReader(raw) as file:
         batches = iter_routes(
             file, columns=service.columns, local_asn=service.local_asn, on_note=notes.append
         )
         with closing(batches):
-            return current_routes(batches, _refuse_unknown_origins), found.st_mtime
+            return current_routes(batches, _refuse_unknown_origins), os.fstat(raw.fileno())
 
 
 def _refuse_unknown_origins(rows: "RouteRows") -> None:

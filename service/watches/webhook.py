@@ -36,6 +36,10 @@ def call_webhook(service: WatchService, body: bytes, cancel: Cancel) -> None:
     post_json(service.webhook, body, tls, service.proxy, Budget(0, service.request_timeout, cancel))
 
 
+def _way_to_receiver(service: WatchService) -> object:
+    return service.webhook, service.proxy, service.ca_file
+
+
 class Webhook:
     """Any thread may use it. `on_progress` is called when an alert has left the queue."""
 
@@ -64,7 +68,7 @@ class Webhook:
         """Use other settings from now on. If they name another way to the receiver, try that at once."""
         with self._changed:
             old, self._service = self._service, service
-            if (old.webhook, old.proxy, old.ca_file) != (service.webhook, service.proxy, service.ca_file):
+            if _way_to_receiver(old) != _way_to_receiver(service):
                 self._attempts, self._not_before, self._error = 0, 0.0, None
                 self._changed.notify()
 
@@ -129,7 +133,7 @@ class Webhook:
                 self._queue.popleft()
                 self._attempts, self._error, self._delivered = 0, None, self._delivered + 1
                 return
-            if used != self._service:
+            if _way_to_receiver(used) != _way_to_receiver(self._service):
                 return
             # The text of an error that is not ours could quote the URL.
             self._error = str(error) if isinstance(error, RpkiError) else type(error).__name__

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.mrt_writer import attributes, peer_table, rib
 from rpki_supervisor import Vrp, WatchService
-from rpki_supervisor.service.watches import saved, watches
+from rpki_supervisor.service.watches import route_files, saved, watches
 from rpki_supervisor.service.watches.route_files import RouteFiles
 from rpki_supervisor.service.watches.vrp_filter import VrpFilter
 from rpki_supervisor.testing import wait_for_status
@@ -253,6 +253,16 @@ def test_a_changed_file_is_read_and_a_broken_one_keeps_its_routes(sup, upstream,
         write_routes(mine, A)
         assert receiver.next()["repaired_files"] == [str(mine)]
         assert watch_when(sup, lambda watch: watch.routes == 1).problems() == []
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["replaced", "rewritten"])
+def test_a_slow_read_counts_unless_the_file_itself_changed_under_it(mine, in_place):
+    def next_dump_arrives(rows):
+        mine.write_text(f"{C.prefix} 1\n") if in_place else write_routes(mine, C)
+
+    with patch.object(route_files, "_refuse_unknown_origins", next_dump_arrives):
+        loaded = RouteFiles(None).look(WatchService(id="mine", routes=[mine]), Cancel())
+    assert loaded.watched.routes.prefixes.texts() == ([] if in_place else [A.prefix, B.prefix])
 
 
 def test_a_file_is_not_read_while_it_is_being_written(mine):

@@ -4,6 +4,7 @@ import json
 import queue
 import ssl
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import trustme
@@ -49,6 +50,19 @@ def test_retries_keep_the_order_and_honour_retry_after(sender, receiver, clock):
     assert hook.finish().delivered == 2
     request = receiver.requests[0]
     assert (request.path, request.headers["content-type"]) == (SECRET_PATH, "application/json")
+
+
+def test_retry_after_holds_although_the_watch_was_edited_during_the_call(sender, receiver, monkeypatch):
+    def edited_meanwhile(service, *rest):
+        hook.retune(replace(service, asns=[64496]))
+        call(service, *rest)
+
+    hook, call, receiver.replies = sender(), webhook.call_webhook, [(429, {"Retry_After": 120})]
+    monkeypatch.setattr(webhook, "call_webhook", edited_meanwhile)
+    hook.put(b"1")
+    assert (receiver.next(), hook.finish().error) == (1, "the server answered HTTP 429 Too Many Requests")
+    with pytest.raises(queue.Empty):
+        receiver.calls.get(timeout=0.1)
 
 
 def test_a_dead_receiver_costs_bounded_tries_and_the_loss_is_counted(sender, clock, caplog):
