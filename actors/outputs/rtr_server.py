@@ -226,13 +226,10 @@ class RtrServer:
 
 
 def _has_loaded(status: Status) -> bool:
-    """Whether there is data, and every group has data or has heard from all of its sources."""
+    """Whether there is data, and every source has data or has failed. One part of a group is not enough."""
     if status.pinned_until is not None:
         return True
-    return status.ready and all(
-        group.usable or all(status.sources[id].errors or status.sources[id].usable for id in group.sources)
-        for group in status.groups.values()
-    )
+    return status.ready and all(source.errors or source.usable for source in status.sources.values())
 
 
 def _options(service: RtrService) -> ListenerOptions:

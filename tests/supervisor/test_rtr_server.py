@@ -40,14 +40,14 @@ def asking(stack, server):
     """A router whose query the server has read, and has not answered."""
     router = stack.enter_context(Router(port_of(server)))
     router.sock.sendall(reset_query(1))
-    with Router(port_of(server)) as later:  # a refusal is not held, and comes after the earlier query is read
-        for _ in range(2):
+    for _ in range(2):  # a refusal is not held, and a second connection's comes after the query is read
+        with Router(port_of(server)) as later:
             assert later.ask(reset_query(9))[:4] == bytes([2, 10, 0, 4])
     assert 1 in [each.version for each in server.routers] and not select.select([router.sock], [], [], 0)[0]
     return router
 
 
-def test_the_first_query_waits_until_every_group_has_data_or_has_failed(start, cache, stack):
+def test_the_first_query_waits_until_every_source_has_data_or_has_failed(start, cache, stack):
     fast, slow = cache([A]), cache([B])
     dead = slow.source("dead", port=stack.enter_context(refusing_port()))
     hold = slow.hold()
