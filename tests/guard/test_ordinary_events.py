@@ -2,11 +2,12 @@
 
 import json
 import lzma
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
-from rpki_supervisor import Vrp, VrpTable, load_snapshot
+from rpki_supervisor import InvalidInputError, Vrp, VrpTable, load_snapshot
 from rpki_supervisor.testing import wait_for_status
 from tests.support.running import caught_up, config, group, json_source, single, until, verdict, write_export
 from tests.support.stores import table
@@ -148,7 +149,14 @@ def test_two_real_exports_in_a_row_give_no_hold(start, cache, clock, real_data):
 def test_three_years_of_dn42_give_exactly_one_hold(start, cache, clock, real_data):
     with lzma.open(real_data / "series/dn42_series.jsonl.xz", "rt") as lines:
         first, *steps = map(json.loads, lines)
-    main = cache([Vrp(*vrp) for vrp in first["added"]], **LASTING)
+
+    def well_formed(rows):
+        """A few of the prefixes have bits set past their length, and no validator would pass those on."""
+        for row in rows:
+            with suppress(InvalidInputError):
+                yield Vrp(*row)
+
+    main = cache(well_formed(first["added"]), **LASTING)
     sup, time, holds = settled(start(single(main.source("a")))), first["time"], []
     for step in steps:
         while (gap := min(step["time"] - time, 80_000)) > 0:
@@ -159,7 +167,7 @@ def test_three_years_of_dn42_give_exactly_one_hold(start, cache, clock, real_dat
                 sup.refresh()
                 wait_for_status(sup, lambda status, seen=updates: status.sources["a"].updates > seen)
         before = incidents(sup)
-        main.update([Vrp(*vrp) for vrp in step["added"]], [Vrp(*vrp) for vrp in step["removed"]])
+        main.update(well_formed(step["added"]), well_formed(step["removed"]))
         status = caught_up(sup, "a", main)
         holds += [status.held] if incidents(sup) - before else []
     assert (len(steps) + 1, holds) == (874, [1095])

@@ -205,8 +205,12 @@ def test_a_collapse_in_two_steps_never_reaches_routers(start, cache, clock):
     with pytest.raises(DataUnavailableError):
         verdict(sup, A)
     clock.advance(30 * DAY)
-    assert not serve(sup, "a", main, table(2)).usable
-    assert serve(sup, "a", main, FULL).healthy and not incidents(sup)
+    # A query that was under way while the clock leapt has timed out, so the source may be waiting to retry.
+    main.set(table(2))
+    status = wait_for_status(sup, lambda status: status.incidents[0].count == 2 or sup.refresh("a"))
+    assert not status.sources["a"].usable
+    main.set(FULL)
+    assert caught_up(sup, "a", main).healthy and not incidents(sup)
 
 
 def test_two_collapses_confirm_nothing_and_accept_applies_one(start, cache):
