@@ -189,7 +189,7 @@ def _updated(
     if is_expiry:
         assert old is not None
         new = work.of(pruned, old, at)
-    elif source.inherited:
+    elif source.from_elsewhere:
         old, history = None, _NO_HISTORY
     if new.is_unconfirmed:
         # Data that no real source stands behind may be our own coming back. It renews nothing.
@@ -197,7 +197,7 @@ def _updated(
             return with_failure(source, Trouble.UNCONFIRMED.value, at)
         new = replace(new, deadline=min(new.deadline, old.deadline))
 
-    is_renewal = old is not None and history.collapse is None and _same_tables(old.records, new.records)
+    is_renewal = old is not None and not history.awaits_update and _same_tables(old.records, new.records)
     if not is_renewal:
         namers = [s.data.records.vrps for s in state.sources.values() if s.data and s.data.records.vrps]
         sent = new if is_expiry else update.data
@@ -218,8 +218,9 @@ def _updated(
         data=new,
         history=history,
         inherited=False,
+        from_elsewhere=False,
         failed=update.failed_since,
-        level_with=frozenset() if source.inherited else source.level_with,
+        level_with=frozenset() if source.from_elsewhere else source.level_with,
         updates=source.updates + update.reports,
         large_withdrawals=source.large_withdrawals + (had - history.count >= max(LARGE_SET, had / 100)),
     )
@@ -290,8 +291,8 @@ def _compared(
     def confirmed(id: str, source: SourceState) -> SourceState:
         if (loss := source.history.loss) is not None:
             for other, witness in voters.items():
-                withdrawn = witness.history.withdrawn.vrps
-                if other != id and withdrawn and work.of(guard.has_most, withdrawn, loss.lost):
+                taken_back = witness.history.withdrawn.vrps, witness.history.retracted.vrps
+                if other != id and any(taken_back) and work.of(guard.confirms, *taken_back, loss.lost):
                     why = f"source {other} has withdrawn the records too"
                     return replace(source, history=guard.without_loss(source.history, why))
         return source
@@ -307,11 +308,16 @@ def _compared(
         )
         for id, source in sources.items()
     }
-    healthy = [tables[id] for id in tables if judged[id].healthy]
+    current = {id: judged[id].healthy_until for id in tables if judged[id].is_current(now)}
+
+    def is_covered(loss: guard.Loss) -> bool:
+        # The end of a loss is final, so a spare that fails later on, if only to restart, must not bring it.
+        covering = (tables[id] for id, until in current.items() if until > loss.since)
+        return any(work.of(guard.has_most, table, loss.lost) for table in covering)
+
     for id, source in judged.items():
         loss = source.history.loss
-        is_over = loss is not None and now >= loss.since + rules.guard.hold
-        if loss and is_over and not any(work.of(guard.has_most, table, loss.lost) for table in healthy):
+        if loss and now >= loss.since + rules.guard.hold and not is_covered(loss):
             history = guard.without_loss(
                 source.history, "the hold is over, and no healthy source has the records"
             )

@@ -135,9 +135,10 @@ def group_state(
     supplied, sound = _with_quorum(loaded.values(), quorum), _with_quorum(healthy.values(), quorum)
 
     def can_be_spared(id: str) -> bool:
-        if id in before.left_out:
-            return True
         kept, had = (census.count(ids, quorum, held=True, of=id) for ids in (healthy, {*healthy, id}))
+        if id in before.left_out and voters.keys() <= {*healthy, *before.left_out} and 2 * kept >= had:
+            # The siblings that took its place are still there, so what they lack now has been withdrawn.
+            return True
         return not guard.falls_short(kept, had)
 
     left_out = frozenset(id for id in loaded if sound and now >= leaves_at(voters[id]) and can_be_spared(id))
@@ -186,7 +187,7 @@ def group_state(
         count=count if usable and RecordClass.VRPS in supplied else None,
         served=served,
         established=served - sum(voters[id].history.new.count_after(now) for id in in_view),
-        current=census.count([id for id in in_view if _is_current(voters[id], now)], quorum, held=True),
+        current=census.count([id for id in in_view if voters[id].is_current(now)], quorum, held=True),
         generated_at=min(dates, default=None),
         left_out=left_out,
         level_at=before.level_at,
@@ -202,11 +203,6 @@ def leaves_at(state: SourceState) -> float:
         return float("inf")
     # In a loop of supervisors, unconfirmed data is our own coming back. It must go before the grace ends.
     return state.troubled_since + (0 if state.trouble is Trouble.UNCONFIRMED else UNION_GRACE)
-
-
-def _is_current(state: SourceState, now: float) -> bool:
-    data = state.data
-    return data is not None and now < data.stale_at and not data.is_unconfirmed and state.frozen is None
 
 
 def _with_quorum(capabilities: Iterable[frozenset[RecordClass]], quorum: int) -> frozenset[RecordClass]:

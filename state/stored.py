@@ -114,7 +114,7 @@ def stored_records(state: DataState) -> dict[str, Dataset]:
 
 
 def _timed_sets(history: SourceHistory) -> dict[str, TimedRecords]:
-    sets = {"new": history.new, "withdrawn": history.withdrawn, "expired": history.expired}
+    sets = {name: getattr(history, name) for name in ("new", "withdrawn", "expired", "retracted")}
     return sets if history.loss is None else sets | {"held-until": history.loss.held_until}
 
 
@@ -150,7 +150,7 @@ def _stored_history(history: SourceHistory) -> StoredHistory:
         dict(history.trust_anchors),
         history.changed_at,
         history.accepted_count,
-        {name: timed.origin for name, timed in _timed_sets(history).items()},
+        {name: timed.origin for name, timed in _timed_sets(history).items() if len(timed)},
         tuple(
             (time, tuple((v.prefix, v.max_length, v.asn) for v in sample))
             for time, sample in history.additions
@@ -279,7 +279,7 @@ def _restored_history(
         return plus(NOTHING, records.get(f"{source.id}/{name}", NOTHING))
 
     def timed(name: str) -> TimedRecords:
-        return TimedRecords(part(name), stored.origins[name] + by)
+        return TimedRecords(part(name), stored.origins.get(name, 0.0) + by)
 
     loss = (
         None
@@ -303,6 +303,7 @@ def _restored_history(
         new=timed("new"),
         withdrawn=timed("withdrawn"),
         expired=timed("expired"),
+        retracted=timed("retracted"),
         additions=tuple(
             Addition(time + by, tuple(Vrp(*vrp) for vrp in sample)) for time, sample in stored.additions
         ),

@@ -76,10 +76,11 @@ def reconfigured(
     moved = {change.source_id for change in candidate.changes if change.effect is Effect.REPLACE}
     for incarnation, id in enumerate(candidate.starting, first_incarnation):
         source = SourceState(incarnation, troubled_since=now)
-        if id in sources and id not in moved:
+        is_another = id in moved or (id in sources and sources[id].from_elsewhere)
+        if id in sources and not is_another:
             source = replace(source, history=highest_of_the_week(sources[id], now))
         if id in sources and candidate.handover:
-            source = handed_over(sources[id], source, now + candidate.handover, now)
+            source = handed_over(sources[id], source, now + candidate.handover, now, moved=is_another)
         sources[id] = source
 
     # Having been level says nothing about a group all of whose sources are other ones now.

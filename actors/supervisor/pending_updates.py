@@ -96,7 +96,7 @@ class PendingUpdates:
                 self._change(id, lambda u: u._replace(failed_since=False) if _served(u.data) == digest else u)
                 if source.data is None or _served(source.data) != digest:
                     return source
-                if source.history.collapse is not None:
+                if source.history.awaits_update:
                     self._wait(id, source.data, now)  # the file is back as it was, which the guard must see
                 return replace(source, failed=False)
             case EndOfData() | JsonLoaded():

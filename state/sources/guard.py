@@ -63,9 +63,9 @@ class Loss:
     held: Dataset = NOTHING
     held_count: int = 0
     held_until: TimedRecords = field(default_factory=TimedRecords)
-    """The held records again, each with the earlier of its own `expires` and the deadline that it had."""
+    """The held records again, each until its own `expires` or the deadline that a real source gave it."""
     confirmed_until: float = float("inf")
-    """Until when a real source stands behind the held records."""
+    """Until when a real source stands behind all the records that are still held."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -98,11 +98,18 @@ class SourceHistory:
     """The VRPs that the source withdrew in the last day, or since its loss began. New ones are left out."""
     expired: TimedRecords = field(default_factory=TimedRecords)
     """The same for VRPs that reached their own `expires`. These confirm no other source's loss."""
+    retracted: TimedRecords = field(default_factory=TimedRecords)
+    """The same for VRPs that were withdrawn while they were new. If these come back, they are new again."""
     additions: tuple[Addition, ...] = ()
     loss: Loss | None = None
     collapse: Collapse | None = None
     ending: str = ""
     """Why the last loss or collapse ended."""
+
+    @property
+    def awaits_update(self) -> bool:
+        """Whether even unchanged data is news, because it shows that the source is no longer collapsed."""
+        return self.collapse is not None or self.accepted_count is not None
 
     def established(self, moment: float) -> int:
         """The count without the records that are new at `moment`."""
@@ -148,7 +155,8 @@ def reviewed(
         delta = old.records.diff(new.records)
         anchors = count_by_trust_anchor(new.records.table(RecordClass.VRPS))
         if not delta and history.collapse is None:
-            return replace(history, trust_anchors=anchors)
+            accepted_count = history.accepted_count if is_expiry else None
+            return replace(history, trust_anchors=anchors, accepted_count=accepted_count)
         # An ASPA whose providers changed is on both sides of a delta. It is neither new nor withdrawn.
         replaced = delta.added.only([RecordClass.ASPAS]), delta.removed.only([RecordClass.ASPAS])
         added, removed = minus(delta.added, replaced[1]), minus(delta.removed, replaced[0])
@@ -183,11 +191,12 @@ def reviewed(
     if old is None:
         return after
 
-    # New records go without a trace. The rest were withdrawn, unless their own time was up.
+    # Records that go while they are new are not missed. Those whose own time was up were not withdrawn.
     gone = minus(removed, history.new.after(at))
     utc_offset = old.document.utc_offset if old.document and old.prune_at < float("inf") else None
-    withdrawn = gone if utc_offset is None else gone.without_expired(at + utc_offset)
-    after = _remembering(after, at, added, removed, gone, withdrawn)
+    unexpired = removed if utc_offset is None else removed.without_expired(at + utc_offset)
+    withdrawn = gone if unexpired.size == removed.size else minus(gone, minus(removed, unexpired))
+    after = _remembering(after, at, added, removed, gone, withdrawn, minus(unexpired, gone))
     if not is_expiry and (added.vrps or (removed.vrps and (withdrawn.vrps or not gone.vrps))):
         after = replace(after, changed_at=at)
 
@@ -202,13 +211,13 @@ def reviewed(
             earlier = plus(after.withdrawn.after(forgotten_after), after.expired.after(forgotten_after))
             loss = replace(loss, lost=earlier.table(RecordClass.VRPS))
     lost = without_as0(loss.lost.apply(gone.table(RecordClass.VRPS), added.table(RecordClass.VRPS)))
-    to_hold = withdrawn if at < min(loss.since + guard.hold, old.deadline) else NOTHING
+    to_hold = withdrawn if at < min(loss.since + guard.hold, old.confirmed_until) else NOTHING
     loss = replace(
         loss,
         lost=lost,
         breakdown=Breakdown.of(lost, (old.records.table(RecordClass.VRPS), *namers)),
         held=plus(minus(loss.held, added), to_hold),
-        held_until=loss.held_until.changed(at, to_hold, old.deadline, added, utc_offset),
+        held_until=loss.held_until.changed(at, to_hold, old.confirmed_until, added, utc_offset),
         confirmed_until=min(loss.confirmed_until, old.confirmed_until)
         if to_hold.size
         else loss.confirmed_until,
@@ -217,9 +226,15 @@ def reviewed(
 
 
 def _remembering(
-    history: SourceHistory, at: float, added: Dataset, removed: Dataset, gone: Dataset, withdrawn: Dataset
+    history: SourceHistory,
+    at: float,
+    added: Dataset,
+    removed: Dataset,
+    gone: Dataset,
+    withdrawn: Dataset,
+    retracted: Dataset,
 ) -> SourceHistory:
-    """`history` with the new, withdrawn and expired records of one update."""
+    """`history` with the new, withdrawn, expired and retracted records of one update."""
     # While a loss lasts, nothing is forgotten, so that another source can still be confirmed by it.
     now = at if history.loss is None else history.loss.since
     fresh = minus(minus(added, history.withdrawn.after(now)), history.expired.after(now))
@@ -235,6 +250,7 @@ def _remembering(
         new=history.new.changed(at, fresh, at + NEW_FOR, removed),
         withdrawn=history.withdrawn.changed(now, withdrawn, at + DAY, added),
         expired=history.expired.changed(now, expired, at + DAY, added),
+        retracted=history.retracted.changed(now, retracted.only([RecordClass.VRPS]), at + DAY, added),
         additions=additions,
     )
 
@@ -254,7 +270,14 @@ def still_held(loss: Loss, moment: float) -> Loss:
     held = loss.held
     if held.size > len(until):
         held = minus(held, minus(held, until.records)) if len(until) else NOTHING
-    return replace(loss, held=held, held_count=count_without_as0(held.vrps), held_until=until)
+    return replace(
+        loss,
+        held=held,
+        held_count=count_without_as0(held.vrps),
+        held_until=until,
+        # The deadline of records that have gone must not be passed on, or other supervisors would let go.
+        confirmed_until=max(loss.confirmed_until, until.next_time(moment)),
+    )
 
 
 def after_the_hold(loss: Loss) -> Loss:
@@ -281,6 +304,11 @@ def accepted(history: SourceHistory, at: float) -> SourceHistory:
 def has_most(table: VrpTable, vrps: VrpTable) -> bool:
     """Whether `table` has more than half of `vrps`. Its work grows with the tables."""
     return 2 * len(vrps.intersection(table)) > len(vrps)
+
+
+def confirms(withdrawn: VrpTable, retracted: VrpTable, lost: VrpTable) -> bool:
+    """Whether a source has taken back more than half of `lost`. Its work grows with the tables."""
+    return has_most(VrpTable.union([withdrawn, retracted]), lost)
 
 
 def is_left_behind(ours: VrpTable, theirs: VrpTable, additions: tuple[Addition, ...]) -> bool:

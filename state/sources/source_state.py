@@ -5,6 +5,7 @@ other sources and from the time, and the derivation works it out anew each time.
 therefore changes no verdict.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -42,6 +43,8 @@ class SourceState:
     data: SourceData | None = None
     inherited: bool = False
     """The data is that of the source which this one replaced, and answers during a handover."""
+    from_elsewhere: bool = False
+    """The inherited data and history are those of another validator, so they say nothing about this one."""
     failed: bool = False
     """The last attempt failed."""
     last_error: str | None = None
@@ -68,6 +71,13 @@ class SourceState:
         return self.trouble is None
 
     @property
+    def healthy_until(self) -> float:
+        """When it was last healthy, or infinity if it is. A loss counts from when its update arrived."""
+        loss = self.history.loss
+        until = math.inf if self.troubled_since is None else self.troubled_since
+        return until if loss is None else min(until, loss.since)
+
+    @property
     def problem(self) -> str | None:
         """Why the source is not healthy, in words."""
         if self.trouble is None:
@@ -80,6 +90,11 @@ class SourceState:
 
     def usable_data(self, now: float) -> SourceData | None:
         return self.data if self.data is not None and now < self.data.deadline else None
+
+    def is_current(self, now: float) -> bool:
+        """Whether its data shows what another source should have. A source that is merely down still does."""
+        data = self.usable_data(now)
+        return data is not None and now < data.stale_at and not data.is_unconfirmed and self.frozen is None
 
 
 class Update(NamedTuple):
@@ -109,7 +124,7 @@ def with_failure(state: SourceState, reason: str, now: float, *, flush: bool = F
     )
 
 
-def handed_over(old: SourceState, new: SourceState, until: float, now: float) -> SourceState:
+def handed_over(old: SourceState, new: SourceState, until: float, now: float, *, moved: bool) -> SourceState:
     """`new`, answering from the data of `old` until `until`, and in no better health than `old`."""
     data = old.usable_data(now)
     if data is None:
@@ -118,6 +133,7 @@ def handed_over(old: SourceState, new: SourceState, until: float, now: float) ->
         new,
         data=replace(data, deadline=min(data.deadline, until), session=None),
         inherited=True,
+        from_elsewhere=moved,
         failed=old.failed,
         last_error=old.last_error,
         troubled_since=old.troubled_since,

@@ -94,14 +94,16 @@ class Model:
         restarted, others = differing(RETUNED), differing(RETUNED | FRESHNESS)
         self.sources = {}
         for id, settings in new.items():
+            is_another = id in others or (id in old and old[id].from_elsewhere)
             if id in old and id not in restarted:
                 self.sources[id] = replace(old[id], settings=settings)
             elif id in old and handover and old[id].has_data(self.now):
                 deadline = min(old[id].deadline, self.now + handover)
                 self.sources[id] = replace(old[id], settings=settings, inherited=True, deadline=deadline)
+                self.sources[id].from_elsewhere = is_another
             else:
                 self.sources[id] = Source(settings, unhealthy_since=self.now)
-                if id in old and id not in others:
+                if id in old and not is_another:
                     self.sources[id].past = Past(
                         week=[(self.now + WEEK, old[id].highest_of_the_week(self.now))]
                     )
@@ -169,7 +171,7 @@ class Model:
         if source.edition == edition:
             source.failed = False
             self._settle()
-            if source.past.collapsed_from:
+            if source.past.collapsed_from or source.past.accepted_count is not None:
                 self._take(id, {"data": source.data})
 
     def failed(self, id, flush=False):
@@ -289,14 +291,15 @@ class Model:
         for id, source in self.sources.items():
             peers = [compared[o] for o in source.level_with & compared.keys() if id in compared[o].level_with]
             source.frozen = id in compared and any(source.is_left_behind_by(peer, now) for peer in peers)
-            witnesses = [other.past.withdrawn for other in voters.values() if other is not source]
+            witnesses = [o.past.withdrawn | o.past.retracted for o in voters.values() if o is not source]
             if source.past.loss and any(source.past.loss.is_mostly_in(withdrawn) for withdrawn in witnesses):
                 source.past.end_loss()
             source.judge(now)
-        healthy = [source.data["vrps"] for source in loaded.values() if source.healthy]
+        current = [(s.unhealthy_since, s.data["vrps"]) for s in loaded.values() if s.is_current(now)]
         for source in self.sources.values():
             loss = source.past.loss
-            if loss and now >= loss.since + guard["hold"] and not any(map(loss.is_mostly_in, healthy)):
+            covering = loss and [vrps for since, vrps in current if since is None or since > loss.since]
+            if loss and now >= loss.since + guard["hold"] and not any(map(loss.is_mostly_in, covering)):
                 source.past.end_loss()
                 source.judge(now)
 
@@ -317,12 +320,15 @@ class Model:
 
         def can_be_spared(id):
             own = voters[id].supplies.get("vrps", set())
-            return not self._falls_short(counted(vrps(healthy) & own), counted(vrps({*healthy, id}) & own))
+            kept, had = counted(vrps(healthy) & own), counted(vrps({*healthy, id}) & own)
+            are_all_there = members.keys() - supplements <= healthy | group.left_out
+            stays_out = id in group.left_out and are_all_there and kept >= had / 2
+            return stays_out or not self._falls_short(kept, had)
 
         overdue = {
             id for id in voters.keys() - healthy if now >= voters[id].leaves_at(GRACE) and classes(healthy)
         }
-        group.left_out = {id for id in overdue if id in group.left_out or can_be_spared(id)}
+        group.left_out = {id for id in overdue if can_be_spared(id)}
 
         def in_view(kind):
             away = group.left_out if kind in classes(healthy) else ()
@@ -355,9 +361,7 @@ class Model:
         group.count = count if group.usable and counting else None
         group.served = counted(vrps(counting))
         group.established = group.served - sum(voters[id].past.new_count(now) for id in counting)
-        group.current = counted(
-            vrps({id for id in counting if now < voters[id].stale_at and not voters[id].frozen})
-        )
+        group.current = counted(vrps({id for id in counting if voters[id].is_current(now)}))
         shown = {id for kind in group.view for id in in_view(kind)} | (members.keys() & supplements)
         dated = [members[id] for id in shown & healthy if not _is_ageless(members[id].settings)]
         group.date = min((source.generated for source in dated), default=None)

@@ -60,6 +60,7 @@ class Past:
     new: dict = field(default_factory=dict)
     withdrawn: dict = field(default_factory=dict)
     expired: dict = field(default_factory=dict)
+    retracted: dict = field(default_factory=dict)
     additions: list = field(default_factory=list)
     loss: Loss | None = None
     collapsed_from: int = 0
@@ -89,6 +90,7 @@ class Source:
     edition: int | None = None
     """Tells one document from another."""
     inherited: bool = False
+    from_elsewhere: bool = False
     failed: bool = False
     past: Past = field(default_factory=Past)
     level_with: set = field(default_factory=set)
@@ -120,13 +122,13 @@ class Source:
             yield from {loss.since + guard["hold"], *(until for _, _, until in loss.held.values())}
 
     def take(self, update, now, guard, is_supplement):
-        if self.inherited:
-            self.data, self.past, self.level_with, self.inherited = None, Past(), set(), False
+        if self.from_elsewhere:
+            self.data, self.past, self.level_with, self.from_elsewhere = None, Past(), set(), False
         self.failed = not self._review(update["data"], now, guard, is_supplement, is_expiry=False)
         if self.failed:
             self.past.refused = {"deadline": self.deadline} | update
         else:
-            vars(self).update(update)
+            vars(self).update(update, inherited=False)
             self._set(self.data)
 
     def expire(self, now, guard, is_supplement):
@@ -163,6 +165,9 @@ class Source:
         ]
         return now >= since + 2 * HOUR and len(missed) >= 3 and 2 * len(ours.keys() & theirs) > len(ours)
 
+    def is_current(self, now):
+        return now < self.stale_at and not self.frozen
+
     def is_only_suspect(self, now):
         """Whether it is healthy, or would be but for a loss or for being frozen."""
         return (
@@ -197,6 +202,7 @@ class Source:
             if not past.collapsed_from and all(
                 set(data.get(k, ())) == set(self.data.get(k, ())) for k in {*data, *self.data}
             ):
+                past.accepted_count = past.accepted_count if is_expiry else None
                 return True
             left_at = min(now, self.deadline)
             had = self.count - past.new_count(left_at) if past.accepted_count is None else past.accepted_count
@@ -234,9 +240,9 @@ class Source:
             return {unit for unit in units if (old.get(unit) or new[unit])[0] == "vrps"}
 
         remembered_since = past.loss.since if past.loss else now
-        past.withdrawn, past.expired = (
+        past.withdrawn, past.expired, past.retracted = (
             {vrp: at for vrp, at in memory.items() if remembered_since < at + DAY}
-            for memory in (past.withdrawn, past.expired)
+            for memory in (past.withdrawn, past.expired, past.retracted)
         )
         fresh = (
             added
@@ -252,6 +258,9 @@ class Source:
         )
         past.expired = {v: at for v, at in past.expired.items() if v not in added} | dict.fromkeys(
             vrps(gone - withdrawn), now
+        )
+        past.retracted = {v: at for v, at in past.retracted.items() if v not in added} | dict.fromkeys(
+            (vrp for vrp in vrps(removed - gone) if now < old[vrp][2]), now
         )
         if sample := sorted((vrp for vrp in vrps(fresh) if vrp[2]), key=_table_order)[:4]:
             past.additions = [*past.additions[-5:], (now, sample)]
