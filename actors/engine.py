@@ -24,7 +24,7 @@ from weakref import WeakSet, WeakValueDictionary, ref
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.logbook import Logbook
+from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
 from rpki_supervisor.actors.messages import (
     Accept,
     PublishBarrier,
@@ -165,23 +165,23 @@ class Engine:
 
     def _launch(self) -> None:
         context = self.context
-        builder, announcer = ViewBuilder(lambda news: context.report(news)), Announcer(context)
-        logbook = Logbook()
+        builder, announcer = ViewBuilder(lambda message: context.report(message)), Announcer(context)
+        notice_logger = NoticeLogger()
         self._journal: JournalActor | None = None
         if (journal := self.publisher.last.state.config.journal) is not None:
             from rpki_supervisor.actors.outputs import journal_actor
 
             self._journal = journal_actor.JournalActor(context, journal)
-        self.recorder = recorder = UpdateRecorder(context, logbook, self._journal)
+        self.recorder = recorder = UpdateRecorder(context, notice_logger, self._journal)
 
-        def announce(news: Announce | Notice) -> None:
-            if isinstance(news, Notice):
-                logbook.write(news)
+        def announce(message: Announce | Notice) -> None:
+            if isinstance(message, Notice):
+                notice_logger.write(message)
             else:
                 # A subscriber joins before it reads the published state, so looking now misses nobody.
                 if context.subscribers.feeds():
-                    announcer.send(news)
-                recorder.note(news)
+                    announcer.send(message)
+                recorder.note(message)
 
         self._config_actor = ConfigActor(context)
         self._supervisor = SupervisorActor(context, builder.send, announce)
@@ -198,7 +198,7 @@ class Engine:
             self.annotations.append(self._store.annotate)
         recorder.publisher_ended = self._supervisor.actor_stopped
         # The recorder ends these two, after the last update.
-        actors = {"logbook": logbook, **self._actors}
+        actors = {"notices": notice_logger, **self._actors}
         if self._journal is not None:
             actors["journal actor"] = self._journal
             self.annotations.append(self._journal.annotate)
@@ -212,8 +212,8 @@ class Engine:
             self.close()
             raise
 
-    def _report(self, news: SupervisorMessage) -> None:
-        self._supervisor.send(news)
+    def _report(self, message: SupervisorMessage) -> None:
+        self._supervisor.send(message)
 
     def _clock_moved(self) -> None:
         self.context.scheduler.fire_due()

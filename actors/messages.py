@@ -65,7 +65,7 @@ class SourceCrashed(SourceReport):
 class Relay(SourceReport):
     """A timer or a worker's result, for the source's own actor. It passes the gate like everything else."""
 
-    order: SourceCommand
+    command: SourceCommand
 
 
 @dataclass(frozen=True, slots=True)

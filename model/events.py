@@ -89,13 +89,13 @@ def event_between(
     reason: Reason,
     time: float,
     incidents: tuple[Incident, ...] = (),
-    has_incident_news: bool = False,
+    incidents_changed: bool = False,
 ) -> SnapshotEvent:
     """Its work grows with the tables, unless the two share them."""
     delta = before.view.records.diff(after.view.records)
     revalidate = before.capabilities ^ after.capabilities
     if reason is Reason.DATA_CHANGED and not delta and not revalidate:
-        reason = Reason.INCIDENT if has_incident_news else Reason.RENEWED
+        reason = Reason.INCIDENT if incidents_changed else Reason.RENEWED
     return SnapshotEvent(
         reason=reason,
         time=time,

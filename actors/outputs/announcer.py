@@ -16,7 +16,7 @@ class Announce:
     reason: Reason
     time: float
     incidents: tuple[Incident, ...]
-    has_incident_news: bool
+    incidents_changed: bool
     """An incident has begun or ended."""
     note: str = ""
     """More about the cause, for the log and the journal."""
@@ -35,7 +35,7 @@ class Announcer(Actor[Announce]):
                 message.reason,
                 message.time,
                 message.incidents,
-                message.has_incident_news,
+                message.incidents_changed,
             )
             for feed in feeds:
                 feed.put(event, message.before, message.after)

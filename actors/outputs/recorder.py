@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.logbook import Logbook
-from rpki_supervisor.actors.logbook import log as logbook_log
+from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
+from rpki_supervisor.actors.outputs.notice_logger import log as notice_log
 from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.model.clock import ClockReading, monotonic
 from rpki_supervisor.model.events import Reason
@@ -34,7 +34,7 @@ _SERIAL_PATIENCE = 2.0
 _RELEASE_PATIENCE = 30.0
 
 
-class _Published(NamedTuple):
+class _QueuedUpdate(NamedTuple):
     step: Announce
     reading: ClockReading
     serial_due: float
@@ -51,10 +51,10 @@ class _Heartbeat(NamedTuple):
 class UpdateRecorder(Actor[None]):
     """Its one message says that there is something in its queue."""
 
-    def __init__(self, context: Context, logbook: Logbook, journal: "JournalActor | None") -> None:
+    def __init__(self, context: Context, notice_logger: NoticeLogger, journal: "JournalActor | None") -> None:
         super().__init__()
-        self._context, self._logbook, self.journal = context, logbook, journal
-        self._queue: deque[_Published | _Heartbeat | None] = deque()
+        self._context, self._notice_logger, self.journal = context, notice_logger, journal
+        self._queue: deque[_QueuedUpdate | _Heartbeat | None] = deque()
         """`None` stands for the release of the journal."""
         self._early: list[_Heartbeat] = []
         """Those that saw a snapshot before it was announced."""
@@ -65,10 +65,10 @@ class UpdateRecorder(Actor[None]):
 
     def note(self, step: Announce) -> None:
         """For the supervisor actor, right after it has published. Never blocks."""
-        if self.journal is not None or logbook_log.isEnabledFor(logging.INFO):
+        if self.journal is not None or notice_log.isEnabledFor(logging.INFO):
             times = self._context.publisher.last.state.time, self._context.clock.now()
             self._queue.append(
-                _Published(step, ClockReading(step.time, *times), monotonic() + _SERIAL_PATIENCE)
+                _QueuedUpdate(step, ClockReading(step.time, *times), monotonic() + _SERIAL_PATIENCE)
             )
             self.send(None)
 
@@ -120,7 +120,7 @@ class UpdateRecorder(Actor[None]):
             self._work_off()
         finally:
             self._end_journal()
-            self._logbook.dismiss()
+            self._notice_logger.dismiss()
 
     def _end_journal(self) -> None:
         journal, self.journal = self.journal, None
@@ -154,7 +154,7 @@ class UpdateRecorder(Actor[None]):
             patience = 0 if self._dismissed else max(serial_due - monotonic(), 0)
             serial = self._context.rtr_serials.serial_of(snapshot.snapshot_id, patience)
             update = update._replace(entry=replace(update.entry, serial=serial))
-            self._logbook.write(Notice(step.time, "info", log_line_of(update)))
+            self._notice_logger.write(Notice(step.time, "info", log_line_of(update)))
         if self.journal is not None:
             self.journal.add(update, snapshot, reading)
 

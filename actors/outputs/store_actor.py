@@ -126,7 +126,7 @@ class StoreActor(Actor[None]):
 
     def begin(self) -> None:
         self._seen = self._context.publisher.last
-        self._listening.enter_context(self._context.publisher.listening(self._board_changed))
+        self._listening.enter_context(self._context.publisher.listening(self._state_published))
         self._listening.enter_context(self._context.rtr_serials.listening(partial(self._wake, at_once=False)))
         self._wake(at_once=True)
 
@@ -152,7 +152,7 @@ class StoreActor(Actor[None]):
             self._close()
             self._closed.set()
 
-    def _board_changed(self) -> None:
+    def _state_published(self) -> None:
         before, after = self._seen, self._context.publisher.last
         if after is not before:
             self._seen, old, new = after, before.state, after.state

@@ -77,10 +77,10 @@ class Children:
             elif new_limits or (
                 source is not before.config.sources[id] and source != before.config.sources[id]
             ):
-                self.order(id, _settings(after, id))
+                self.send(id, _settings(after, id))
 
-    def order(self, source_id: str, order: SourceCommand) -> None:
-        self._children[source_id].actor.send(order)
+    def send(self, source_id: str, command: SourceCommand) -> None:
+        self._children[source_id].actor.send(command)
 
     def stop_all(self) -> None:
         for id in list(self._children):

@@ -39,11 +39,11 @@ def publish(
     before, utc = context.publisher.last, context.clock.wall()
     old, incidents = before.snapshot, incidents_of(state, context.clock)
     snapshot = numbered_snapshot(state, old.snapshot_id.sequence + 1, context.clock)
-    has_incident_news = {item.key for item in incidents} != {item.key for item in before.incidents}
+    incidents_changed = {item.key for item in incidents} != {item.key for item in before.incidents}
     reason = None
     if not snapshot.answers_as(old):
         reason = reason_between(before.state, state)
-    elif has_incident_news:
+    elif incidents_changed:
         reason = Reason.INCIDENT
     lines, note = list(notices_between(before.state, before.incidents, state, incidents)), ""
     if state.pin is not before.state.pin:
@@ -65,7 +65,7 @@ def publish(
         )
     )
     if reason is not None:
-        announce(Announce(old, snapshot, reason, utc, incidents, has_incident_news, note))
+        announce(Announce(old, snapshot, reason, utc, incidents, incidents_changed, note))
     for notice in notices:
         announce(notice)
 

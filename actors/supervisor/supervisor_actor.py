@@ -98,8 +98,8 @@ class SupervisorActor(Actor[SupervisorMessage]):
                 return
             case SourceReport() | Built() if not self._is_current(message):
                 self._dropped += 1
-            case Relay(source_id=id, order=order):
-                self._children.order(id, order)
+            case Relay(source_id=id, command=command):
+                self._children.send(id, command)
                 return
             case SourceCrashed():
                 self._restart(message)
@@ -119,7 +119,7 @@ class SupervisorActor(Actor[SupervisorMessage]):
                 self._barriers.append(PublishBarrier(done, fully=False))
             case RefreshSources(wanted):
                 for id in self._state.sources.keys() & ({wanted} if wanted else self._state.sources):
-                    self._children.order(id, Refresh())
+                    self._children.send(id, Refresh())
             case PublishBarrier():
                 self._barriers.append(message)
         if not self._reconcile_queued:
@@ -152,7 +152,7 @@ class SupervisorActor(Actor[SupervisorMessage]):
         self._updates.accept(accept)
         collapse = source.history.collapse
         if collapse is not None and (collapse.refused is None or collapse.refused.deadline <= accept.time):
-            self._children.order(accept.source_id, Refresh())
+            self._children.send(accept.source_id, Refresh())
 
     def _reconcile(self) -> None:
         step = Step.at(self._context.clock)

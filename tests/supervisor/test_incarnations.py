@@ -160,7 +160,7 @@ def test_a_log_filter_that_raises_stops_no_actor(start):
     def refuse(record):
         raise SystemExit
 
-    logger = logging.getLogger("rpki_supervisor.actors.logbook")
+    logger = logging.getLogger("rpki_supervisor.actors.outputs.notice_logger")
     logger.setLevel(logging.INFO)
     logger.addFilter(refuse)
     try:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 LINES_QUEUED = 1000
 
 
-class Logbook(Actor[Notice]):
+class NoticeLogger(Actor[Notice]):
     """Logs notices on its own thread, so that a handler that blocks delays no event."""
 
     def __init__(self) -> None:
