@@ -24,7 +24,6 @@ from weakref import WeakSet, WeakValueDictionary, ref
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
-from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
 from rpki_supervisor.actors.messages import (
     Accept,
     PublishBarrier,
@@ -34,6 +33,7 @@ from rpki_supervisor.actors.messages import (
     Wake,
 )
 from rpki_supervisor.actors.outputs.announcer import Announce, Announcer
+from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
 from rpki_supervisor.actors.outputs.recorder import UpdateRecorder
 from rpki_supervisor.actors.outputs.subscriptions import Feed, QueuedEvent
 from rpki_supervisor.actors.reconfigure.config_actor import ConfigActor, Prepare

@@ -95,7 +95,7 @@ def _listen(address: str, others: list[socket.socket]) -> tuple[socket.socket, s
     return listener, f"tcp://{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
 
 
-class Gate:
+class Admission:
     """Decides who is admitted. It reads the paired keys each time, so that unpairing takes effect at once."""
 
     def __init__(self, service: AdminService | None) -> None:

@@ -23,7 +23,7 @@ from rpki_supervisor.model.concurrency.threads import Workers
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
 from rpki_supervisor.remote.admin_connections import AdminConnection, AdminConnections
 from rpki_supervisor.remote.admin_keys import paired_keys, server_secret
-from rpki_supervisor.remote.admin_listener import ZAP_ENDPOINT, AdminListener, Gate
+from rpki_supervisor.remote.admin_listener import ZAP_ENDPOINT, AdminListener, Admission
 from rpki_supervisor.remote.admin_requests import FEED_IDLE_SECONDS, Requests
 from rpki_supervisor.remote.admin_wire import pack_error
 
@@ -41,7 +41,7 @@ class AdminServer:
 
     def __init__(self, engine: Callable[[], Engine], service: AdminService | None) -> None:
         """`engine` gives the current supervisor's. Raises `ConfigurationError` or `TransportError`."""
-        self._requests, self._gate = Requests(engine), Gate(None)
+        self._requests, self._admission = Requests(engine), Admission(None)
         self._workers = Workers(lambda: None)
         self._listeners: list[AdminListener] = []
         self._open: set[AdminListener] = set()
@@ -103,7 +103,7 @@ class AdminServer:
             for listener in set(listeners) - set(self._listeners):
                 listener.close()
             raise
-        self._listeners, self._gate.service = listeners, service
+        self._listeners, self._admission.service = listeners, service
         self._later(partial(self._serve, listeners))
 
     def close(self) -> None:
@@ -153,7 +153,7 @@ class AdminServer:
         ready = dict(poller.poll(20 if paused or self._stop_at is not None else 10_000))
         if authenticator in ready:
             request = authenticator.recv_multipart()
-            authenticator.send_multipart(reply := self._gate.authenticate(request))
+            authenticator.send_multipart(reply := self._admission.authenticate(request))
             if reply[2] == b"200":
                 self._connections.note_admitted(request[2])
         for router in ready.keys() & asking:
@@ -186,7 +186,7 @@ class AdminServer:
             user, envelope = str(number.get("User-Id")), [peer.bytes, number.bytes[:16]]
         except zmq.ZMQError:  # nothing was there after all, or it came from no one that was admitted
             return
-        if (who := self._gate.who(connection.listener, user)) is None:
+        if (who := self._admission.who(connection.listener, user)) is None:
             refusal = _UNPAIRED
         elif len(rest) != 1:
             refusal = pack_error(InvalidInputError("an admin request is two frames"))
@@ -208,7 +208,7 @@ class AdminServer:
         def send() -> None:
             connection.listener.pending -= 1
             # An event may have been waited for since before the key was unpaired. A receipt is still owed.
-            admitted = changed or self._gate.who(connection.listener, user) is not None
+            admitted = changed or self._admission.who(connection.listener, user) is not None
             if not connection.router.closed:
                 connection.router.send_multipart([*envelope, reply if admitted else _UNPAIRED], copy=False)
 

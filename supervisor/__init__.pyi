@@ -34,7 +34,7 @@ from .config.schema.service import AdminService as AdminService
 from .config.schema.service import HttpService as HttpService
 from .config.schema.service import RtrService as RtrService
 from .config.schema.service import ServiceConfig as ServiceConfig
-from .config.schema.watch import WatchService as WatchService
+from .config.schema.watch_settings import WatchService as WatchService
 from .model.errors import ClosedError as ClosedError
 from .model.errors import ConfigurationConflictError as ConfigurationConflictError
 from .model.errors import ConfigurationError as ConfigurationError

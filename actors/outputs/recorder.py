@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
+from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
 from rpki_supervisor.actors.outputs.notice_logger import log as notice_log
-from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.model.clock import ClockReading, monotonic
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass

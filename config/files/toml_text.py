@@ -60,7 +60,7 @@ def rewrite(text: str, tree: Tree) -> str:
     """`text`, changed as little as possible to parse as `tree`. Raises `ValueError` if that fails."""
     mark = "\ufeff" if text.startswith("\ufeff") else ""
     newline = "\r\n" if "\r\n" in text else "\n"
-    page = _Page(text.removeprefix(mark).replace("\r\n", "\n"))
+    page = _TomlText(text.removeprefix(mark).replace("\r\n", "\n"))
     for find in (_renamed_groups, _moved_sources):
         for old, new in list(find(page.tree(), tree)):
             page.move(old, new)
@@ -119,7 +119,7 @@ def _new_tables(path: KeyPath, content: Mapping[str, Any]) -> Iterator[_Table]:
             yield from _new_tables(here, value)
 
 
-class _Page:
+class _TomlText:
     def __init__(self, text: str) -> None:
         self._tables = [_Table(_Statement((), ""))]
         loose: list[str] = []

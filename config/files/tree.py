@@ -27,7 +27,7 @@ from rpki_supervisor.config.schema.section import (
 )
 from rpki_supervisor.config.schema.service import ServiceConfig
 from rpki_supervisor.config.schema.typed_text import annotations_of, bare
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.errors import refusal
 
 Tree = dict[str, Any]

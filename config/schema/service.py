@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from rpki_supervisor.config.schema import values as v
 from rpki_supervisor.config.schema.section import Effect, Form, Section, section, setting
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.errors import Problem
 
 MAX_BODY_BYTES = 64 * 2**20

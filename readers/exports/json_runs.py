@@ -59,7 +59,7 @@ _SMALLEST: Final = np.array([2**63, 0, *(10**digits for digits in range(1, 15)),
 """By its number of digits, the smallest number without a leading zero. None has 0 digits, or 16."""
 
 
-class _Member(NamedTuple):
+class _Slot(NamedTuple):
     """A value's place in a layout. `after` runs up to and including a comma, and `before` from the last."""
 
     name: bytes
@@ -93,7 +93,7 @@ class RunReader:
         return run or None
 
 
-def _layout(data: bytes, start: int) -> list[_Member] | None:
+def _layout(data: bytes, start: int) -> list[_Slot] | None:
     """The layout of the record at `start`, if it has only plain members that we know, each of them once."""
     if (opening := _OPENING.match(data, start)) is None:
         return None
@@ -101,7 +101,7 @@ def _layout(data: bytes, start: int) -> list[_Member] | None:
     while hit := next(((name, m) for name, form in patterns.items() if (m := form.match(data, at))), None):
         name, found = hit
         first, last = found.span("number" if found.groupdict().get("number") else "text")
-        layout.append(_Member(name, data[start:first], data[last : found.end()]))
+        layout.append(_Slot(name, data[start:first], data[last : found.end()]))
         del patterns[name]
         start = at = found.end()
         if found["end"] != b",":
@@ -109,7 +109,7 @@ def _layout(data: bytes, start: int) -> list[_Member] | None:
     return None
 
 
-def _scan(data: bytes, start: int, stop: int, layout: list[_Member]) -> tuple[VrpColumns, int] | None:
+def _scan(data: bytes, start: int, stop: int, layout: list[_Slot]) -> tuple[VrpColumns, int] | None:
     """The records from `start` on that have this layout, as far as they are sound, and where they end."""
     found = np.flatnonzero(np.frombuffer(data, np.uint8, stop - start, start) == ord(","))
     rows = len(found) // len(layout)
@@ -152,7 +152,7 @@ def _leading(sound: NDArray[np.bool_]) -> int:
     return len(sound) if first < 0 else first
 
 
-def _rows_with_fixed_text(data: bytes, ends: NDArray[np.intp], layout: list[_Member]) -> int:
+def _rows_with_fixed_text(data: bytes, ends: NDArray[np.intp], layout: list[_Slot]) -> int:
     """How many records from the first on have the layout's text between their values."""
     rows: int = ends.shape[1]
     for number, member in enumerate(layout):

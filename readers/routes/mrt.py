@@ -69,7 +69,7 @@ def read_mrt(blocks: Iterator[bytes], options: ReadOptions) -> Iterator[RouteRow
         data = rest + block
         starts, end = _whole_records(data)
         if len(starts):
-            yield from _Block(data, starts, end, dump).batches(options)
+            yield from _RecordBatch(data, starts, end, dump).batches(options)
             dump.records += len(starts)
             dump.offset += end
             dump.table_dumps = dump.table_dumps[-1:]
@@ -123,7 +123,7 @@ class _Dump:
         return f"record {self.records + record + 1} (byte {self.offset + offset})"
 
 
-class _Spans(NamedTuple):
+class _ByteRanges(NamedTuple):
     starts: Indices
     ends: Indices
 
@@ -138,7 +138,7 @@ class _Found(NamedTuple):
     """Which of the block's paths each route has."""
 
 
-class _Block:
+class _RecordBatch:
     """Some whole records. Those of one type and subtype are decoded together."""
 
     def __init__(self, data: bytes, starts: Indices, end: int, dump: _Dump) -> None:
@@ -248,7 +248,7 @@ class _Block:
         self._refuse(
             records[peers >= firsts.take(table + 1)], "an entry names a peer that no table of peers has"
         )
-        spans = _Spans(at + head, np.minimum(at + head + buffer.u16(at + (head - 2)), ends.take(owners)))
+        spans = _ByteRanges(at + head, np.minimum(at + head + buffer.u16(at + (head - 2)), ends.take(owners)))
         paths = self._read_paths(records, self._attributes(records, spans, _AS_PATH), 4)
         return _Found(records, prefixes.take(owners), asns.take(peers, mode="clip"), paths)
 
@@ -260,7 +260,7 @@ class _Block:
             records[peer_at + 4 + buffer.u16(peer_at + 2) != ends], "the attributes do not fill the record"
         )
         prefixes = self._prefixes(records, family, address_at, buffer.u8(address_at + size))
-        spans = _Spans(peer_at + 4, np.minimum(peer_at + 4 + buffer.u16(peer_at + 2), ends))
+        spans = _ByteRanges(peer_at + 4, np.minimum(peer_at + 4 + buffer.u16(peer_at + 2), ends))
         attributes = self._attributes(records, spans, _AS_PATH, _AS4_PATH, _AGGREGATOR, _AS4_AGGREGATOR)
         return _Found(records, prefixes, buffer.u16(peer_at), self._read_paths(records, attributes, 2))
 
@@ -281,7 +281,7 @@ class _Block:
         nlri_at = attributes_at + buffer.u16(attributes_at - 2)
         self._refuse(records[nlri_at > ends], "the parts of the update are longer than the update")
         codes = (_AS_PATH, _MP_REACH_NLRI, *((_AS4_PATH, _AGGREGATOR, _AS4_AGGREGATOR) if width == 2 else ()))
-        attributes = self._attributes(records, _Spans(attributes_at, np.minimum(nlri_at, ends)), *codes)
+        attributes = self._attributes(records, _ByteRanges(attributes_at, np.minimum(nlri_at, ends)), *codes)
         paths = self._read_paths(records, attributes, width)
 
         reach, reach_end = attributes[_MP_REACH_NLRI]
@@ -314,7 +314,7 @@ class _Block:
         low = self._buffer.u64(at + 8) if family == 6 else np.zeros(len(at), np.uint64)
         return Prefixes.masked(np.full(len(at), family, np.uint8), high, low, lengths.astype(np.uint8))
 
-    def _attributes(self, records: Indices, spans: _Spans, *codes: int) -> dict[int, _Spans]:
+    def _attributes(self, records: Indices, spans: _ByteRanges, *codes: int) -> dict[int, _ByteRanges]:
         """Where the value of each wanted attribute lies in each list of attributes; 0 where it is absent."""
 
         def size_of(at: Indices) -> Indices:
@@ -328,14 +328,14 @@ class _Block:
             # Of an attribute that comes twice, the first counts (RFC 7606), so it is written last.
             rows = np.flatnonzero(types == code)[::-1]
             held, heads = owners.take(rows), at.take(rows)
-            starts, ends = found[code] = _Spans(
+            starts, ends = found[code] = _ByteRanges(
                 np.zeros(len(records), np.intp), np.zeros(len(records), np.intp)
             )
             starts[held] = heads + 3 + (self._buffer.u8(heads) >> 4 & 1)
             ends[held] = np.minimum(heads + size_of(heads), spans.ends.take(held))
         return found
 
-    def _read_paths(self, records: Indices, attributes: dict[int, _Spans], width: int) -> Indices:
+    def _read_paths(self, records: Indices, attributes: dict[int, _ByteRanges], width: int) -> Indices:
         """Add the path in each list of attributes to the block's paths, and return their numbers."""
         segments, broken = read_segments(self._buffer, *attributes[_AS_PATH], width)
         self._refuse(records[broken], "the AS_PATH is malformed")

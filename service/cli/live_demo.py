@@ -19,7 +19,7 @@ from rpki_supervisor import Supervisor
 from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.schema.client import ClientConfig, Group, Journal, JsonSource
 from rpki_supervisor.config.schema.service import HttpService, RtrService, ServiceConfig, split_address
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.clock import SYSTEM_CLOCK
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId

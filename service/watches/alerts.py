@@ -1,4 +1,4 @@
-"""The news of a watch as one alert: JSON for programs, with a `text` for people.
+"""What a watch has found, written as one alert: JSON for programs, with a `text` for people.
 
 Chat servers give meaning to much of what an alert contains. `:100:` in an IPv6 prefix is an emoji, and
 `<!channel>` in a validator's error message would page everybody. So only the headline, which has no outside
@@ -21,7 +21,7 @@ from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.model.validate.effect import MOST_LISTED, ChangedRoutes, describe_change, describe_route
 from rpki_supervisor.model.validate.verdicts import Validity
 from rpki_supervisor.model.validate.watch import RouteChange
-from rpki_supervisor.service.watches.tracker import EXPIRY_WARNING_SECONDS, News
+from rpki_supervisor.service.watches.tracker import EXPIRY_WARNING_SECONDS, Findings
 
 MOST_LINES = 10
 """The text names this many routes or VRPs of each kind."""
@@ -45,7 +45,7 @@ class Alert:
     headline: str
     lines: tuple[str, ...]
     is_warning: bool
-    """It is false if all of the news is good."""
+    """It is false if everything in the alert is good."""
     facts: Mapping[str, Any]
 
     def text(self) -> str:
@@ -73,34 +73,34 @@ class Alert:
 
 def trial_alert(watch: str, utc: float) -> Alert:
     """The message that `test-webhook` sends. It has every member of a real one."""
-    facts = _facts(News(), None, "test", utc, {}, {})
+    facts = _facts(Findings(), None, "test", utc, {}, {})
     return Alert(watch, "this is a test, and nothing has changed", (), False, facts)
 
 
 def alert_of(
     watch: str,
-    news: News,
+    found: Findings,
     snapshot: Snapshot,
     cause: str,
     utc: float,
     counts: Mapping[str, int],
     protected: Mapping[str, int],
 ) -> Alert:
-    """Put `news` into words. `protected` has the routes that the hold of each source keeps valid."""
-    facts = _facts(news, snapshot, cause, utc, counts, protected)
+    """Put `found` into words. `protected` has the routes that the hold of each source keeps valid."""
+    facts = _facts(found, snapshot, cause, utc, counts, protected)
     routes: ChangedRoutes = facts["routes"]
     expiring: ChangedRoutes = facts["expiring"]
     lines = [
-        *_about_the_data(news, snapshot, protected),
+        *_about_the_data(found, snapshot, protected),
         *_listed([_with_reason(change, snapshot) for change in routes.listed[:MOST_LINES]], routes.total),
         *_listed([_expiry(change) for change in expiring.listed[:MOST_LINES]], expiring.total),
-        *_listed([f"VRP added: {vrp}" for vrp in news.added.page(0, MOST_LINES)], len(news.added)),
-        *_listed([f"VRP removed: {vrp}" for vrp in news.removed.page(0, MOST_LINES)], len(news.removed)),
+        *_listed([f"VRP added: {vrp}" for vrp in found.added.page(0, MOST_LINES)], len(found.added)),
+        *_listed([f"VRP removed: {vrp}" for vrp in found.removed.page(0, MOST_LINES)], len(found.removed)),
     ]
     is_worse = any(step.startswith("valid ") or step.endswith(" invalid") for step in routes.counts)
-    others = news.expiring, news.added, news.removed, news.previous_group, news.began, news.broken
-    is_warning = is_worse or news.data == "lost" or any(others)
-    headline = ", ".join(_headline(news, routes, expiring))
+    others = found.expiring, found.added, found.removed, found.previous_group, found.began, found.broken
+    is_warning = is_worse or found.data == "lost" or any(others)
+    headline = ", ".join(_headline(found, routes, expiring))
     return Alert(
         watch, headline + " since the last run" * (cause == "restart"), tuple(lines), is_warning, facts
     )
@@ -111,7 +111,7 @@ def protects(count: int, watch: str) -> str:
 
 
 def _facts(
-    news: News,
+    found: Findings,
     snapshot: Snapshot | None,
     cause: str,
     utc: float,
@@ -120,24 +120,24 @@ def _facts(
 ) -> dict[str, Any]:
     began = [
         to_dict(incident) | {"protected_routes": protected.get(incident.source or "", 0)}
-        for incident in news.began
+        for incident in found.began
     ]
     return {
         "time": utc_text(utc),
         "cause": cause,
         "snapshot_id": None if snapshot is None else snapshot.snapshot_id,
-        "data": news.data,
+        "data": found.data,
         "group": None if snapshot is None else snapshot.group,
-        "previous_group": news.previous_group,
+        "previous_group": found.previous_group,
         "counts": dict(counts),
-        "routes": ChangedRoutes.of(news.routes),
-        "expiring": ChangedRoutes.of(news.expiring),
-        "added": _some(news.added),
-        "removed": _some(news.removed),
+        "routes": ChangedRoutes.of(found.routes),
+        "expiring": ChangedRoutes.of(found.expiring),
+        "added": _some(found.added),
+        "removed": _some(found.removed),
         "incidents": began,
-        "ended_incidents": [{"kind": kind, "id": id} for kind, id in news.ended],
-        "broken_files": dict(news.broken),
-        "repaired_files": news.repaired,
+        "ended_incidents": [{"kind": kind, "id": id} for kind, id in found.ended],
+        "broken_files": dict(found.broken),
+        "repaired_files": found.repaired,
     }
 
 
@@ -145,9 +145,9 @@ def _some(vrps: VrpTable) -> dict[str, Any]:
     return {"total": len(vrps), "listed": list(vrps.page(0, MOST_LISTED))}
 
 
-def _headline(news: News, routes: ChangedRoutes, expiring: ChangedRoutes) -> Iterator[str]:
-    if news.data is not None:
-        yield "there is no usable data" if news.data == "lost" else "there is data again"
+def _headline(found: Findings, routes: ChangedRoutes, expiring: ChangedRoutes) -> Iterator[str]:
+    if found.data is not None:
+        yield "there is no usable data" if found.data == "lost" else "there is data again"
     steps = dict(routes.counts)
     if count := steps.pop("unknown to invalid", 0):
         yield f"{_counted(count, 'newly watched route')} {'is' if count == 1 else 'are'} invalid"
@@ -158,33 +158,33 @@ def _headline(news: News, routes: ChangedRoutes, expiring: ChangedRoutes) -> Ite
         minutes = EXPIRY_WARNING_SECONDS // 60
         yield f"{_counted(expiring.total, 'route')} will stop being valid within {minutes} minutes"
     for count, noun, what in (
-        (len(news.added), "VRP", "came"),
-        (len(news.removed), "VRP", "went"),
-        (len(news.began), "incident", "began"),
-        (len(news.ended), "incident", "ended"),
-        (len(news.broken), "route file", "cannot be used"),
-        (len(news.repaired), "route file", "can be used again"),
+        (len(found.added), "VRP", "came"),
+        (len(found.removed), "VRP", "went"),
+        (len(found.began), "incident", "began"),
+        (len(found.ended), "incident", "ended"),
+        (len(found.broken), "route file", "cannot be used"),
+        (len(found.repaired), "route file", "can be used again"),
     ):
         if count:
             yield f"{_counted(count, noun)} {what}"
-    if news.previous_group is not None:
+    if found.previous_group is not None:
         yield "another group answers"
 
 
-def _about_the_data(news: News, snapshot: Snapshot, protected: Mapping[str, int]) -> Iterator[str]:
-    if news.data == "lost":
+def _about_the_data(found: Findings, snapshot: Snapshot, protected: Mapping[str, int]) -> Iterator[str]:
+    if found.data == "lost":
         yield "No source has usable VRPs, so the routes are not being checked."
-    if news.previous_group is not None:
-        yield f"Group {snapshot.group} answers in place of group {news.previous_group}."
-    for incident in news.began:
+    if found.previous_group is not None:
+        yield f"Group {snapshot.group} answers in place of group {found.previous_group}."
+    for incident in found.began:
         yield incident.describe()
         if incident.held and incident.source and incident.source in protected:
             yield f"The hold keeps {_counted(protected[incident.source], 'watched route')} valid."
-    for kind, id in news.ended:
+    for kind, id in found.ended:
         yield f"{_INCIDENTS.get(kind, 'The incident of {}').format(id)} is over."
-    for path, error in news.broken.items():
+    for path, error in found.broken.items():
         yield f"{path} cannot be used, so its last good routes, if any, stay watched: {error}"
-    for path in news.repaired:
+    for path in found.repaired:
         yield f"{path} has been read."
 
 

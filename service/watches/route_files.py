@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpki_supervisor.config.files.disk import is_open_for_writing
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.text.printable import describe_failure, printable
 from rpki_supervisor.model.validate.routes import Routes

@@ -23,7 +23,7 @@ from rpki_supervisor.model.text.prefixes import BITS
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.verdicts import INVALID_CODE
 from rpki_supervisor.service.watches.tracker import Reported, route_keys
-from rpki_supervisor.service.watches.vrp_filter import VrpFilter
+from rpki_supervisor.service.watches.vrp_selector import VrpSelector
 
 if TYPE_CHECKING:
     import sqlite3
@@ -111,7 +111,7 @@ def _decoded(parts: Mapping[str, Any]) -> Saved:
         routes=routes,
         codes=codes,
         expiring=np.frombuffer(parts["expiring"], "<u4").astype(np.intp),
-        filter=VrpFilter(prefixes, asns),
+        filter=VrpSelector(prefixes, asns),
         vrps=VrpTable.from_plain(vrps),
         has_data=expect(has_data, bool),
         group=group,

@@ -1,4 +1,4 @@
-"""What is news to a watch: the difference between what it has reported and what is true now.
+"""What a watch has to report: the difference between what it has reported and what is true now.
 
 A watch never reports an event. It compares, so a delta, a failover, the return of data, a new route file and
 a restart of the daemon are all the same case. Nothing is reported twice, and nothing is missed when updates
@@ -28,7 +28,7 @@ from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import INVALID_CODE, VALID_CODE
 from rpki_supervisor.model.validate.watch import NO_DATA_CODE, RouteChanges, WatchedRoutes
 from rpki_supervisor.service.watches.route_files import LoadedRoutes
-from rpki_supervisor.service.watches.vrp_filter import VrpFilter
+from rpki_supervisor.service.watches.vrp_selector import VrpSelector
 
 EXPIRY_WARNING_SECONDS = 1800
 _EXPIRY_ALERT_SPACING = 60
@@ -46,7 +46,7 @@ class Reported:
     """The verdicts when there last was data."""
     expiring: NDArray[np.intp] = field(default_factory=lambda: _NO_ROWS)
     """The rows whose coming expiry has been reported."""
-    filter: VrpFilter = field(default_factory=lambda: VrpFilter((), ()))
+    filter: VrpSelector = field(default_factory=lambda: VrpSelector((), ()))
     vrps: VrpTable = VrpTable.EMPTY
     """What `filter` selected when there last was data."""
     has_data: bool = True
@@ -55,7 +55,7 @@ class Reported:
     broken_files: frozenset[str] = frozenset()
 
 
-class Moment(NamedTuple):
+class Observation(NamedTuple):
     """What the supervisor has published, and the time in Unix seconds."""
 
     snapshot: Snapshot
@@ -68,7 +68,7 @@ class Moment(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class News:
+class Findings:
     """What differs from the last report. It is false if nothing does."""
 
     routes: RouteChanges | None = None
@@ -101,20 +101,20 @@ class Tracker:
         self.next_expiry_check = math.inf
         """When the next VRP comes within the warning time, in Unix seconds."""
 
-    def advance(self, loaded: LoadedRoutes, filter: VrpFilter, moment: Moment) -> News:
-        """The news since the last call. Afterwards it counts as reported."""
-        old, snapshot = self.reported, moment.snapshot
+    def advance(self, loaded: LoadedRoutes, filter: VrpSelector, observed: Observation) -> Findings:
+        """What has changed since the last call. Afterwards it counts as reported."""
+        old, snapshot = self.reported, observed.snapshot
         has_data = snapshot.view.records.vrps is not None
         errors = {file.path: file.error for file in loaded.files if file.error}
         # A file that has not been tried yet is neither broken nor repaired.
         good = {file.path for file in loaded.files if file.routes is not None and not file.error}
         still_broken = (old.broken_files - good) & {file.path for file in loaded.files}
-        incidents = frozenset(incident.key for incident in moment.incidents)
+        incidents = frozenset(incident.key for incident in observed.incidents)
         group = snapshot.group or old.group
-        news = News(
+        found = Findings(
             data=None if has_data == old.has_data else "returned" if has_data else "lost",
             previous_group=None if group == old.group else old.group,
-            began=tuple(incident for incident in moment.incidents if incident.key not in old.incidents),
+            began=tuple(incident for incident in observed.incidents if incident.key not in old.incidents),
             ended=tuple(sorted(old.incidents - incidents)),
             broken={path: error for path, error in errors.items() if path not in old.broken_files},
             repaired=tuple(sorted(old.broken_files & good)),
@@ -123,18 +123,23 @@ class Tracker:
             old, has_data=has_data, group=group, incidents=incidents, broken_files=still_broken.union(errors)
         )
         if has_data:
-            new, news = self._with_verdicts(new, news, loaded.watched, filter, moment)
+            new, found = self._with_verdicts(new, found, loaded.watched, filter, observed)
         else:
             self.next_expiry_check = math.inf
         self.reported = new
-        return news
+        return found
 
     def _with_verdicts(
-        self, old: Reported, news: News, watched: WatchedRoutes, filter: VrpFilter, moment: Moment
-    ) -> tuple[Reported, News]:
-        snapshot = moment.snapshot
+        self,
+        old: Reported,
+        found: Findings,
+        watched: WatchedRoutes,
+        filter: VrpSelector,
+        observed: Observation,
+    ) -> tuple[Reported, Findings]:
+        snapshot = observed.snapshot
         is_same = self._snapshot is not None and snapshot.view is self._snapshot.view
-        delta = Delta() if is_same else moment.delta if moment.previous is self._snapshot else None
+        delta = Delta() if is_same else observed.delta if observed.previous is self._snapshot else None
         has_new_routes = watched is not self._watched
         expiry_check = self.next_expiry_check
         # If anything below fails, the next call starts from `reported` alone.
@@ -145,24 +150,24 @@ class Tracker:
             watched.update(snapshot)
             codes = watched.codes
             changes, warned = _against_other_routes(old, watched.routes, codes, delta)
-            news = replace(news, routes=changes)
+            found = replace(found, routes=changes)
         elif not is_same and len(changes := watched.update(snapshot, delta)):
-            codes, news = watched.codes, replace(news, routes=changes)
+            codes, found = watched.codes, replace(found, routes=changes)
 
         vrps, added, removed = _selected(old, filter, snapshot.view.vrp_index.table, delta)
-        news, expiring = replace(news, added=added, removed=removed), warned
-        if has_new_routes or not is_same or moment.utc >= expiry_check:
-            coming, expiry_check = _expiring(watched, codes, snapshot.view.vrp_index, moment.utc)
+        found, expiring = replace(found, added=added, removed=removed), warned
+        if has_new_routes or not is_same or observed.utc >= expiry_check:
+            coming, expiry_check = _expiring(watched, codes, snapshot.view.vrp_index, observed.utc)
             if not np.array_equal(coming.rows, warned):
                 expiring = coming.rows
-                news = replace(news, expiring=coming.take(~np.isin(expiring, warned)))
+                found = replace(found, expiring=coming.take(~np.isin(expiring, warned)))
 
-        if news.expiring:
-            expiry_check = max(expiry_check, moment.utc + _EXPIRY_ALERT_SPACING)
+        if found.expiring:
+            expiry_check = max(expiry_check, observed.utc + _EXPIRY_ALERT_SPACING)
         self._snapshot, self._watched, self.next_expiry_check = snapshot, watched, expiry_check
         return replace(
             old, routes=watched.routes, codes=codes, expiring=expiring, filter=filter, vrps=vrps
-        ), news
+        ), found
 
 
 def route_keys(routes: Routes, family: int) -> Keys:
@@ -190,7 +195,7 @@ def _against_other_routes(
 
 
 def _selected(
-    old: Reported, filter: VrpFilter, vrps: VrpTable, delta: Delta | None
+    old: Reported, filter: VrpSelector, vrps: VrpTable, delta: Delta | None
 ) -> tuple[VrpTable, VrpTable, VrpTable]:
     """What `filter` selects now, and of that what came and what went."""
     if filter is old.filter and delta is not None:

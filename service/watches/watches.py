@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 
 from rpki_supervisor.actors.engine import Engine, Published
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.clock import Clock, monotonic
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import PersistenceError
@@ -41,8 +41,8 @@ from rpki_supervisor.model.view import View
 from rpki_supervisor.service.watches import saved
 from rpki_supervisor.service.watches.alerts import protects
 from rpki_supervisor.service.watches.route_files import LoadedRoutes
-from rpki_supervisor.service.watches.tracker import Moment
-from rpki_supervisor.service.watches.watch import Watch
+from rpki_supervisor.service.watches.running_watch import Watch
+from rpki_supervisor.service.watches.tracker import Observation
 from rpki_supervisor.state.derivation import Step, derive
 from rpki_supervisor.state.supervisor_state import reason_between
 from rpki_supervisor.state.table_work import TableWork
@@ -257,16 +257,16 @@ class Watches:
             cause = reason_between(before.state, published.state).value
         elif before is not None and {i.key for i in before.incidents} != {i.key for i in published.incidents}:
             cause = Reason.INCIDENT.value
-        moment = Moment(snapshot, published.incidents, self._engine.clock.wall(), previous)
+        observed = Observation(snapshot, published.incidents, self._engine.clock.wall(), previous)
         if snapshot.view.records.vrps is not None:
             self._with_data = snapshot
             if previous is not None:
-                moment = moment._replace(delta=previous.view.records.diff(snapshot.view.records))
+                observed = observed._replace(delta=previous.view.records.diff(snapshot.view.records))
         self._checked, holds = published, _Holds(published, self._engine.clock)
         for watch in self._watches.values():
             with _failing_alone(watch):
                 watch.protected = _still_held(watch.protected, published)
-                watch.check(moment, cause, holds.protected)
+                watch.check(observed, cause, holds.protected)
                 watch.check_error = None
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from rpki_supervisor.config.schema.sources import Tls
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.concurrency.waiting import backoff

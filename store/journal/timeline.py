@@ -97,7 +97,7 @@ GAP_CAUSES = {
 """Why a moment is not covered, by the ending of the coverage before it."""
 
 
-class _Point(NamedTuple):
+class _CoveringSince(NamedTuple):
     """The covering VRPs from a time on; `None` without data."""
 
     time: float
@@ -133,7 +133,7 @@ def timeline(db: Database, route: ParsedPrefix, origin: int | None, since: float
 
 
 def _period(
-    point: _Point, before: frozenset[Vrp] | None, end: float, route: ParsedPrefix, origin: int | None
+    point: _CoveringSince, before: frozenset[Vrp] | None, end: float, route: ParsedPrefix, origin: int | None
 ) -> VerdictPeriod:
     time, vrps, entry = point
     if vrps is None:
@@ -166,7 +166,7 @@ def _extend(periods: Timeline, period: VerdictPeriod) -> None:
 
 def _points(
     db: Database, route: ParsedPrefix, parts: list[Coverage], since: float
-) -> dict[Coverage, list[_Point]]:
+) -> dict[Coverage, list[_CoveringSince]]:
     """For each coverage, the covering VRPs at its first entry of interest and wherever they may change."""
     first = parts[0].positions.start
     if since - 3 * TOLERANCE > parts[0].start:
@@ -183,7 +183,7 @@ def _points(
     successors = (entry.position for entry in map(db.after, special) if entry is not None)
     wanted = {first, *changes, *special, *successors, *(part.positions.start for part in parts[1:])}
 
-    points: dict[Coverage, list[_Point]] = {part: [] for part in parts}
+    points: dict[Coverage, list[_CoveringSince]] = {part: [] for part in parts}
     remaining = parts[::-1]
     for position in sorted(wanted):
         for vrp, added in changes.get(position, ()):
@@ -199,7 +199,7 @@ def _points(
                 if following is None or time < following.time or time == entry.time:
                     vrps = frozenset(vrp for vrp in held if later.get(vrp, time) <= time)
                     available = RecordClass.VRPS in entry.counts
-                    points[remaining[-1]].append(_Point(time, vrps if available else None, entry))
+                    points[remaining[-1]].append(_CoveringSince(time, vrps if available else None, entry))
     return points
 
 

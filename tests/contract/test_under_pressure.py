@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from rpki_supervisor import ConfigurationError, Limits, ResyncRequired, Slurm, Supervisor
-from rpki_supervisor.actors.outputs.notice_logger import LINES_QUEUED
 from rpki_supervisor.actors.messages import Built, EndOfData
+from rpki_supervisor.actors.outputs.notice_logger import LINES_QUEUED
 from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
 from rpki_supervisor.testing import ManualClock, RtrCache
 from tests.contract.wire import Wire

@@ -12,7 +12,7 @@ from benchmarks.mrt_writer import attributes, peer_table, rib
 from rpki_supervisor import Vrp, WatchService
 from rpki_supervisor.service.watches import route_files, saved, watches
 from rpki_supervisor.service.watches.route_files import RouteFiles
-from rpki_supervisor.service.watches.vrp_filter import VrpFilter
+from rpki_supervisor.service.watches.vrp_selector import VrpSelector
 from rpki_supervisor.testing import wait_for_status
 from rpki_supervisor.transports.cancel import Cancel
 from tests.support.running import (
@@ -349,7 +349,7 @@ def test_a_routers_own_routes_need_its_as_and_unnamed_columns_their_names(tmp_pa
 
 def test_a_failed_check_shows_in_the_status_and_its_news_is_not_lost(sup, upstream, watching, receiver):
     with watching(sup, asns=[A.asn]):
-        with patch.object(VrpFilter, "select", side_effect=MemoryError):
+        with patch.object(VrpSelector, "select", side_effect=MemoryError):
             upstream.set(vrps=[HIJACK, B])
             assert "MemoryError" in watch_when(sup, lambda watch: watch.error).error
         upstream.set(vrps=[HIJACK, B, C])

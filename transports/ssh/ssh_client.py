@@ -35,7 +35,7 @@ def open_ssh(host: str, port: int, ssh: Ssh, deadline: float, cancel: Cancel) ->
     login = gather_login(ssh)
     refused: list[_UnknownHostKey] = []
     while True:
-        attempt = _Attempt(open_tcp(host, port, deadline, cancel), deadline)
+        attempt = _SshConnection(open_tcp(host, port, deadline, cancel), deadline)
         try:
             return attempt.run(trusted, {error.kind for error in refused}, login, cancel)
         except _UnknownHostKey as error:
@@ -62,7 +62,7 @@ def _choose_key_types(transport: paramiko.Transport, wanted: set[str], refused: 
     options.key_types = sorted(untried, key=lambda name: _kind(name) not in wanted)
 
 
-class _Attempt:
+class _SshConnection:
     """One connection, from an open socket to the subsystem."""
 
     def __init__(self, sock: socket.socket, deadline: float) -> None:

@@ -116,10 +116,10 @@ class Report(ABC):
 
 def report_for(name: str, options: ReportOptions) -> Report:
     if name in ("csv", "jsonl"):
-        return _Rows(options, as_json=name == "jsonl")
+        return _RowReport(options, as_json=name == "jsonl")
     if name == "nagios":
         return _Nagios(options)
-    return (_Changes if options.what_if else _Summary)(options, as_json=name == "json")
+    return (_ChangeReport if options.what_if else _Summary)(options, as_json=name == "json")
 
 
 def _names(options: ReportOptions) -> list[str]:
@@ -134,7 +134,7 @@ def _json_template(options: ReportOptions) -> bytes:
     return ("{" + ", ".join(members) + "}").encode()
 
 
-class _Rows(Report):
+class _RowReport(Report):
     def __init__(self, options: ReportOptions, *, as_json: bool) -> None:
         super().__init__(options)
         reasons = (b"null", b'"as"', b'"length"') if as_json else (b"", b"as", b"length")
@@ -253,7 +253,7 @@ class _Nagios(_Summary):
         return state
 
 
-class _Changes(_Counting):
+class _ChangeReport(_Counting):
     changed = 0
 
     def add(self, checked: CheckedBatch) -> None:

@@ -44,7 +44,7 @@ class AuditFormat(StrEnum):
     CSV = "csv"
 
 
-class Verdict(StrEnum):
+class VerdictChoice(StrEnum):
     VALID = "valid"
     INVALID = "invalid"
     NOT_FOUND = "not-found"
@@ -74,7 +74,7 @@ def check(
     ] = Format.SUMMARY,
     as_json: AsJson = False,
     only: Annotated[
-        list[Verdict] | None,
+        list[VerdictChoice] | None,
         typer.Option(
             case_sensitive=False,
             metavar="VERDICT",

@@ -21,14 +21,14 @@ router = new_router("history")
 MAX_RECORDS = 100_000
 """In one reply. Each list of an entry gets an equal share."""
 
-Moment = Annotated[str | None, Query(description="ISO 8601, Unix seconds, or text such as `2h ago`.")]
+TimeQuery = Annotated[str | None, Query(description="ISO 8601, Unix seconds, or text such as `2h ago`.")]
 
 
 @router.get("/api/v1/history/changes", **documented(schemas.HistoryChanges))
 async def history_changes(
     request: Request,
-    since: Moment = None,
-    until: Moment = None,
+    since: TimeQuery = None,
+    until: TimeQuery = None,
     prefix: Annotated[str | None, Query(description="Only VRPs for, around or inside this prefix.")] = None,
     asn: Annotated[str | None, Query(description="Only the records that name this AS.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000, description="How many of the newest entries.")] = 100,
@@ -51,8 +51,8 @@ async def history_timeline(
     request: Request,
     prefix: str,
     origin: Annotated[str, Query(description="Such as `64496` or `AS64496`.")],
-    since: Moment = None,
-    until: Moment = None,
+    since: TimeQuery = None,
+    until: TimeQuery = None,
 ) -> Response:
     """One route's verdict over time, with the cause of each change. It is `null` where there was no data."""
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rpki_supervisor.config.schema.watch import WatchService
+from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import PersistenceError
 from rpki_supervisor.model.validate.verdicts import Validity
@@ -16,8 +16,8 @@ from rpki_supervisor.service.watches import saved
 from rpki_supervisor.service.watches.alerts import alert_of
 from rpki_supervisor.service.watches.route_files import LoadedRoutes, RouteFiles
 from rpki_supervisor.service.watches.saved import Saved
-from rpki_supervisor.service.watches.tracker import Moment, Reported, Tracker
-from rpki_supervisor.service.watches.vrp_filter import VrpFilter
+from rpki_supervisor.service.watches.tracker import Observation, Reported, Tracker
+from rpki_supervisor.service.watches.vrp_selector import VrpSelector
 
 if TYPE_CHECKING:
     from rpki_supervisor.service.watches.webhook import Webhook
@@ -58,7 +58,7 @@ class Watch:
         self.configure(service, start.queued)
 
     def configure(self, service: WatchService, queued: tuple[bytes, ...] = ()) -> None:
-        self.service, self._filter = service, VrpFilter(service.prefixes, service.asns)
+        self.service, self._filter = service, VrpSelector(service.prefixes, service.asns)
         if service.webhook is None:
             self.close_webhook(0)
             self.webhook = None
@@ -70,23 +70,25 @@ class Watch:
             self.webhook = Webhook(service, queued, self._clock, self._wake)
 
     def check(
-        self, moment: Moment, cause: str | None, protected: Callable[[LoadedRoutes], Mapping[str, int]]
+        self, observed: Observation, cause: str | None, protected: Callable[[LoadedRoutes], Mapping[str, int]]
     ) -> None:
-        """Send one alert if there is news. `cause` is `None` if the supervisor has published nothing new."""
+        """Send one alert if anything has changed. `cause` is `None` if nothing new has been published."""
         if (loaded := self.loaded) is None:
             return
-        news = self.tracker.advance(loaded, self._filter, moment)
+        found = self.tracker.advance(loaded, self._filter, observed)
         cause = self._first_cause or cause or ("time" if loaded is self._checked else "route_file")
         self._checked, self._first_cause = loaded, None
-        if not news:
+        if not found:
             return
         id, holds = self.service.id, self.protected
-        if any(incident.held for incident in news.began):
+        if any(incident.held for incident in found.began):
             holds = self.protected = protected(loaded)
-        alert = alert_of(id, news, moment.snapshot, cause, moment.utc, _counts(self.tracker.reported), holds)
+        alert = alert_of(
+            id, found, observed.snapshot, cause, observed.utc, _counts(self.tracker.reported), holds
+        )
         if self.webhook is not None:
             self.webhook.put(alert.to_json())
-        self._alerts, self._last_alert = self._alerts + 1, (alert.headline, moment.utc)
+        self._alerts, self._last_alert = self._alerts + 1, (alert.headline, observed.utc)
         log.log(logging.WARNING if alert.is_warning else logging.INFO, "%s", alert.log_line())
 
     def unchecked_routes(self) -> int:

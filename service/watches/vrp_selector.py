@@ -12,7 +12,7 @@ from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.validate.verdicts import NOT_FOUND_CODE
 
 
-class VrpFilter:
+class VrpSelector:
     """Selects the VRPs that name one of the AS numbers, and those that overlap one of the prefixes.
 
     One prefix lies within another exactly if a route for the first is covered by a VRP for the second. So the
