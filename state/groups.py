@@ -15,7 +15,7 @@ from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_counts import count_by_holders
 from rpki_supervisor.model.tables.vrp_table import VrpTable
-from rpki_supervisor.state.rules import GroupRules, Rules
+from rpki_supervisor.state.rules import LARGE_SET, GroupRules, Rules
 from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.sources.source_state import SourceState, Trouble
 from rpki_supervisor.state.table_work import TableWork
@@ -131,6 +131,8 @@ def group_state(
     voters = {source.id: sources[source.id] for source in group.sources if not source.supplement}
     census = _census(group, voters, work)
     loaded = {id: state.records.capabilities for id, state in voters.items() if state.records.capabilities}
+    if remnant := _remnant_problem(group, voters, loaded):
+        loaded = {}
     healthy = {id: classes for id, classes in loaded.items() if voters[id].healthy}
     supplied, sound = _with_quorum(loaded.values(), quorum), _with_quorum(healthy.values(), quorum)
 
@@ -172,7 +174,7 @@ def group_state(
         )
 
     usable = bool(supplied) and rules.required <= supplied
-    problem = problem_with(healthy) if group.sources else GroupState().problem
+    problem = remnant or problem_with(healthy) if group.sources else GroupState().problem
     unsuspected = {id: classes for id, classes in loaded.items() if voters[id].trouble in (None, *_SUSPECT)}
     dates = (
         m.data.generated_at
@@ -195,6 +197,22 @@ def group_state(
         healthy_since=before.healthy_since,
         start_window=before.start_window,
     )
+
+
+def _remnant_problem(
+    group: GroupRules, voters: Mapping[str, SourceState], loaded: Collection[str]
+) -> str | None:
+    """Say so if only a few records from files are left of a group whose validator's data has expired.
+
+    Such files are supplements in all but their settings, and must not answer alone either.
+    """
+    if group.partial or not loaded or any(s.kind != "json" for s in group.sources if s.id in loaded):
+        return None
+    left = sum(voters[id].history.count for id in loaded)
+    had = max((source.history.count for id, source in voters.items() if id not in loaded), default=0)
+    if not left < LARGE_SET <= had or left >= had / 2:
+        return None
+    return f"only {left:,} VRPs are left beside a source that had {had:,}; set partial = true to serve them"
 
 
 def leaves_at(state: SourceState) -> float:

@@ -308,6 +308,11 @@ class Model:
         quorum, supplements = settings["quorum"], supplements_of(self.config)
         members = {id: self.sources[id] for id in settings["sources"]}
         voters = {id: source for id, source in members.items() if id not in supplements and source.supplies}
+        left = sum(source.count for source in voters.values())
+        had = max((members[id].count for id in members.keys() - supplements - voters.keys()), default=0)
+        are_files = all(source.settings["kind"] == "json" for source in voters.values())
+        if are_files and not settings["partial"] and left < LARGE <= had and left < had / 2:
+            voters = {}
         healthy = {id for id, source in voters.items() if source.healthy}
 
         def classes(ids):

@@ -66,7 +66,7 @@ _vrp = cache(Vrp)
 
 @pytest.fixture(autouse=True)
 def at_a_tenth(monkeypatch):
-    for module in (rules, guard, derivation, freshness):
+    for module in (rules, guard, groups, derivation, freshness):
         monkeypatch.setattr(module, "LARGE_SET", 100)
     for module in (model, model_of_source):
         monkeypatch.setattr(module, "LARGE", 100)

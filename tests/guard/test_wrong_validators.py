@@ -118,6 +118,19 @@ def test_a_local_file_does_not_stand_in_for_a_dead_validator(start, cache, clock
         assert (sup.get_status().active_group, sup.snapshot().vrps) == ("spare", FULL)
 
 
+def test_nor_does_it_answer_alone_when_there_is_no_spare(start, cache, clock, tmp_path):
+    main, local = cache(FULL), json_source("local", tmp_path / "local.json", [A, B], stale_after=None)
+    sup = settled(start(single(main.source("a"), local)))
+    main.stop()
+    until(sup, "a", state="degraded")
+    clock.advance(2 * HOUR)
+    with pytest.raises(DataUnavailableError):
+        verdict(sup, A)
+    assert "only 2 VRPs are left beside a source that had 50,000" in sup.get_status().active_reason
+    apply(sup, config(group("main", 1, main.source("a"), local, partial=True)))
+    assert set(sup.snapshot().vrps) == {A, B}
+
+
 def test_a_hand_kept_file_never_answers_alone(start, cache, clock, tmp_path):
     main, local = cache(FULL), json_source("local", tmp_path / "local.json", [A, B], max_age=None)
     sup = settled(start(single(main.source("a"), local)))
