@@ -40,6 +40,6 @@ class Context:
     ledger: LedgerWriter = field(default_factory=LedgerWriter)
     rtr_serials: RtrSerials = field(default_factory=RtrSerials)
     meters: dict[str, Meter] = field(default_factory=dict)
-    """By source id."""
+    """How much each source has received of the response or document under way, by source id."""
     document_dates: DocumentDates = field(default_factory=dict)
     """Once the actors run, only `PendingUpdates` changes these. The store copies them."""

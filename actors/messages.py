@@ -22,7 +22,7 @@ class SourceCommand:
 
 @dataclass(frozen=True, slots=True)
 class SourceReport:
-    """A message that counts only while its incarnation is current."""
+    """A message from a source. It is dropped if that source has been removed or replaced since."""
 
     source_id: str
     incarnation: int
@@ -63,7 +63,10 @@ class SourceCrashed(SourceReport):
 
 @dataclass(frozen=True, slots=True)
 class Relay(SourceReport):
-    """A timer or a worker's result, for the source's own actor. It passes the gate like everything else."""
+    """A timer or a worker's result, on its way to the source's own actor.
+
+    It goes by way of the supervisor actor, which drops it if the source has been removed or replaced.
+    """
 
     command: SourceCommand
 
@@ -107,7 +110,10 @@ class RefreshSources:
 
 @dataclass(frozen=True, slots=True)
 class PublishBarrier:
-    """Set `done` once the state that follows from the time is published; with `fully`, all held data too."""
+    """Asks for `done` to be set once every deadline that has passed shows in the published state.
+
+    With `fully`, the updates that are waiting must have been published too.
+    """
 
     done: threading.Event
     fully: bool = False
@@ -120,7 +126,7 @@ class Wake:
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
-    """The supervisor actor's note to itself. It waits behind the news that came meanwhile."""
+    """The supervisor actor's reminder to itself to derive the next state, after the queued messages."""
 
 
 SupervisorMessage = (

@@ -1,4 +1,9 @@
-"""Where the supervisor actor posts its state, for everyone else to read without a lock."""
+"""The place where the supervisor actor posts its state, and from which every other thread reads it.
+
+Queries come from any thread and must not wait for an actor. So the whole state is one immutable value, which
+a post replaces in one step, and reading it takes no lock. Only the supervisor actor posts. Once the publisher
+is closed, or is found in a forked child, `read` raises `ClosedError` for good.
+"""
 
 import threading
 from dataclasses import dataclass, field
@@ -15,7 +20,7 @@ from rpki_supervisor.state.table_work import Results
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Published:
-    """One consistent state. It never changes."""
+    """The supervisor's state and the snapshot that was made from it, as one value that never changes."""
 
     state: SupervisorState
     snapshot: Snapshot
@@ -30,21 +35,21 @@ class Published:
 
 
 class StatePublisher(Listeners):
-    """Listeners hear of each post, of the closing, and of each thread that ends."""
+    """Holds the newest state. It wakes its listeners at each post, when it closes, and when a thread ends."""
 
     def __init__(self, first: Published) -> None:
         super().__init__()
         self._lock = threading.Lock()
         self._published = first
         self.snapshot = first.snapshot
-        """For the fast path of queries. Once closed it is one without data, which sends them to `read`."""
+        """The snapshot that queries ask. After closing it has no data, so they fall back on `read`."""
         self.closed: str | None = None
         """Why there will be no further state."""
         self.cause: BaseException | None = None
         self.forked = False
 
     def read(self) -> Published:
-        """Raises `ClosedError` once closed."""
+        """The newest state. Raises `ClosedError` once the publisher is closed."""
         published = self._published
         if self.closed is not None:
             raise ClosedError(self.closed) from self.cause
@@ -65,7 +70,7 @@ class StatePublisher(Listeners):
         self.notify()
 
     def close(self, why: str, cause: BaseException | None = None) -> bool:
-        """False if it was closed before."""
+        """Make every later `read` fail with `why`. Returns false if it was closed already."""
         with self._lock:
             if self.closed is not None:
                 return False
@@ -75,7 +80,7 @@ class StatePublisher(Listeners):
         return True
 
     def orphan(self) -> None:
-        """In a forked child, where the actors' threads do not exist and any lock may be held for ever."""
+        """Close in a forked child. It takes no lock, since a thread of the parent may have held it."""
         self.forked = True
         self._seal(
             "this supervisor was started before fork(), and its threads stayed in the parent;"

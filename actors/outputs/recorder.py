@@ -49,7 +49,7 @@ class _Heartbeat(NamedTuple):
 
 
 class UpdateRecorder(Actor[None]):
-    """Its one message says that there is something in its queue."""
+    """Records each update. Its only message tells it that there is something in its queue."""
 
     def __init__(self, context: Context, notice_logger: NoticeLogger, journal: "JournalActor | None") -> None:
         super().__init__()
@@ -57,14 +57,14 @@ class UpdateRecorder(Actor[None]):
         self._queue: deque[_QueuedUpdate | _Heartbeat | None] = deque()
         """`None` stands for the release of the journal."""
         self._early: list[_Heartbeat] = []
-        """Those that saw a snapshot before it was announced."""
+        """The heartbeats that wait because they saw a snapshot whose update is not recorded yet."""
         self._sequence = context.publisher.last.snapshot.snapshot_id.sequence
         self._hurry = threading.Event()
         self.publisher_ended = threading.Event()
         """The end waits for this, since a commit under way at `close` is still published."""
 
     def note(self, step: Announce) -> None:
-        """For the supervisor actor, right after it has published. Never blocks."""
+        """Queue an update. The supervisor actor calls this right after publishing, and it never blocks."""
         if self.journal is not None or notice_log.isEnabledFor(logging.INFO):
             times = self._context.publisher.last.state.time, self._context.clock.now()
             self._queue.append(

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 _LIVE_SETTINGS = "allow", "max_connections", "refresh", "retry", "expire", "ssh_password"
 _LONGEST_RETRY = 30.0
 _FAILURES_BEFORE_NO_DATA = 6
-"""With the backoff between them, these take about half a minute."""
+"""Routers get No Data Available after this many failures to prepare new data, or about half a minute."""
 
 
 class ServedEngine(Protocol):

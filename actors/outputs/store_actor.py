@@ -1,4 +1,9 @@
-"""The actor that follows the published state and writes it to the store. Nobody but `flush` waits for it."""
+"""The actor that follows the published state and writes it to the store.
+
+A disk may be slow, full or gone, and none of that may delay an answer. So this actor has its own thread, and
+only `flush` and closing wait for it. It always writes the newest state and skips those in between. A failed
+write changes nothing in memory, shows in the status, and is tried again.
+"""
 
 import atexit
 import logging
@@ -40,7 +45,7 @@ class FlushTimeoutError(PersistenceError, TimeoutError):
 
 
 class StoreActor(Actor[None]):
-    """Its one message says "look again". At most one is queued, however much is published."""
+    """Its only message tells it to look at the published state. At most one such message is queued."""
 
     def __init__(self, context: Context, settings: Persistence) -> None:
         super().__init__()
@@ -66,7 +71,10 @@ class StoreActor(Actor[None]):
         """The last write waits for this, since a commit under way at `close` is still published."""
 
     def open(self, state: SupervisorState) -> SupervisorState:
-        """Before the launch, on the caller's thread: `state` with the store's id and its usable data."""
+        """Open the store, and return `state` with the store's id and the stored data that is still usable.
+
+        It is called before the actors are launched, and blocks the caller's thread.
+        """
         try:
             self._writer.open(partial(self._identities.matching, state))
         except BaseException as error:
@@ -96,7 +104,7 @@ class StoreActor(Actor[None]):
         return replace(status, persisted_revision=revision, store_error=error, notices=notices)
 
     def flush(self, timeout: float) -> ConfigRevision:
-        """Block until all that was published before the call is written. Any thread may."""
+        """Block until all that was published before the call is written. Any thread may call it."""
         written: Future[ConfigRevision] = Future()
         self._flushes.append(written)
         self._context.publisher.read()
@@ -118,7 +126,7 @@ class StoreActor(Actor[None]):
         self._hurry.set()
 
     def finish_before_exit(self) -> None:
-        """For a `close` that could not wait: on a slow disk, the exit would cut the last write short."""
+        """Have the interpreter's exit wait for a last write that `close` could not wait for."""
         settings, pid = self._context.publisher.last.state.config.persistence, os.getpid()
         if settings is not None and not self._closed.is_set():
             closed, deadline = self._closed, monotonic() + settings.flush_timeout

@@ -1,4 +1,9 @@
-"""A published state as the content of a store."""
+"""Turns a published state into what the store is to hold, and finds the stored sources again at a start.
+
+Stored data may be used only by the source that fetched it. So each source's records are written with a
+fingerprint of its settings and of the keys that it trusts. If the file with those keys is edited while the
+source runs, the source loses its fingerprint, and the next start loads it from scratch.
+"""
 
 from dataclasses import dataclass
 

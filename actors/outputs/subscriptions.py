@@ -19,7 +19,7 @@ from rpki_supervisor.model.snapshot import Snapshot
 class QueuedEvent(NamedTuple):
     event: SnapshotEvent
     snapshot: Snapshot | None
-    """Only in a feed that asked for it."""
+    """The snapshot after the event, if the feed asked for snapshots."""
     nbytes: int
 
 

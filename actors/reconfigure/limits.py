@@ -1,4 +1,9 @@
-"""Whether what is in use fits under new limits."""
+"""Checks that a config change does not set a limit below what is already in use.
+
+A change takes effect whole or not at all, so it must not make room by dropping data, subscribers or snapshots
+that somebody holds. It is refused instead. The check runs when the change is prepared and again at the
+commit, because usage can grow in between.
+"""
 
 from collections.abc import Iterable
 

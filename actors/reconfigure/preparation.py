@@ -1,4 +1,10 @@
-"""All that is checked of a change before the commit. It opens no connection, and calls no user code."""
+"""Checks a config change before it is committed, and works out its receipt or its plan.
+
+A commit must not fail halfway, so whatever can be found wrong beforehand is found here, while the sources go
+on working. The result is a `Candidate`. Preparing one may read key and certificate files, but it changes no
+state, opens no connection and calls none of the user's code. A plan is prepared in the same way, so it is
+refused for the same reasons as the change itself.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -132,5 +138,5 @@ def receipt_for(
 
 
 def prepare_start(change: ApplyConfig, state: SupervisorState, context: Context) -> Candidate:
-    """A start has a revision of its own even if its config is empty."""
+    """Prepare the first config like any change. It gets a new revision even if it has no sources."""
     return replace(prepare(change, state, context), revision=state.revision.next())

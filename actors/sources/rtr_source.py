@@ -87,7 +87,7 @@ class RtrSourceActor(SourceActor[RtrSource]):
         )
 
     def _open(self, source: RtrSource, cancel: Cancel) -> Stream:
-        """On the attempt's thread."""
+        """Connect to the cache. It blocks, so it runs on the attempt's worker thread."""
         if self.binding is None:
             return connect(source, None, cancel)
         deadline = monotonic() + source.connect_timeout

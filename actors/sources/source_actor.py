@@ -93,7 +93,7 @@ class SourceActor(Actor[SourceCommand], Generic[S]):
 
     @abstractmethod
     def attempt_ended(self, ended: Ended, now: float) -> None:
-        """Not called for an attempt that was given up on."""
+        """Hear that the present attempt has ended. It is not called for one that was given up on."""
 
     @abstractmethod
     def on_command(self, command: SourceCommand, now: float) -> None:

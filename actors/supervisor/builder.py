@@ -58,7 +58,7 @@ def _work_for(build: Build) -> TableWork:
 
 
 class ViewBuilder(Actor[Job]):
-    """It is given one `Build` at a time, and answers each."""
+    """The actor that does the work on whole tables. It gets one `Build` at a time, and answers each."""
 
     def __init__(self, report: Callable[[SupervisorMessage], None]) -> None:
         super().__init__()

@@ -1,4 +1,9 @@
-"""The source actors that are current. Only the supervisor actor uses this, and it waits for none of them."""
+"""Starts, stops and restarts the source actors, so that there is one for each source of the config.
+
+Only the supervisor actor uses this, and it never waits for a source actor. One that is told to stop is
+forgotten at once, and whatever it still sends is dropped because of its old incarnation. One that crashes is
+started again after a delay, which grows if it keeps crashing.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -60,13 +65,13 @@ class Children:
             context.scheduler.set(actor, context.clock.now() + max(delay, 1.0), partial(crashed, error))
 
     def restart(self, state: SupervisorState, source_id: str) -> None:
-        """After a crash. The delay grows with each crash that follows soon on the last."""
+        """Start a crashed source's actor again. The delay grows with each crash soon after the last."""
         child = self._children[source_id]
         lasted = self._context.clock.now() - child.started_at > _LONGEST_RESTART_DELAY
         self.start(state, source_id, 1 if lasted else child.crashes + 1)
 
     def follow(self, before: SupervisorState, after: SupervisorState) -> None:
-        """After a commit: stop the retired, start the new, and pass new settings to the rest."""
+        """Follow a commit: stop removed and replaced sources, start new ones, and retune the rest."""
         for id, state in before.sources.items():
             if id not in after.sources or after.sources[id].incarnation != state.incarnation:
                 self._stop(id)

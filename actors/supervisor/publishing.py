@@ -1,4 +1,10 @@
-"""The step from a derived state to a published one, with its snapshot, its event and its notices."""
+"""Publishes a derived state, with its snapshot, its event and its notices.
+
+Many states differ only in what the status shows, and subscribers should not be woken for those. So a state
+gets a new snapshot and an event only if the old snapshot no longer describes it, or an incident has begun or
+ended. The state is posted before it is announced, so whoever hears of it can already query it. This runs on
+the supervisor actor, and does no work that grows with the tables.
+"""
 
 from collections.abc import Callable
 
@@ -71,7 +77,7 @@ def publish(
 
 
 def _is_first_sync(before: SupervisorState, after: SupervisorState) -> bool:
-    """A preferred group that merely took longer to load takes over from one that never failed."""
+    """Whether the new active group merely took longer to load, which does not count as a failover."""
     window = before.selection.groups[after.selection.active or ""].start_window
     left = after.selection.groups[before.selection.active or ""]
     return window is not None and after.time <= window and left.healthy

@@ -1,4 +1,8 @@
-"""What `wait_ready` waits for, and the snapshot of a single source."""
+"""Answers two questions about a published state: whether it is ready, and what one source alone holds.
+
+Both run on the caller's thread, and leave the state as it is. A source that only has the data of the source
+that it replaced is not ready, because whoever waits for it wants to know that the replacement works.
+"""
 
 from weakref import WeakKeyDictionary
 
