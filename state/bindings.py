@@ -1,4 +1,9 @@
-"""The user's transports and readers, and the host's working directory, bound to source ids."""
+"""Keeps the user's own transports and readers, by the id of the source that uses each.
+
+These are live objects, which a config file cannot hold, so they travel beside the config. They are compared
+by identity and are never called here. The working directory in which each source was configured is kept with
+them, so that a later `chdir` does not move the source's files.
+"""
 
 import os
 from collections.abc import Container, Iterable, Mapping
@@ -65,7 +70,7 @@ def rebind(
     transports: Mapping[str, Any] | None,
     readers: Mapping[str, Any] | None,
 ) -> Bindings:
-    """A mapping replaces all bindings of its kind; `None` keeps those that still apply."""
+    """The bindings after a change. A mapping replaces all of its kind, and `None` keeps those that apply."""
     sources = config.sources
     if transports is None:
         transports = {

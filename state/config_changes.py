@@ -1,4 +1,9 @@
-"""The messages that change a config, and the receipt for one. Each checks and copies its arguments."""
+"""The messages that change a config, and the receipt that a change gets.
+
+A message is handled later and on another thread. So it checks its arguments and copies its mappings when it
+is made, and the caller cannot alter it afterwards. Each message names the revision that it was based on, so
+that two changes cannot overwrite each other unnoticed.
+"""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""What an operator is told about the step from one published state to the next."""
+"""Works out what to tell an operator about the step from one published state to the next.
+
+A notice comes only from a difference between the two states, so a problem that lasts is reported when it
+begins or changes, and not at every update. What the guard finds is reported as an incident, and not a second
+time as an unhealthy source. This module only makes the text, and logs nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal

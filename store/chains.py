@@ -1,4 +1,10 @@
-"""A source's records in the store: a base, as sorted columns, and a short log of steps from it."""
+"""Stores a source's records as a chain: a base that has the whole set, and a short log of steps from it.
+
+Most updates change a few records of a very large set, and writing the whole set each time would wear the
+disk. So an update adds one step. The log is bounded in length and in size, because a start has to replay it.
+When it is full, it is folded into one step or replaced by a new base. A stored part never changes, so a
+reader fetches only the parts that it lacks.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,10 +17,10 @@ from rpki_supervisor.store.parts import Read, add_part, decoding, read_part, siz
 from rpki_supervisor.store.steps import after_step, step_between
 
 Chain = tuple[str, ...]
-"""Names of parts, the base first."""
+"""The names of the stored parts that make up one set of records, with the base first."""
 
 MOST_STEPS = 4
-"""Each costs a start one copy of the table."""
+"""The most steps in a log. Replaying each one at a start copies the whole table once."""
 _LOG_SHARE = 8
 """The log stays under this fraction of the base."""
 _FOLD_SHARE = 32
@@ -36,7 +42,7 @@ def load_chains(chains: Iterable[Chain], held: Mapping[Chain, Dataset], read: Re
 
 
 def _base(value: bytes) -> Dataset:
-    """As `Dataset.from_bytes`, which would look at every row for what the checksum has shown."""
+    """Decode a base. Unlike `Dataset.from_bytes` it does not check each row, since the checksum matched."""
     vrps, *others = unpack("data set", value)
     records = Dataset.from_plain([None, *others])
     if vrps is None:

@@ -168,7 +168,7 @@ class StoredSerials(Struct, frozen=True):
     session_id: int
     version_0_ids: tuple[int, ...]
     serials: tuple[int, ...]
-    """Those that routers may hold, oldest first. The last is that of `records`."""
+    """The serials that routers may hold, oldest first. The last one is the serial of `records`."""
     changes: tuple[str, ...]
     """The parts that hold the change from each serial to the next."""
     records: Chain

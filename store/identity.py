@@ -1,4 +1,10 @@
-"""Whose data a stored source holds, in a form that gives no credential away."""
+"""Fingerprints a source, so that a restart can tell whether stored data came from the same one.
+
+Data must not outlast the trust under which it was fetched. The fingerprint therefore covers the settings that
+identify the source, and the content of its CA or host-key file. It must not give a credential away, so with
+one it is a salted, slow hash. A source whose sameness cannot be known has no fingerprint, and never starts
+from stored data.
+"""
 
 import hashlib
 import json

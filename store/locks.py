@@ -1,4 +1,9 @@
-"""One writer per store, and no lock or connection carried over a fork."""
+"""Lets only one supervisor write a store, and keeps its lock and its connections out of forked children.
+
+The writer holds a lock on a file beside the store, which the system releases however the process ends. A
+forked child closes its copy of that file, or it would keep the next writer out. SQLite connections must not
+be open during a fork, so a fork waits up to ten seconds for the store to be closed.
+"""
 
 import os
 import threading

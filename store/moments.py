@@ -1,4 +1,10 @@
-"""How much time has passed since a store was written, by a date that may have been set back."""
+"""Carries stored deadlines over to the clock of the process that reads them.
+
+Deadlines are on a clock that nobody can set, but that clock starts again at a reboot. So each write notes
+both that clock and the date. A reader on the same clock goes by the clock, and any other reader by the date.
+If the date is behind that of the write by more than the tolerance, the age of the data is unknown, and
+whatever can expire counts as expired.
+"""
 
 import math
 import secrets
@@ -30,7 +36,7 @@ class Moment(NamedTuple):
 
 
 class Shift(NamedTuple):
-    """From the writer's clock to ours."""
+    """The seconds to add to a time on the writer's clock to get the same time on ours."""
 
     by: float
     trusted_until: float = math.inf
@@ -38,7 +44,11 @@ class Shift(NamedTuple):
 
 
 def shift_between(written: Moment, present: Moment, tolerance: float, *, by_date_too: bool) -> Shift:
-    """On one scale, the clock that nobody can set decides; with `by_date_too`, a date that is further on."""
+    """The shift from the clock at `written` to the clock at `present`.
+
+    If both are the same clock, it decides how much time has passed. With `by_date_too`, the date decides
+    where it says that more has.
+    """
     by_date = present.utc - written.utc
     if written.scale == present.scale and present.now >= written.now:
         return Shift(min(present.now - written.now - by_date, 0.0) if by_date_too else 0.0)
@@ -48,7 +58,7 @@ def shift_between(written: Moment, present: Moment, tolerance: float, *, by_date
 
 @cache
 def _system_scale() -> str | None:
-    """Names the start of the system's clock, where the system tells."""
+    """A name for this boot of the machine, which is when its clock started. `None` if that is unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:

@@ -99,7 +99,7 @@ class Stamp(NamedTuple):
     file: tuple[int, ...] | None
     journal: tuple[int, ...] | None
     header: bytes
-    """It counts the commits, which file times are too coarse for."""
+    """SQLite's file header. It counts the commits, which file times are too coarse to tell apart."""
 
 
 class SqliteReader:

@@ -1,6 +1,8 @@
-"""The exact step from one set of records to another.
+"""Encodes the exact step from one set of records to another, for the log of a chain.
 
-A `Delta` is not enough: it leaves out `ta` and `expires`, and each new export moves many expiries.
+Applying a step to the old set gives the new one, including each record's trust anchor and expiry. A `Delta`
+is not enough for that, because it ignores both. Each new export moves many expiries, so those are stored as a
+compressed patch and not as records that went and came.
 """
 
 import zlib
@@ -17,7 +19,7 @@ from rpki_supervisor.model.tables.vrp_table import VrpTable
 
 
 def step_between(old: Dataset, new: Dataset) -> bytes | None:
-    """None if nothing differs. Both supply the same classes."""
+    """The step from `old` to `new`, or `None` if nothing differs. Both must supply the same classes."""
     added: dict[RecordClass, Any] = {}
     removed: dict[RecordClass, Any] = {}
     patches: list[bytes | None] = [None, None]
@@ -58,7 +60,7 @@ def _vrp_step(old: VrpTable, new: VrpTable) -> tuple[VrpTable, VrpTable, list[by
 
 
 def _under_another_ta(old: Block, new: Block) -> Block:
-    """Both have the same VRPs."""
+    """The VRPs of `new` that have another trust anchor in `old`. Both blocks must hold the same VRPs."""
     codes = {name: code for code, name in enumerate(new.ta_names)}
     recoded = np.array([codes.get(name, -1) for name in old.ta_names], np.int32)
     before = np.zeros(len(old), np.int32) if old.ta is None else recoded.take(old.ta)

@@ -1,4 +1,10 @@
-"""The writer's side of a store: what it holds already, and so how little the next write needs."""
+"""Writes a state to the store, and remembers what is there so that the next write is small.
+
+Each write is one transaction, which adds the new parts, replaces the head that names them, and drops the
+parts that nothing names any more. Before it, the writer checks that the head is still the one that it wrote,
+so a store that was deleted or replaced is written again in full. A damaged store is set aside, and a new one
+is begun.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,13 +57,14 @@ class StoreContents:
 
 
 class StoreWriter:
-    """For one thread at a time. Calls block, and raise what the backend does; all may be tried again."""
+    """Only one thread may use it at a time. Calls block, raise what the backend raises, and can be retried.
+    """
 
     def __init__(self, backend: StoreBackend, store_id: str, warn: Callable[[str], None]) -> None:
         self._backend, self._warn = backend, warn
         self._is_open = False
         self.store_id = store_id
-        """That of the store, once one has been found."""
+        """The id of the store that was found, or else the id that a new store gets."""
         self.holds = StoreContents()
 
     def open(self, wanted: Callable[[StoredState], Iterable[str]]) -> None:
@@ -66,7 +73,7 @@ class StoreWriter:
         self._despite_damage(lambda: self._load(wanted))
 
     def write(self, content: Content, at: Moment, *, always: bool = False) -> None:
-        """One transaction; none if the store holds `content` already, unless `always`."""
+        """Write `content` in one transaction. If the store holds it already, write only with `always`."""
         self._become_writer()
         self._despite_damage(lambda: self._write(content, at, always))
 

@@ -1,4 +1,9 @@
-"""One complete update of a source: its records, and how long they may be used."""
+"""One complete update of a source: its records, and how long they may be used.
+
+RTR caches and exports both deliver this value, so the derivation need not know where data came from. It
+always holds the source's whole set and never changes. Its deadlines are on the clock that nobody can set, and
+only the date of a document is in UTC.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +25,7 @@ class DocumentDate(NamedTuple):
     digest: str
     time: float
     basis: str
-    """It is `stated`, `modified` or `first-fetched`."""
+    """Where the time comes from: `stated`, `modified` or `first-fetched`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,9 @@
-"""What a journal holds: entries, and the stretches of time for which they are complete."""
+"""The values that a journal holds: its entries, and the stretches of time that it covers.
+
+An entry says what changed and why. That there is no entry for some time proves nothing, since the supervisor
+may have been stopped. So a journal answers only for a moment inside a `Coverage`, in which no entry is
+missing. Entries are ordered by their position and not by their time, because the clock can be set back.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -142,7 +147,7 @@ class Coverage:
     ending: Ending
     """Why it ends: `open`, `stopped`, `killed`, `clock_changed`, `writes_lost` or `archive`."""
     positions: range = field(repr=False)
-    """Those that its entries may have."""
+    """The positions in the journal that the entries of this stretch may have."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""

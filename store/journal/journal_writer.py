@@ -84,7 +84,7 @@ class Archive:
 
 
 class JournalWriter:
-    """For one thread at a time. Its calls block, and raise `PersistenceError` or `OSError`."""
+    """Writes a journal, on one thread at a time. Calls block, and raise `PersistenceError` or `OSError`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.realpath(path)
