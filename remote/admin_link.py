@@ -1,4 +1,9 @@
-"""A client's connection to the admin channel: one request at a time, and why there is no reply."""
+"""A client's connection to the admin channel, which carries one request at a time.
+
+A request may change the config, so it is never sent twice. ZeroMQ's own reconnecting would do that, and is
+therefore off. After any failure the connection is dropped, and the next request makes a new one. The error
+says whether the request was certainly not sent, or may have been carried out.
+"""
 
 import errno
 import itertools
@@ -128,7 +133,7 @@ def _not_running(address: str) -> NotRunningError:
 
 
 def _probe(address: str) -> None:
-    """libzmq does not say why it cannot open a local socket."""
+    """Raise an error that says why a local socket cannot be opened, which libzmq does not tell."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

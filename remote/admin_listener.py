@@ -1,4 +1,9 @@
-"""The listening sockets of the admin channel, and who gets through them."""
+"""The listening sockets of the admin channel, and the decision who is admitted through them.
+
+Whoever is admitted can change the config. A local socket therefore admits only its owner and root, and has
+its mode before it listens. A TCP socket admits only paired keys, and nobody if their list cannot be read.
+Listening never replaces a file, except a socket that a dead process has left behind.
+"""
 
 import errno
 import logging
@@ -29,7 +34,7 @@ class AdminListener:
     leaves the mode to the umask."""
 
     def __init__(self, endpoint: str, secret: bytes | None, others: Iterable["AdminListener"]) -> None:
-        """It may share its port with `others` that it replaces. Raises `TransportError`."""
+        """Listen on `endpoint`, whose port one of `others` may still have. Raises `TransportError`."""
         self.endpoint, self.secret = endpoint, secret
         self.pending = 0
         """Requests that are not answered yet."""
@@ -81,7 +86,10 @@ def _clear(path: Path) -> None:
 
 
 def _listen(address: str, others: list[socket.socket]) -> tuple[socket.socket, str]:
-    """The reply to a reload that replaces a listener goes through the old one, so both exist a while."""
+    """Listen on `address`, sharing its port with any of `others` that has it.
+
+    The reply to a reload that replaces a listener goes through the old one, so for a while both exist.
+    """
     host, port = split_address(address)
     sharing = [other for other in others if other.getsockname()[1] == port]
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -75,7 +75,7 @@ class AdminServer:
 
     @property
     def addresses(self) -> tuple[str, ...]:
-        """As bound, in the form that `AdminClient` takes."""
+        """The addresses on which it listens, in the form that `AdminClient` takes."""
         return tuple(listener.address for listener in self._listeners)
 
     @property

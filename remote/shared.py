@@ -1,4 +1,10 @@
-"""Answers from the store that a supervisor in another process writes."""
+"""Answers queries from the store that a supervisor in another process writes.
+
+Many worker processes can then share one supervisor. A reader takes no lock and never writes to the store, so
+it cannot hold up the writer. A thread polls the file, and switches to each complete write as a whole.
+Deadlines do not depend on that thread or on the writer: a query that finds one passed derives the next state
+itself.
+"""
 
 import logging
 import math
@@ -69,9 +75,9 @@ class SharedSnapshotClient(Queries):
         self._now = self._clock.now
         self._copy: StoreCopy | None = None
         self._stamp: Stamp | None = None
-        """Of the file when it was last read without a problem."""
+        """The file's stamp when it was last read without a problem."""
         self._met: Stamp | None = None
-        """Of the file at the last look."""
+        """The file's stamp at the last look, whether or not it could be read."""
         self._problem: str | None = None
         self._closed = False
         self._adopted = nothing_yet("the store is being written for the first time")
@@ -129,7 +135,7 @@ class SharedSnapshotClient(Queries):
         self.close()
 
     def _without_thread(self) -> None:
-        """At first, and in a forked child, where any lock may be held for ever. The next call starts one."""
+        """Make new locks, as a forked child needs, and leave it to the next call to start the thread."""
         self._starting, self._polling, self._deriving = threading.Lock(), threading.Lock(), threading.Lock()
         self._changes, self._stop = Listeners(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -158,7 +164,7 @@ class SharedSnapshotClient(Queries):
             self._set(brought_up_to_date(adopted, self._clock) if due else adopted)
 
     def _set(self, adopted: ReaderState) -> None:
-        """Under `_deriving`."""
+        """Answer from `adopted` from now on. The caller holds `_deriving`."""
         if self._closed:
             self._adopted, self._quick = adopted, (adopted.snapshot, -math.inf)
         else:
@@ -167,7 +173,7 @@ class SharedSnapshotClient(Queries):
         self._changes.notify()
 
     def _poll(self) -> float:
-        """Returns how long to wait until the next."""
+        """Look at the store once, and return the seconds to wait until the next poll."""
         pause = self._interval
         with self._polling:
             try:
@@ -182,7 +188,7 @@ class SharedSnapshotClient(Queries):
         return pause
 
     def _look(self) -> bool:
-        """False if a write was in the way."""
+        """Adopt what the store holds, if it has changed. Returns false if a write was in the way."""
         stamp = self._file.stamp()
         if stamp == self._stamp:
             return True

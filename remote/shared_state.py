@@ -1,4 +1,9 @@
-"""What a reader makes of a stored state: the writer's own derivation, run without the writer."""
+"""Turns a stored state into the state that a reader of the store answers from.
+
+The writer may be gone, and the reader must still expire data, end holds and fail over as the writer would
+have. So it moves the stored times to its own clock and runs the same `derive`. Its snapshots get ids of their
+own, because it may have reached other data than the writer's snapshot of that number had.
+"""
 
 import math
 import secrets

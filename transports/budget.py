@@ -1,4 +1,8 @@
-"""What one fetch may use, and what it gives back. Reading a file and reading a URL share these."""
+"""The limits of one fetch of an export, and its result. Reading a file and reading a URL share these.
+
+A server may send slowly or without end, so one `Budget` covers the time and the size of the whole fetch. The
+code that reads calls `check` between pieces, which is also where a cancellation takes effect.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""What can be known to be wrong with a source or a listener before it is started."""
+"""Finds what is wrong with a source or a listener before it is started.
+
+A missing key file or library should refuse a config, and not show up later as a source that never connects.
+So the checks load those files with the code that a connection uses. They open no socket and call none of the
+user's code.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,9 @@
-"""From an RTR source to an open stream."""
+"""Opens the stream to an RTR cache, over the transport that the source asks for.
+
+All transports fail in the same way here: with a `TransportError` that leaves nothing open and is chained to
+no other exception, since one from a library could hold a credential. The TLS and SSH libraries are imported
+only for a source that uses them.
+"""
 
 from rpki_supervisor.config.schema.client import RtrSource
 from rpki_supervisor.model.clock import monotonic

@@ -1,4 +1,9 @@
-"""TCP connections that have a deadline, can be cancelled, and notice a dead peer."""
+"""Makes TCP connections that have a deadline, can be cancelled, and notice a dead peer.
+
+A plain `connect` cannot be interrupted, and waits for each address of a name in turn. So the addresses are
+tried side by side, and another thread can end the wait. An RTR session may be silent for an hour, so every
+connection also gets keep-alive probes.
+"""
 
 import errno
 import os

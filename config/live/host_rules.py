@@ -1,4 +1,9 @@
-"""Demands that a program makes of its config files, beyond those of the schema."""
+"""Rules that a program sets for its config files, beyond those of the schema.
+
+A rule is the user's own code, and is asked about every new version of the config. One that raises counts as
+broken, so that a faulty rule lets nothing through. Only the type of its exception is shown, since the text
+could hold a credential.
+"""
 
 import logging
 import math

@@ -1,4 +1,8 @@
-"""Values that arrive as text: from a URL's query, the environment or a command line."""
+"""Converts values that arrive as text, from a URL's query, the environment or a command line.
+
+The type of the setting decides how the text is read, and never the look of the text. Text that does not
+convert is passed on as it is, so that the schema refuses it with its usual message.
+"""
 
 import json
 import re

@@ -1,4 +1,9 @@
-"""Records on which the sources have differed for longer than an update takes to reach them all."""
+"""Counts, for the metrics, the records on which the sources have disagreed for too long.
+
+Sources always differ a little, because an update reaches them at different times. So a record counts only if
+it was disputed at every look for longer than the normal lag. Records that became disputed at about the same
+time are remembered together, as a cohort, which bounds the number of tables that are kept.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""The API on listeners of its own, served from one thread."""
+"""Serves the HTTP API on listeners of its own, from one thread.
+
+It may run inside another program, so it installs no signal handlers. The sockets are opened before the
+constructor returns, so an address that is in use is an error there, and nothing is left open after it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,8 @@
-"""One running watch: it ties together its route files, its tracker, its webhook and what is saved of it."""
+"""One running watch, which ties together its route files, its tracker, its webhook and its saved state.
+
+A restart should neither repeat an alert nor lose one. So what has been reported and what is still to be
+delivered are saved together. If saving fails, the watch goes on and its status says so.
+"""
 
 import logging
 from collections.abc import Callable, Mapping

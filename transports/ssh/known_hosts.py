@@ -1,4 +1,8 @@
-"""Which SSH public keys to believe: pinned ones, and those of known_hosts and authorized_keys files."""
+"""Decides which SSH public keys to believe: pinned ones, and those of known_hosts and authorized_keys files.
+
+A key is believed only if it is listed, and never on first use. A revoked key is refused even if it is pinned.
+A line that would restrict trust, and that cannot be read or honoured, refuses the whole file.
+"""
 
 import hashlib
 import hmac
