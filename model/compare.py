@@ -1,4 +1,9 @@
-"""Where any number of sources disagree."""
+"""Finds the records on which any number of sources disagree.
+
+The records are split by exactly which sources hold them, so each record is in one part, and the parts stay
+tables that are cheap to count. A source that does not supply a class of records is left out for that class,
+and does not count as lacking them all.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,11 +36,11 @@ class Comparison:
     """A source that does not supply a class takes no part in the comparison of that class."""
 
     counts: Mapping[str, Mapping[str, int]]
-    """By source, its number of records in each class that it supplies."""
+    """The number of records that each source has in each class that it supplies."""
     agreed: Mapping[str, int]
-    """By class, the number of records that every source holds."""
+    """The number of records that every source holds, for each class."""
     disagreements: tuple[Disagreement, ...]
-    """By class, and within a class the largest first."""
+    """The disputed records, ordered by class, and within a class with the largest part first."""
 
     @property
     def disputed(self) -> dict[str, int]:

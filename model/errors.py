@@ -1,4 +1,9 @@
-"""Every error that the package raises, sorted by who has to act, and safe ways to log a failure."""
+"""The errors that the package raises, and safe ways to log a failure.
+
+Every error class here is an `RpkiError` with a `code`, which stays the same between releases so that programs
+can rely on it. The text is for people, and must hold no credential. Logging goes through handlers that the
+host program wrote, so nothing that they raise is let through to an actor.
+"""
 
 import logging
 import traceback

@@ -1,4 +1,8 @@
-"""What a subscriber is told."""
+"""The event that tells a subscriber how one snapshot differs from the one before.
+
+A subscriber that starts from a snapshot and applies every event has exactly the records of the newest
+snapshot. Each event names the snapshot before it, so a gap can be noticed.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,10 +20,10 @@ class Reason(StrEnum):
     CONFIGURATION_CHANGED = "configuration_changed"
     DATA_CHANGED = "data_changed"
     RENEWED = "renewed"
-    """The same records, with a later deadline or from other sources."""
+    """The records are the same, but have a later deadline or come from other sources."""
     EXPIRED = "expired"
     FAILOVER = "failover"
-    """Another group is active; a failback too."""
+    """Another group is active. A failback has this reason too."""
     HOLD_ENDED = "hold_ended"
     """Records that the guard was holding have been withdrawn."""
     PINNED = "pinned"
@@ -64,7 +68,7 @@ class SnapshotEvent:
 
     @property
     def config_revision(self) -> ConfigRevision:
-        """That of the new snapshot."""
+        """The config revision of the new snapshot."""
         return self.snapshot_id.config_revision
 
     @property
@@ -74,12 +78,15 @@ class SnapshotEvent:
 
     @property
     def sequence(self) -> int:
-        """It may skip numbers. No event is missing if `previous_snapshot_id` is that of the last one."""
+        """The number of the new snapshot.
+
+        Numbers may be skipped, so look for gaps with `previous_snapshot_id`.
+        """
         return self.snapshot_id.sequence
 
     @property
     def previous_revision(self) -> ConfigRevision:
-        """That of the snapshot before."""
+        """The config revision of the snapshot before this event."""
         return self.previous_snapshot_id.config_revision
 
 
@@ -91,7 +98,7 @@ def event_between(
     incidents: tuple[Incident, ...] = (),
     incidents_changed: bool = False,
 ) -> SnapshotEvent:
-    """Its work grows with the tables, unless the two share them."""
+    """The event that leads from `before` to `after`. It compares whole tables, unless the two share them."""
     delta = before.view.records.diff(after.view.records)
     revalidate = before.capabilities ^ after.capabilities
     if reason is Reason.DATA_CHANGED and not delta and not revalidate:

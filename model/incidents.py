@@ -1,4 +1,9 @@
-"""What status, events, the log and the page say about a source or a group that seems to be wrong."""
+"""Describes a source or a group whose data the guard does not believe.
+
+The status, events, the log, alerts and the status page all show the same `Incident`, which carries its own
+sentences so that they all say the same. It holds counts and a few names but no records, so it stays small
+however large the loss is.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,10 +24,10 @@ class Breakdown:
     """Which VRPs are missing. Each mapping gives the number of VRPs by name, with the largest first."""
 
     trust_anchors: Mapping[str, int] = field(default_factory=dict)
-    """It is empty unless some source names the trust anchors of these VRPs."""
+    """The missing VRPs by trust anchor. It is empty unless some source names their trust anchors."""
     families: Mapping[str, int] = field(default_factory=dict)
     origins: Mapping[str, int] = field(default_factory=dict)
-    """Only the five largest origins are listed."""
+    """The missing VRPs of the five origins that miss the most."""
 
     @classmethod
     def of(cls, vrps: VrpTable, namers: Iterable[VrpTable] = ()) -> "Breakdown":
@@ -49,7 +54,7 @@ class Incident:
     """A source has a `loss` or a `collapse`, or is `frozen`. A group is `short`."""
     group: str
     source: str | None
-    """It is `None` for a short group."""
+    """The id of the source, or `None` for a short group."""
     since: float
     """When it began, in Unix seconds."""
     count: int

@@ -1,4 +1,9 @@
-"""Memory for work on whole tables: sparing a copy, and handing back to the system what was freed."""
+"""Keeps work on whole tables from costing more memory than the tables themselves.
+
+Such work frees large blocks, which the C library would keep for the thread that used them. This module hands
+them back to the system, and builds large byte strings without a second copy. It changes no setting of the
+allocator, because the process may belong to another program.
+"""
 
 import io
 import sys

@@ -1,4 +1,8 @@
-"""The queries of a snapshot, for everything that has a current one."""
+"""Gives the queries of a snapshot to every object that has a current one, such as a supervisor.
+
+Each query is answered from a single snapshot. If that snapshot's deadline passes just as it is asked, the
+query goes once more to its successor, so that a caller sees no failure while other data is there.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

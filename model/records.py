@@ -1,4 +1,9 @@
-"""The three kinds of record that a validator hands out."""
+"""The three kinds of record that a validator hands out: VRPs, router keys and ASPAs.
+
+A record is immutable, and is checked and brought into one canonical form when it is made. Two records are
+equal if they say the same, whatever their trust anchor or expiry. Large sets are kept as columns in
+`tables/`, and become these objects only when somebody asks for one.
+"""
 
 import ipaddress
 from collections import deque
@@ -73,7 +78,7 @@ class Vrp:
     def unchecked(
         cls, prefix: str, max_length: int, asn: int, ta: str | None, expires: float | None
     ) -> "Vrp":
-        """For values out of a table, which are known to be canonical."""
+        """Make a VRP without checking it. This is for values out of a table, which are canonical already."""
         vrp = object.__new__(cls)
         vrp._fill(prefix, max_length, asn, ta, expires)
         return vrp

@@ -1,4 +1,9 @@
-"""The names of a configuration and of a snapshot."""
+"""The ids of a config revision and of a snapshot.
+
+These ids travel to other processes and outlast restarts, so a plain counter would be ambiguous. A revision
+therefore also names its store and the start that made it, and a snapshot id begins with its revision. Numbers
+can be compared only within one start.
+"""
 
 import re
 from dataclasses import dataclass, replace

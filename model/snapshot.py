@@ -79,7 +79,7 @@ class Snapshot:
 
     @property
     def snapshot_id(self) -> SnapshotId:
-        """Its name, which every explanation and batch result from it repeats."""
+        """The id of the snapshot, which every explanation and batch result from it repeats."""
         return self._id
 
     @property

@@ -1,4 +1,9 @@
-"""What a supervisor says of itself. Times are UTC in Unix seconds; ages and spans are seconds."""
+"""The status: what a supervisor reports about itself, its groups, its sources and its routers.
+
+A status is plain, immutable data, so that it reads the same in the process, over HTTP and over the admin
+channel. It holds no records and no credentials. Times are UTC in Unix seconds, and ages and spans are
+seconds.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,15 +28,15 @@ class SourceStatus:
     endpoint: str
     incarnation: int
     state: SourceCondition
-    """`failed` has no data and its last attempt failed; `degraded` has usable data but is not healthy."""
+    """A `failed` source has no data after a failed attempt. A `degraded` one has data but is not healthy."""
     activity: str
     """`starting`, `connecting`, `syncing`, `fetching`, `idle`, `waiting` to retry, `blocked` or `ended`."""
     problem: str | None
     """Why it is not healthy."""
     in_view: bool
-    """Its data is part of its group's view."""
+    """Whether its data is among the records that its group answers from."""
     handover: bool
-    """The data is still its predecessor's."""
+    """Whether it still answers with the data of the source that it replaced."""
     counts: Mapping[str, int]
     """Records by class. A class that the source does not supply is absent, and held records count."""
     held: int = 0
@@ -44,7 +49,7 @@ class SourceStatus:
     session: int | None = None
     serial: int | None = None
     age: float | None = None
-    """Since the last End of Data, or since the document was generated."""
+    """The seconds since the last End of Data, or since the document was generated."""
     deadline: float | None = None
     time_left: float | None = None
     generated_at: float | None = None
@@ -55,7 +60,7 @@ class SourceStatus:
     """Malformed records in the document; `notes` names the first few."""
     notes: tuple[str, ...] = ()
     last_error: str | None = None
-    """Stays after the source has recovered."""
+    """Why the latest failed attempt failed. It stays after the source has recovered."""
     last_error_at: float | None = None
     next_try: float | None = None
     updates: int = 0
@@ -115,7 +120,7 @@ class Worker:
 
 @dataclass(frozen=True, slots=True)
 class RouterInfo:
-    """A connected router, for status."""
+    """A router that is connected to one of the supervisor's RTR servers."""
 
     host: str
     port: int
@@ -162,7 +167,7 @@ class Notice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
-    """All of it belongs to one published state."""
+    """What a supervisor is doing. Its revision, groups, sources and counts all describe the same moment."""
 
     time: float
     config_revision: ConfigRevision
@@ -171,28 +176,28 @@ class Status:
     active_reason: str | None = None
     """Why the most preferred group does not answer. It is `None` if it does."""
     ready: bool
-    """Queries are answered."""
+    """Whether there is usable data, so that queries are answered."""
     healthy: bool
-    """The active group is healthy, and there is no pin."""
+    """Whether the active group is healthy and there is no pin."""
     pinned_until: float | None = None
     """When the pin ends, if one decides what is served. The groups and sources show what it hides."""
     pinned_by: str | None = None
     counts: Mapping[str, int]
     deadline: float | None
     groups: Mapping[str, GroupStatus]
-    """Most preferred first."""
+    """The groups by id, with the most preferred one first."""
     sources: Mapping[str, SourceStatus]
     incidents: tuple[Incident, ...] = ()
     """The sources and groups whose data the guard does not believe."""
     dropped_messages: int
-    """Messages of retired incarnations."""
+    """How many messages were dropped because their source had been removed or replaced."""
     failovers: int
     """Changes of the active group that neither a config change nor a first sync caused. Failbacks count."""
     retiring_workers: tuple[Worker, ...] = ()
     notices: tuple[Notice, ...] = ()
-    """The latest, oldest first."""
+    """The latest notices, with the oldest of them first."""
     routers: tuple[RouterInfo, ...] = ()
-    """Those connected to our RTR servers."""
+    """The routers that are connected to the supervisor's RTR servers."""
     rtr_servers: tuple[RtrServerStatus, ...] = ()
     persisted_revision: ConfigRevision | None = None
     """The newest revision that this start has written to the store."""
@@ -216,7 +221,7 @@ class Status:
         return "; ".join(source.describe() for source in self.sources.values()) or "there are no sources"
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON values."""
+        """The whole status as plain JSON values."""
         from rpki_supervisor.model.packing import to_plain
 
         plain: dict[str, Any] = to_plain(self)

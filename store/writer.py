@@ -57,8 +57,7 @@ class StoreContents:
 
 
 class StoreWriter:
-    """Only one thread may use it at a time. Calls block, raise what the backend raises, and can be retried.
-    """
+    """One thread at a time may use it. Calls block, raise what the backend raises, and can be retried."""
 
     def __init__(self, backend: StoreBackend, store_id: str, warn: Callable[[str], None]) -> None:
         self._backend, self._warn = backend, warn

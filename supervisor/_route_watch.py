@@ -1,4 +1,9 @@
-"""Following the verdicts of a list of routes."""
+"""Tells a program when the verdicts of the routes that it named have changed.
+
+A watch is a subscription that checks its routes against each event. That work is done when the reader asks
+for an event, and never on an actor's thread, so a large watch delays nobody else. The first event has every
+verdict, and no later change is left out without an error.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -41,7 +46,7 @@ class RouteWatch(Follower[RouteEvent]):
         del self._first
         self._checking: asyncio.Future[RouteEvent | None] | None = None
         self.id = str(self._watched.serial)
-        """Its key among the `watches` of a plan's `effect`."""
+        """The key under which a plan's `effect` lists this watch in `watches`."""
         self._open_watches = engine.route_watches
         self._open_watches[self.id] = self._watched
 

@@ -1,4 +1,8 @@
-"""A subscriber's end of the events."""
+"""The object from which a subscriber reads a supervisor's events.
+
+The queue of events is opened before the first snapshot is taken, so no event falls between the two. A reader
+that falls too far behind gets `ResyncRequired`, and never a stream with a gap.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -41,7 +45,7 @@ class Follower(QueuedEvents[T]):
 
 
 class Subscription(Follower[SnapshotEvent]):
-    """`snapshot`, then every later event in order, with no gap between."""
+    """Gives you a `snapshot` to start from, and then every later event, in order and with no gap."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, with_snapshots=False)

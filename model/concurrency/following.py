@@ -1,4 +1,9 @@
-"""The reading end of events, whether they come from this process or from another."""
+"""The base classes through which a program reads events, from this process or from another.
+
+Subscriptions and watches should all be read in the same way: with `get`, in a loop, or from asyncio. A
+subclass only says how to fetch the next event. A wait that times out or is cancelled loses no event, and a
+loop ends quietly only after an orderly close.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine

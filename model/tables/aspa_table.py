@@ -1,4 +1,8 @@
-"""An immutable set of ASPAs, one per customer."""
+"""An immutable set of ASPAs.
+
+Path verification needs one list of providers for each customer, but sources may have several ASPAs for it. So
+a table unites them, and the united record expires as soon as one of its parts does.
+"""
 
 from typing import Any, ClassVar
 

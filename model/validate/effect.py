@@ -1,4 +1,8 @@
-"""What a change does to the records and to the verdicts of watched routes, in a form of bounded size."""
+"""Sums up what a change does to the records and to the verdicts of watched routes.
+
+Plans and alerts carry this summary to other processes and to people, and one change can touch a whole routing
+table. So everything is counted, but only a bounded number of routes is listed, with the worst first.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

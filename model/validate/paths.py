@@ -37,7 +37,7 @@ class AsPath(NamedTuple):
     asns: tuple[int, ...]
     """The AS_SEQUENCE members, without prepends."""
     origin: int | None
-    """As RFC 6811 has it: `None` for a path that ends in an AS_SET."""
+    """The origin as RFC 6811 defines it, which is `None` for a path that ends in an AS_SET."""
     flaw: str | None
     """Why the path is invalid whatever the ASPAs say."""
 
