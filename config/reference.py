@@ -1,4 +1,8 @@
-"""The config reference and the JSON Schema of a config file, both generated from the schema."""
+"""Generates the config reference and the JSON Schema of a config file.
+
+Both are made from the declarations in `schema/`, so that a setting is described in one place and the manual
+cannot drift from the code. A test fails if `docs/config-reference.md` is not this module's output.
+"""
 
 import dataclasses
 import json

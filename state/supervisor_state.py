@@ -1,4 +1,9 @@
-"""The supervisor's whole state as one value, and the step that a config change takes it through."""
+"""The supervisor's whole state as one value, and the step that a config change takes it through.
+
+A change must take effect whole or not at all. So it never edits the running state: `reconfigured` makes a new
+one, which is derived and then either published or dropped. A source that the change does not replace keeps
+its state, and one that it starts gets a new incarnation.
+"""
 
 from dataclasses import dataclass, replace
 

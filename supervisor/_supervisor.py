@@ -1,4 +1,8 @@
-"""The supervisor, for programs that use threads."""
+"""The public `Supervisor`, for programs that use threads.
+
+It keeps no data of its own. Queries read the state that the actors have published, and every other call goes
+to them through the engine, so any thread may use it. `Client` offers the same for asyncio.
+"""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future

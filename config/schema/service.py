@@ -1,4 +1,9 @@
-"""The daemon's own settings: its listeners. Each is off unless its table is there."""
+"""The daemon's own settings: its listeners and its watches.
+
+A listener is off unless its table is in the config, so nothing listens by surprise. These settings are kept
+apart from `ClientConfig`, because they belong to the daemon and a supervisor's `apply_config` does not touch
+them.
+"""
 
 import ipaddress
 import re

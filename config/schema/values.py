@@ -1,4 +1,8 @@
-"""The kinds of value that fields take. No message here repeats a value, since it may be a credential."""
+"""The kinds of value that settings take, such as a host, a file or a secret, each with its check.
+
+A setting names one of these as its type, so that settings of one kind accept the same values and are refused
+in the same words. No message here repeats a value, since it may be a credential.
+"""
 
 import ipaddress
 import os

@@ -1,4 +1,9 @@
-"""`rpki-supervisor config ...`: making, checking, reading and changing config files."""
+"""The `config` commands, which make, check, show and change config files.
+
+They work on the files alone, and need no daemon. An operator must be able to repair a config with them, so
+showing and changing also work on an invalid one. An edit is saved whole or not at all, and no secret is
+shown.
+"""
 
 import json
 import os

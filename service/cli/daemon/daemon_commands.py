@@ -1,4 +1,8 @@
-"""`serve`, and the commands that administer a running daemon."""
+"""`serve`, and the commands that administer a daemon.
+
+`plan`, `reload` and `accept` go through the admin channel, and fail if no daemon is running. `pair` and
+`unpair` only edit the key files, so they need none.
+"""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The `history` command: a route's verdict over time, the changes of records, and importing archives."""
+"""The `history` command: a route's verdict over time, the changes of records, and importing archives.
+
+It uses the journal's file directly, so it works whether or not the daemon runs. The arguments choose the
+question: a prefix with an AS asks for a route's verdict, and anything less for the changes of records.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""The options of the commands. Their work is imported only when one runs, which keeps `--help` quick."""
+"""The commands `check` and `audit`, with their options.
+
+Their work is in the other modules of this folder, and is imported only when one of them runs, which keeps
+`--help` quick.
+"""
 
 import sys
 from collections.abc import Iterator

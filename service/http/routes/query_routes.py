@@ -1,4 +1,8 @@
-"""Origin and path validation: one at a time, in batches, and under other VRPs."""
+"""The requests that validate origins and AS paths: one at a time, in batches, and under other VRPs.
+
+Each request is answered from one snapshot, and its reply names that snapshot. A what-if works on a changed
+copy, so no request alters what the supervisor serves.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Any

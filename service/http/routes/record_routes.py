@@ -1,4 +1,9 @@
-"""The records themselves: tokens, pages, exports, and where the sources disagree."""
+"""The requests for the records themselves: tokens, pages, exports, and where the sources disagree.
+
+A client reads a table in many requests, and an update may come between them. So a page retains its snapshot,
+and the link to the next page names it. Without usable data a page or an export is an error, and never an
+empty list.
+"""
 
 import re
 import zlib
