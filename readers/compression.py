@@ -76,13 +76,13 @@ def is_packed(head: bytes) -> bool:
     return _MAGIC.match(head) is not None
 
 
-def unpacked(file: io.BufferedIOBase) -> Iterator[bytes]:
+def unpacked(file: io.BufferedIOBase, input_step: int = _INPUT_STEP) -> Iterator[bytes]:
     """The content of `file` in pieces of a few MiB at most, some empty; plain data passes through.
 
     There is no limit on the total. Raises `InvalidInputError` for a damaged or truncated stream.
     """
     head = file.read(_MAGIC_BYTES)
-    blocks = chain([head], iter(lambda: file.read1(_INPUT_STEP), b""))
+    blocks = chain([head], iter(lambda: file.read1(input_step), b""))
     magic = _MAGIC.match(head)
     return _unpack(blocks, str(magic.lastgroup)) if magic else blocks
 

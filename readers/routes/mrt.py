@@ -6,6 +6,7 @@ and never yields a route. A dump that ends inside a record is an error. Records 
 """
 
 import struct
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -91,16 +92,38 @@ def read_mrt(blocks: Iterator[bytes], options: ReadOptions) -> Iterator[RouteRow
 
 
 def _whole_records(data: bytes) -> tuple[Indices, int]:
-    """Where each record that is whole in `data` starts, and where the last of them ends."""
-    starts: list[int] = []
-    note, length_at = starts.append, _length_at
+    """Where each record that is whole in `data` starts, and where the last of them ends.
+
+    Only a record's length says where the next one starts, and a Python step for each would be a third of
+    the work. So the starts are guessed. A guess counts only if the record before it ends there, which means
+    that a wrong or missing guess costs a step, and never changes the result.
+    """
+    guesses = _likely_starts(data)
+    ends = guesses + _HEADER + Buffer(data).u32(guesses + 8)
+    run_ends = np.flatnonzero(ends != np.append(guesses[1:], -1)).data
+    guessed, is_start, unguessed = guesses.data, np.zeros(len(guesses), bool), []
     at, last = 0, len(data) - _HEADER
     while at <= last:
-        note(at)
-        at += _HEADER + length_at(data, at)[0]
-    if at > len(data):
-        at = starts.pop()
-    return np.fromiter(starts, np.intp, len(starts)), at
+        first = bisect_left(guessed, at)
+        if first < len(guessed) and guessed[first] == at:
+            final = run_ends[bisect_left(run_ends, first)]
+            is_start[first : final + 1], at = True, ends.item(final)
+        else:
+            unguessed.append(at)
+            at += _HEADER + _length_at(data, at)[0]
+    starts = guesses[is_start]
+    if unguessed:
+        starts = np.sort(np.append(starts, unguessed))
+    return (starts[:-1], starts.item(-1)) if at > len(data) else (starts, at)
+
+
+def _likely_starts(data: bytes) -> Indices:
+    """The offsets at which a header fits that has the type of the first, and a time near its time."""
+    view, count = np.frombuffer(data, np.uint8), len(data) - _HEADER + 1
+    if count <= 0:
+        return np.empty(0, np.intp)
+    found = np.flatnonzero((view[:count] == data[0]) & (view[5 : count + 5] == data[5]))
+    return found.compress((view[found + 4] == 0) & (view[found + 6] == 0))
 
 
 class _Dump:

@@ -62,7 +62,8 @@ def _blocks(file: io.BufferedIOBase) -> Iterator[bytes]:
     """The unpacked content in blocks of `BLOCK_BYTES`. Those of a slow pipe are smaller, and come sooner."""
     is_pipe = not file.seekable()
     held, deadline = bytearray(), 0.0
-    for piece in unpacked(file):
+    # Few large steps, since the thread that unpacks has to wait for the GIL several times in each.
+    for piece in unpacked(file, BLOCK_BYTES):
         if not held:
             deadline = monotonic() + _PIPE_PATIENCE
         held += piece

@@ -237,3 +237,11 @@ def test_only_the_newest_dump_of_a_table_is_current(dumps, current, is_noted, bl
     routes = read_routes(io.BytesIO(b"".join(dumps)), on_note=notes.append)
     assert routes.prefixes.texts() == current
     assert any("more than once" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize("block_size", [30, 200, 1 << 20])
+def test_a_record_inside_an_attribute_is_no_record_and_an_unlike_one_is(block_size):
+    disguised = rib(A, [(0, attributes(PATH) + attribute(99, rib(C, [(0, attributes("1"))]) * 2))])
+    years_later = b"\x7f" + rib(B, [(0, attributes(PATH))])[1:]
+    dump = TABLE + disguised + years_later + GOOD + update([B], 1, attributes(PATH)) + disguised
+    assert read(dump, block_size=block_size) == [(prefix, 64496) for prefix in (A, B, A, B, A)]
