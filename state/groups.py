@@ -102,6 +102,8 @@ class GroupState:
     """The count with held records, of those sources alone that are neither stale nor frozen."""
     generated_at: float | None = None
     """The date of the oldest data of its healthy sources. Hand-kept files have none."""
+    is_loading: bool = False
+    """Some source has neither loaded nor failed yet."""
 
     # The rest is remembered from one moment to the next.
     left_out: frozenset[str] = frozenset()
@@ -111,7 +113,7 @@ class GroupState:
     shortfall: Shortfall | None = None
     healthy_since: float | None = None
     start_window: float | None = None
-    """Until when its first sync takes over with no delay. It is `None` once the group has been healthy."""
+    """Until when its first sync takes over with no delay. It is `None` once the whole group has synced."""
 
     @property
     def healthy(self) -> bool:
@@ -191,6 +193,7 @@ def group_state(
         established=served - sum(voters[id].history.new.count_after(now) for id in in_view),
         current=census.count([id for id in in_view if voters[id].is_current(now)], quorum, held=True),
         generated_at=min(dates, default=None),
+        is_loading=any(source.trouble is Trouble.NOT_LOADED for source in voters.values()),
         left_out=left_out,
         level_at=before.level_at,
         shortfall=before.shortfall,

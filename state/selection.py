@@ -52,7 +52,9 @@ def select(
             takes_over_at[group.id] = (
                 now if at_once else math.inf if too_old else since + group.failback_delay
             )
-            state = replace(state, healthy_since=since, start_window=None)
+            state = replace(
+                state, healthy_since=since, start_window=state.start_window if state.is_loading else None
+            )
         elif state.healthy_since is not None:
             state = replace(state, healthy_since=None)
         states[group.id] = state

@@ -267,8 +267,10 @@ class Model:
             id for id, g in self.groups.items() if not g.has_synced and self.now <= g.start_window_ends
         }
         self.active = self._choose(self.groups.keys() if at_once else starting)
-        for group in self.groups.values():
-            group.has_synced |= group.healthy
+        for id, group in self.groups.items():
+            voters = [self.sources[s] for s in _members_of(self.config)[id] - supplements_of(self.config)]
+            is_loading = any(s.data is None and not s.failed and not s.past.collapsed_from for s in voters)
+            group.has_synced |= group.healthy and not is_loading
 
     def _falls_short(self, count, of):
         return of >= LARGE and of - count > self.config["guard"]["max_shortfall"] * of
