@@ -108,6 +108,13 @@ class ViewBuilder(Actor[Job]):
 
     def _build_indexes(self) -> None:
         """Stops when a new `Build` is wanted. The index of a view that has been dropped is never built."""
-        while self._unbuilt and not self._wanted.wait(_PAUSE_BEFORE_INDEXING):
-            with suppress(KeyError, MemoryError):  # Without its index, a view is only slower.
-                self._unbuilt.pop().build_unless_begun()
+        with suppress(
+            MemoryError
+        ):  # the view answers without its index, and the next idle moment tries again
+            while self._unbuilt and not self._wanted.wait(_PAUSE_BEFORE_INDEXING):
+                for index in list(self._unbuilt):
+                    if not index.being_built and not self._wanted.is_set():
+                        index.build()
+                    # A query may be building it, and the memory is to be trimmed only after that.
+                    if index.built and not index.being_built:
+                        self._unbuilt.discard(index)

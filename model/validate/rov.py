@@ -76,7 +76,7 @@ class VrpIndex:
     once this one is built.
     """
 
-    __slots__ = ("__weakref__", "_begun", "_forest", "_slow_answers", "_start", "_views", "table")
+    __slots__ = ("__weakref__", "_builds", "_forest", "_slow_answers", "_start", "_views", "table")
 
     def __init__(
         self, table: VrpTable, previous: "VrpIndex | None" = None, *, deferred: bool = False
@@ -86,7 +86,7 @@ class VrpIndex:
         self._forest: Forest | None = None
         self._views: tuple[Any, ...] | None = None
         self._slow_answers: int = 0 if previous is None or previous.built else previous._slow_answers
-        self._begun = False
+        self._builds: list[None] = []  # an entry for each thread that is building; a list counts atomically
         if not deferred or len(table) < _DEFERRED_FROM:
             self.build()
 
@@ -102,26 +102,26 @@ class VrpIndex:
         """The memory that it holds once it is built, without the table."""
         return BYTES_PER_ROW * (len(self.table) + 1) + (4 << _bucket_bits(self.table))
 
+    @property
+    def being_built(self) -> bool:
+        """Whether some thread is in `build` at this moment."""
+        return bool(self._builds)
+
     def build(self) -> Forest:
         """Build the index unless that has been done. It takes tens of milliseconds for a global table."""
         start = self._start
         if self._forest is not None:
             return self._forest
-        self._begun = True
-        forest = build_forest(self.table) if start is None else update_forest(*start, self.table)
-        bits = _bucket_bits(self.table)
-        starts = forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << 64 - bits)
-        buckets = (np.append(starts, len(self.table)) + 1).astype(np.int32).data
-        # A memoryview gives a Python int several times faster than an array does.
-        self._views = (*(column.data for column in forest), buckets, buckets[1:], 64 - bits)
-        self._forest = forest
-        self._start = None
+        self._builds.append(None)
+        try:
+            forest = build_forest(self.table) if start is None else update_forest(*start, self.table)
+            # A memoryview gives a Python int several times faster than an array does.
+            self._views = (*(column.data for column in forest), *_buckets(forest, _bucket_bits(self.table)))
+            self._forest = forest
+            self._start = None
+        finally:
+            self._builds.pop()
         return forest
-
-    def build_unless_begun(self) -> None:
-        """Build the index for the sake of other threads, unless one of them is at it already."""
-        if not self._begun:
-            self.build()
 
     def _nearest_built(self) -> tuple[Forest, VrpTable] | None:
         start = self._start
@@ -266,3 +266,10 @@ class VrpIndex:
 def _bucket_bits(table: VrpTable) -> int:
     """A single query starts its search in the bucket that this many leading bits of its key select."""
     return min(max(len(table).bit_length() - 2, 1), 18)
+
+
+def _buckets(forest: Forest, bits: int) -> tuple[memoryview, memoryview, int]:
+    """The rows at which the buckets start and stop, and the shift from a key to its bucket."""
+    starts = forest.keys[1:].searchsorted(np.arange(1 << bits, dtype=np.uint64) << 64 - bits)
+    bounds = (np.append(starts, len(forest.keys) - 1) + 1).astype(np.int32).data
+    return bounds, bounds[1:], 64 - bits

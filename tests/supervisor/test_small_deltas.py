@@ -31,8 +31,10 @@ def test_a_small_delta_is_answered_from_an_overlay(sources, cache, start, monkey
 
 
 def test_the_builder_builds_the_index_of_what_was_published(cache, start, monkeypatch):
-    built, build = queue.Queue(), VrpIndex.build_unless_begun
-    monkeypatch.setattr(VrpIndex, "build_unless_begun", lambda index: (build(index), built.put(index)))
+    built, build = queue.Queue(), VrpIndex.build
+    monkeypatch.setattr(
+        VrpIndex, "build", lambda index: (build(index), len(index.table) and built.put(index))[0]
+    )
     upstream = cache(many(1000))
     sup = start(single(upstream.source("a")))
     sup.wait_ready(timeout=10)
