@@ -99,6 +99,7 @@ def change_seconds(work: Workload) -> float:
         current = [config_of(caches[:2], caches[2:])]
         with synced(current[0]) as supervisor:
             wait_for_status(supervisor, lambda status: status.active_group == "g0", PATIENCE)
+            time.sleep(0.3)  # the indexes of the first sync are being built
             return work.median(once)
 
 
@@ -111,6 +112,7 @@ def failover_seconds(work: Workload) -> float:
     def once() -> float:
         with Replay(a) as main, synced(config_of([main], spares)) as supervisor:
             wait_for_status(supervisor, lambda status: status.active_group == "g0", PATIENCE)
+            time.sleep(0.3)  # the indexes of the first sync are being built
             failed = main.fail()
             seconds = time_of_valid(supervisor, only_spare) - failed
             probe.check(supervisor)
