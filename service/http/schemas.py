@@ -19,6 +19,7 @@ from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.verdicts import PathValidity, Validity
 from rpki_supervisor.remote.error_codec import BodyTooLarge
 from rpki_supervisor.service.http.replies import JSON
+from rpki_supervisor.service.what_if import TypedRoa
 
 T = TypeVar("T")
 _REF = "#/components/schemas/{name}"
@@ -65,7 +66,10 @@ class PathList(Struct, forbid_unknown_fields=True):
 
 
 class Roa(Struct, forbid_unknown_fields=True):
-    """A VRP to add or remove. `max_length` defaults to the length of the prefix."""
+    """A VRP to add or remove. `max_length` defaults to the length of the prefix.
+
+    If no such VRP is there to remove, those for the same prefix and AS are removed.
+    """
 
     prefix: str
     asn: int | str
@@ -73,6 +77,10 @@ class Roa(Struct, forbid_unknown_fields=True):
 
 
 Roas = Annotated[list[Roa], Meta(max_length=10_000)]
+
+
+def typed(roas: list[Roa]) -> list[TypedRoa]:
+    return [TypedRoa(roa.prefix, roa.asn, roa.max_length) for roa in roas]
 
 
 class WhatIf(RouteList):

@@ -159,7 +159,7 @@ def test_what_if_lists_only_the_routes_that_would_change(check):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--remove-roa", "203.0.113.0/24 1"], "no such record"),
+        (["--remove-roa", "203.0.113.0/24 1"], "there is no ROA for 203.0.113.0/24 and AS1"),
         (["--add-roa", "203.0.113.0/24"], "is not a ROA"),
         (["--add-roa", "203.0.113.0/24-16 1"], "max length"),
         (["--role", "friend"], "not a role"),

@@ -157,8 +157,12 @@ def test_bad_input_gets_400_with_the_cause(api):
         ("/api/v1/validate", {"prefixes": [A.prefix], "origins": []}, "1 prefixes but 0 origins"),
         ("/validity", b'{"x":' + b"[" * 1_000_000, "nested too deeply"),
         ("/validity", {"routes": [{"asn": -1, "prefix": A.prefix}]}, "row 0"),
-        ("/api/v1/what-if", ROUTES | {"add": [{"prefix": "10.0.0.1/8", "asn": 1}]}, "add[0]"),
-        ("/api/v1/what-if", ROUTES | {"remove": [{"prefix": "10.0.0.0/8", "asn": 1}]}, "no such record"),
+        ("/api/v1/what-if", ROUTES | {"add": [{"prefix": "10.0.0.1/8", "asn": 1}]}, "10.0.0.1/8"),
+        (
+            "/api/v1/what-if",
+            ROUTES | {"remove": [{"prefix": "10.0.0.0/8", "asn": 1}]},
+            "there is no roa for 10.0.0.0/8 and as1",
+        ),
         ("/api/v1/watch", {"prefixes": ["x"], "origins": [1]}, "row 0"),
     ]:
         response = api.post(path, body)

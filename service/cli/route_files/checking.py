@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import RecordClass, Vrp, vrp_of_roa
+from rpki_supervisor.model.records import RecordClass, vrp_of_roa
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.validate.aspa import Role
@@ -19,6 +19,7 @@ from rpki_supervisor.service.cli.data import load_data
 from rpki_supervisor.service.cli.options import DataOptions
 from rpki_supervisor.service.cli.route_files.check_reports import CheckedBatch, ReportOptions, report_for
 from rpki_supervisor.service.cli.route_files.route_input import RouteInput
+from rpki_supervisor.service.what_if import Supposition, TypedRoa
 
 _ROA = re.compile(r"\s*([^\s,=-]+)(?:-([0-9]{1,3}))?(?:\s*=>\s*|[\s,]+)([^\s,]+)\s*")
 
@@ -33,13 +34,15 @@ class CheckJob:
     only: Sequence[str]
 
 
-def parse_roa(text: str) -> Vrp:
-    """Read "192.0.2.0/24-26 AS64496". Without a max length it is the prefix's own."""
+def parse_roa(text: str) -> TypedRoa:
+    """Read "192.0.2.0/24-26 AS64496". The max length may be left out."""
     found = _ROA.fullmatch(text)
     if found is None:
         raise InvalidInputError(f"'{printable(text, 80)}' is not a ROA such as '192.0.2.0/24-26 AS64496'")
     prefix, max_length, asn = found.groups()
-    return vrp_of_roa(prefix, asn, None if max_length is None else int(max_length))
+    roa = TypedRoa(prefix, asn, None if max_length is None else int(max_length))
+    vrp_of_roa(*roa)  # so that a mistake is reported before any data is loaded
+    return roa
 
 
 def run_check(job: CheckJob, options: DataOptions) -> int:
@@ -50,7 +53,7 @@ def run_check(job: CheckJob, options: DataOptions) -> int:
     with job.routes.batches(show_progress=not (writes_rows and sys.stdout.isatty())) as batches:
         need = {RecordClass.VRPS, RecordClass.ASPAS} if role else {RecordClass.VRPS}
         data = load_data(options, need=need, monitoring=job.report == "nagios")
-        changed = data.snapshot.with_changes(add, remove) if add or remove else None
+        changed = Supposition(data.snapshot, add, remove).after if add or remove else None
         report = report_for(job.report, ReportOptions(data, role, changed is not None, job.only))
         for batch in batches:
             report.add(_check_batch(batch, data.snapshot, changed, role, job.routes))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import Vrp, vrp_of_roa
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.asns import NO_ORIGIN
 from rpki_supervisor.model.text.columns import shown
@@ -20,6 +19,7 @@ from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.service.http.page.listing import paged
 from rpki_supervisor.service.http.page.search import verdict_of
 from rpki_supervisor.service.http.page.search_text import SearchText, read_search
+from rpki_supervisor.service.what_if import Supposition, TypedRoa
 
 MOST_LINES = 100
 
@@ -51,20 +51,18 @@ def what_if(
     If no route is typed, those that the ROAs themselves describe stand in. The changes of the watch named
     `turned` are at `page`.
     """
-    added = [vrp_of_roa(*_roa(text), text.max_length) for text in _lines(add)]
-    removed = [vrp for text in _lines(remove) for vrp in _listed(data, text)]
+    supposed = Supposition(data, list(map(_roa, _lines(add))), list(map(_roa, _lines(remove))))
+    added, removed = supposed.added, supposed.removed
     own: list[Route] = [(vrp.prefix, vrp.asn) for vrp in (*added, *removed) if vrp.asn]
     typed = [_route(text) for text in _lines(routes)]
     notes = [note for lines in (add, remove, routes) for text in _lines(lines) for note in text.notes]
     notes += [f"{vrp} is there already." for vrp in added if vrp in data.vrps and vrp not in removed]
-    after = data.with_changes(added, removed)
-    delta = data.diff(after)
 
     def step(route: Route) -> dict[str, Any]:
-        return verdict_of(after.explain(*route)) | {"before": data.validate(*route)}
+        return verdict_of(supposed.after.explain(*route)) | {"before": data.validate(*route)}
 
     def effect(id: str, watched: WatchedRoutes) -> dict[str, Any]:
-        changes = watched.between(data.view, after.view, delta).worst_first()
+        changes = supposed.effect_on(watched).worst_first()
 
         def rows(start: int, stop: int) -> Iterator[dict[str, Any]]:
             return map(step, _pairs(watched.routes.take(changes.rows[start:stop])))
@@ -93,12 +91,12 @@ def _lines(text: str) -> list[SearchText]:
     return list(map(read_search, lines))
 
 
-def _roa(text: SearchText) -> tuple[str, int]:
+def _roa(text: SearchText) -> TypedRoa:
     if text.prefix is None or text.is_address or text.is_path or (asn := text.origin) is None:
         raise InvalidInputError(
             f"{_quoted(text)} is not a ROA: give a prefix and one AS, as in 192.0.2.0/23-24 AS64496"
         )
-    return text.prefix, asn
+    return TypedRoa(text.prefix, asn, text.max_length)
 
 
 def _route(text: SearchText) -> Route:
@@ -112,14 +110,3 @@ def _route(text: SearchText) -> Route:
 def _quoted(text: SearchText) -> str:
     prefix = text.prefix.partition("/")[0] if text.prefix and text.is_address else text.prefix
     return shown(" ".join(filter(None, [prefix, text.path])))
-
-
-def _listed(data: Snapshot, text: SearchText) -> list[Vrp]:
-    """The VRPs that a line asks to remove. Without a max length, those are all for its prefix and AS."""
-    prefix, asn = _roa(text)
-    present = [vrp for vrp in data.vrps.covering(prefix) if (vrp.prefix, vrp.asn) == (prefix, asn)]
-    found = [vrp for vrp in present if text.max_length in (None, vrp.max_length)]
-    if not found:
-        others = f" with that max length, only {', '.join(map(str, present))}" if present else " to remove"
-        raise InvalidInputError(f"there is no ROA for {prefix} and AS{asn}{others}")
-    return found

@@ -26,10 +26,10 @@ from rpki_supervisor.model.validate.watch_results import WatchStatus
 from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import json_reply
-from rpki_supervisor.service.http.routes.query_routes import changed_snapshot
 from rpki_supervisor.service.http.routes.record_routes import Offset
 from rpki_supervisor.service.http.routes.routing import Token, new_router
 from rpki_supervisor.service.http.schemas import documented
+from rpki_supervisor.service.what_if import Supposition
 
 router = new_router("watches")
 
@@ -142,9 +142,8 @@ async def watched_what_if(
 
     def answer(data: Snapshot, body: bytes) -> Response:
         asked = schemas.decode(body, VrpChanges)
-        changed = changed_snapshot(data, asked.add, asked.remove)
-        delta = data.diff(changed)
-        found = {id: each.between(data.view, changed.view, delta) for id, each in chosen.items()}
+        supposed = Supposition(data, schemas.typed(asked.add), schemas.typed(asked.remove))
+        found = {id: supposed.effect_on(each) for id, each in chosen.items()}
         changes = [
             change.to_dict() | {"watch": id}
             for id, part in _window({id: len(each) for id, each in found.items()}, offset, limit)

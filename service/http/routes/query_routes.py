@@ -11,8 +11,6 @@ from fastapi import Query
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.records import Vrp, vrp_of_roa
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.validate.aspa import PathExplanation
 from rpki_supervisor.model.validate.routes import Routes
@@ -24,6 +22,7 @@ from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import JSON, Streamed, changes_json, json_reply, reply
 from rpki_supervisor.service.http.routes.routing import Source, Token, is_binary, new_router
 from rpki_supervisor.service.http.schemas import documented
+from rpki_supervisor.service.what_if import Supposition
 
 router = new_router("queries")
 
@@ -126,9 +125,8 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
 
     def answer(data: Snapshot, body: bytes) -> Response:
         asked = schemas.decode(body, schemas.WhatIf)
-        changed = changed_snapshot(data, asked.add, asked.remove)
-        watched = WatchedRoutes(Routes.parse(asked.prefixes, asked.origins))
-        changes = watched.between(data.view, changed.view, data.diff(changed))
+        supposed = Supposition(data, schemas.typed(asked.add), schemas.typed(asked.remove))
+        changes = supposed.effect_on(WatchedRoutes(Routes.parse(asked.prefixes, asked.origins)))
         chunks = changes_json({"snapshot_id": data.snapshot_id}, changes)
         # A change may be megabytes long when thousands of the added VRPs cover its route.
         if len(changes) * (1 + len(asked.add) + len(asked.remove)) <= 10_000:
@@ -136,21 +134,6 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
         return Streamed(api.stream(chunks), JSON)
 
     return await _batch(request, snapshot, source, answer, costly=True)
-
-
-def changed_snapshot(data: Snapshot, add: list[schemas.Roa], remove: list[schemas.Roa]) -> Snapshot:
-    _ = data.vrps  # raises if there are none
-    return data.with_changes(_vrps(add, "add"), _vrps(remove, "remove"))
-
-
-def _vrps(roas: list[schemas.Roa], member: str) -> list[Vrp]:
-    vrps = []
-    for row, roa in enumerate(roas):
-        try:
-            vrps.append(vrp_of_roa(roa.prefix, roa.asn, roa.max_length))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{member}[{row}]: {error}") from None
-    return vrps
 
 
 async def _batch(
