@@ -5,6 +5,7 @@ All requests run on one event loop, so an export or a large batch would delay ev
 - Large requests wait for one of a few places, and do their work on threads. Past the queue, they are refused.
 - A large body is not read until its request has a place, which bounds the memory that bodies take.
 - Short blocking work has threads of its own, so a scrape never waits behind an export.
+- Sets of the past are rebuilt one at a time, and the last one is kept for the next question.
 """
 
 import asyncio
@@ -23,11 +24,13 @@ from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.errors import (
     DataUnavailableError,
     InvalidInputError,
+    PersistenceError,
     ResourceLimitError,
     RpkiError,
 )
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
+from rpki_supervisor.model.text.typed_times import parse_moment
 from rpki_supervisor.remote.error_codec import BodyTooLarge
 from rpki_supervisor.service.http.access import AccessPolicy
 
@@ -114,6 +117,9 @@ class ApiState:
         self.threads = WorkerThreads(2)
         self.quick_threads = WorkerThreads(2)
         """For short work that must not wait behind large requests, such as a scrape or a page."""
+        self._past_queue = RequestQueue("questions about the past", 1, LARGE_WAITING)
+        self._past_thread = WorkerThreads(1)
+        self._past: tuple[tuple[str, float], Snapshot] | None = None
 
     @property
     def engine(self) -> Engine:
@@ -124,9 +130,30 @@ class ApiState:
         if self.engine.files is not None:
             await self.quick_threads.run(self.engine.look_at_files)
 
-    async def snapshot(self, token: str | None, source: str | None, *, retain: bool = False) -> Snapshot:
+    def moment(self, text: str) -> float:
+        return parse_moment(text, self.engine.clock.wall())
+
+    async def past(self, moment: float) -> Snapshot:
+        """The set that was served at `moment`. It never expires, so its id must not become a token."""
+        journal = self.engine.journal_reader()
+        async with self._past_queue.place():
+            if self._past is None or self._past[0] != (journal.path, moment):
+                try:
+                    found = await self._past_thread.run(lambda: journal.snapshot(moment))
+                except PersistenceError as error:
+                    raise DataUnavailableError(str(error)) from None
+                self._past = (journal.path, moment), found
+            return self._past[1]
+
+    async def snapshot(
+        self, token: str | None, source: str | None, *, retain: bool = False, as_of: str | None = None
+    ) -> Snapshot:
         """The snapshot that a request asks for. Its id becomes a token; without `retain`, only briefly."""
         engine = self.engine
+        if as_of is not None:
+            if token is not None or source is not None:
+                raise InvalidInputError("`as_of` does not go with `snapshot` or `source`")
+            return await self.past(self.moment(as_of))
         if token is not None:
             return engine.snapshot_for_token(SnapshotId.parse(token))
         if source is None:
@@ -144,17 +171,20 @@ class ApiState:
         threads: WorkerThreads | None = None,
         *,
         retain: bool = False,
+        as_of: str | None = None,
     ) -> T:
         """Run `query`, on `threads` if given. If the snapshot expires meanwhile, ask its successor."""
+        if as_of is not None:
+            threads = threads or self.threads  # a set that was just rebuilt has no index yet
 
         async def run(snapshot: Snapshot) -> T:
             return query(snapshot) if threads is None else await threads.run(lambda: query(snapshot))
 
-        snapshot = await self.snapshot(token, source, retain=retain)
+        snapshot = await self.snapshot(token, source, retain=retain, as_of=as_of)
         try:
             return await run(snapshot)
         except DataUnavailableError:
-            if token is not None or not snapshot.expired:
+            if token is not None or as_of is not None or not snapshot.expired:
                 raise
         return await run(await self.snapshot(token, source, retain=retain))
 

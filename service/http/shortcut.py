@@ -28,7 +28,7 @@ _PLAIN_GET = re.compile(rb"GET (/[!->@-~]*+)\??([!-~]*+) HTTP/1\.1\r\n(.+)\r\n\r
 _HEADER = re.compile(rb"([\w-]+):([\t -~]*)")
 _NOT_PLAIN = {b"content-length", b"transfer-encoding", b"expect", b"upgrade"}
 
-# Unless they are asked about one source, these handlers never wait, and they read no header.
+# Unless they are asked about one source or the past, these handlers never wait, and they read no header.
 _ROUTES = [
     route
     for route in (*query_routes.router.routes, *routinator_routes.router.routes)
@@ -50,7 +50,8 @@ class Shortcut:
             return None
         path, query, headers = request.groups()
         with suppress(RpkiError):
-            if b"source" not in query and self._admits(headers) and (response := self._answer(path, query)):
+            waits = b"source" in query or b"as_of" in query
+            if not waits and self._admits(headers) and (response := self._answer(path, query)):
                 lines = b"\r\n".join([b"%b: %b" % header for header in response.raw_headers])
                 return b"HTTP/1.1 200 OK\r\ndate: %b\r\n%b\r\n\r\n%b" % (date, lines, bytes(response.body))
         return None

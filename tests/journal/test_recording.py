@@ -374,6 +374,32 @@ print(len(journal.snapshot().vrps))
         assert {file: file.read_bytes() for file in Path(folder).iterdir()} == files
 
 
+def test_the_api_answers_as_of_a_past_moment(sup, publish, clock):
+    then = publish(A, B, C)
+    publish(Vrp("192.0.0.0/16", 16, 1))
+    sup.flush()
+    route, past = {"prefix": A.prefix, "origin": A.asn}, {"as_of": then}
+    batch = {"prefixes": [A.prefix], "origins": [A.asn]}
+    with serving(sup) as api:
+        assert api.json("/api/v1/validate", **route)["verdict"] == "invalid"
+        old = api.json("/api/v1/validate", **route, **past)
+        assert old["verdict"] == api.json("/api/v1/explain", **route, **past)["verdict"] == "valid"
+        assert api.post(f"/api/v1/validate?as_of={then}", batch).json()["codes"] == [0]
+        assert len(api.json("/json", **past)["roas"]) == 3
+        assert refusal(api.get("/api/v1/validate", **route, snapshot=old["snapshot_id"]))[0] == 410
+        assert refusal(api.get("/api/v1/validate", **route, **past, source="a"))[0] == 400
+        assert "the nearest moment" in api.get("/api/v1/vrps", as_of="2001-01-01").json()["message"]
+
+        first = api.json("/api/v1/vrps", as_of=f"{clock.wall() - then:.0f}s ago", limit=2)
+        clock.advance(600)
+        second = api.get("/api/v1/vrps" + first["next"]).json()
+        assert [vrp["prefix"] for vrp in first["records"] + second["records"]] == [
+            A.prefix,
+            B.prefix,
+            C.prefix,
+        ]
+
+
 def test_the_past_over_http_and_on_the_page(sup, publish, start):
     around = Vrp("192.0.0.0/16", 16, 1)
     time = publish(around)

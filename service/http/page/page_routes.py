@@ -17,6 +17,7 @@ from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.page import view_routes
 from rpki_supervisor.service.http.page.api_reference import reference_html
+from rpki_supervisor.service.http.page.differences import LastComparison
 from rpki_supervisor.service.http.page.history import SPANS, Recorder
 from rpki_supervisor.service.http.replies import json_reply, reply
 
@@ -42,7 +43,7 @@ def mount_page(app: FastAPI) -> None:
             path = "/" if file.name == "page.html" else f"/page/{file.name}"
             _serve_file(app, path, file.read_bytes(), media_type)
     app.add_route("/docs", _reference, include_in_schema=False)
-    app.state.view_cache = view_routes.ViewCache()
+    app.state.last_comparison = LastComparison()
     app.include_router(view_routes.router)
     app.add_api_route("/page/history", _history, include_in_schema=False)
     app.state.recorder = recorder = Recorder(app.state.api.supervisor)

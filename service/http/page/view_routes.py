@@ -6,11 +6,10 @@ process repeats either name. By them the page knows when an answer that it shows
 """
 
 import hashlib
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query
 from starlette.requests import Request
@@ -21,7 +20,7 @@ from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.columns import shown
-from rpki_supervisor.model.text.typed_times import moment_text, parse_moment
+from rpki_supervisor.model.text.typed_times import moment_text
 from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.service.headline import headline_of
 from rpki_supervisor.service.http.api_state import api_state_of
@@ -34,31 +33,12 @@ from rpki_supervisor.service.http.page.search_text import read_search
 from rpki_supervisor.service.http.replies import Streamed, json_reply
 from rpki_supervisor.service.http.routes.routing import StrictRoute
 
-if TYPE_CHECKING:
-    from rpki_supervisor.store.journal.reader import JournalReader
-
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
 
 router = APIRouter(prefix="/page", route_class=StrictRoute, include_in_schema=False)
 
 _CHANGES_BEFORE, _RECORDS_A_CHANGE = 20, 5
-
-
-class ViewCache:
-    """What one application keeps between requests, because a reader asks about it many times."""
-
-    def __init__(self) -> None:
-        self.comparison = LastComparison()
-        self._lock = threading.Lock()
-        self._past: tuple[tuple[str, float], Snapshot] | None = None
-
-    def past(self, journal: "JournalReader", moment: float) -> Snapshot:
-        """Blocks on the disk, unless this moment was the last to be asked for."""
-        with self._lock:
-            if self._past is None or self._past[0] != (journal.path, moment):
-                self._past = (journal.path, moment), journal.snapshot(moment)
-            return self._past[1]
 
 
 def sources_version(status: Status) -> str:
@@ -151,11 +131,11 @@ async def _differences_csv(request: Request, q: str | None = None, lacking: str 
 @router.get("/moment")
 async def _moment(request: Request, at: str) -> Response:
     """The moment that `at` names, what was served then, and the changes that led up to it."""
-    engine = api_state_of(request).engine
-    journal, moment = engine.journal_reader(), parse_moment(at, engine.clock.wall())
+    api = api_state_of(request)
+    journal, moment = api.engine.journal_reader(), api.moment(at)
+    data = await api.past(moment)
 
     def answer() -> Response:
-        data = _cache(request).past(journal, moment)
         changes = journal.changes(None, moment, last=_CHANGES_BEFORE)
         return json_reply(
             {
@@ -171,11 +151,6 @@ async def _moment(request: Request, at: str) -> Response:
     return await _on_a_thread(request, answer)
 
 
-def _cache(request: Request) -> ViewCache:
-    cache: ViewCache = request.app.state.view_cache
-    return cache
-
-
 def _watches(request: Request) -> Mapping[str, WatchedRoutes]:
     """The daemon's watches that have routes. A watch whose files are still being read has none yet."""
     of_daemon = api_state_of(request).engine.daemon_watches
@@ -189,7 +164,8 @@ def _compared(request: Request, q: str | None, lacking: str | None) -> tuple[Com
         raise DataUnavailableError("fewer than two sources have data, so there is nothing to compare")
     if lacking is not None and lacking not in sources:
         raise DataUnavailableError(f"source {shown(lacking)} has no usable data to compare")
-    comparison = _cache(request).comparison.of(sources)
+    last: LastComparison = request.app.state.last_comparison
+    comparison = last.of(sources)
     return comparison, matching(comparison, text, lacking)
 
 
@@ -199,10 +175,7 @@ async def _answer(request: Request, at: str | None, query: Callable[[Snapshot], 
 
 async def _ask(request: Request, at: str | None, query: Callable[[Snapshot], T]) -> T:
     api = api_state_of(request)
-    if at is None:
-        return await api.ask(None, None, query, api.quick_threads)
-    journal, moment = api.engine.journal_reader(), parse_moment(at, api.engine.clock.wall())
-    return await _on_a_thread(request, lambda: query(_cache(request).past(journal, moment)))
+    return await api.ask(None, None, query, api.quick_threads if at is None else api.threads, as_of=at)
 
 
 async def _on_a_thread(request: Request, work: Callable[[], T]) -> T:

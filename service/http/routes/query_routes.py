@@ -20,7 +20,7 @@ from rpki_supervisor.remote import http_wire as wire
 from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import JSON, Streamed, changes_json, json_reply, reply
-from rpki_supervisor.service.http.routes.routing import Source, Token, is_binary, new_router
+from rpki_supervisor.service.http.routes.routing import AsOf, Source, Token, is_binary, new_router
 from rpki_supervisor.service.http.schemas import documented
 from rpki_supervisor.service.what_if import Supposition
 
@@ -41,27 +41,41 @@ def _origin(text: str) -> str | None:
 
 @router.get("/api/v1/validate", **documented(schemas.RouteVerdict))
 async def validate(
-    request: Request, prefix: Prefix, origin: Origin, snapshot: Token = None, source: Source = None
+    request: Request,
+    prefix: Prefix,
+    origin: Origin,
+    snapshot: Token = None,
+    source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """One route's origin validation state."""
 
     def answer(data: Snapshot) -> Response:
         return json_reply(schemas.RouteVerdict(data.validate(prefix, _origin(origin)), data.snapshot_id))
 
-    return await api_state_of(request).ask(snapshot, source, answer)
+    return await api_state_of(request).ask(snapshot, source, answer, as_of=as_of)
 
 
 @router.get("/api/v1/explain", **documented(schemas.RouteExplanation))
 async def explain(
-    request: Request, prefix: Prefix, origin: Origin, snapshot: Token = None, source: Source = None
+    request: Request,
+    prefix: Prefix,
+    origin: Origin,
+    snapshot: Token = None,
+    source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """One route's verdict, the reason, and the covering VRPs with their sources."""
-    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain(prefix, _origin(origin)))
+    found = await api_state_of(request).ask(
+        snapshot, source, lambda s: s.explain(prefix, _origin(origin)), as_of=as_of
+    )
     return json_reply(found.to_dict())
 
 
 @router.post("/api/v1/validate", **documented(schemas.BatchVerdicts, body=schemas.RouteBatch))
-async def validate_many(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+async def validate_many(
+    request: Request, snapshot: Token = None, source: Source = None, as_of: AsOf = None
+) -> Response:
     """The verdicts of many routes, all from one snapshot."""
 
     def of_json(data: Snapshot, body: bytes) -> Response:
@@ -71,7 +85,7 @@ async def validate_many(request: Request, snapshot: Token = None, source: Source
     def of_binary(data: Snapshot, body: bytes) -> Response:
         return _codes(data.validate_many(wire.routes_from_bytes(body)))
 
-    return await _batch(request, snapshot, source, of_binary if is_binary(request) else of_json)
+    return await _batch(request, snapshot, source, as_of, of_binary if is_binary(request) else of_json)
 
 
 @router.get("/api/v1/verify-path", **documented(schemas.PathVerdict))
@@ -82,9 +96,12 @@ async def verify_path(
     neighbor: Neighbor = None,
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """One AS path's ASPA verification state."""
-    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
+    found = await api_state_of(request).ask(
+        snapshot, source, lambda s: s.explain_path(path, role, neighbor), as_of=as_of
+    )
     return json_reply(schemas.PathVerdict(found.verdict, found.snapshot_id))
 
 
@@ -96,14 +113,19 @@ async def explain_path(
     neighbor: Neighbor = None,
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """One AS path's verdict, the reason, and the offending hops."""
-    found = await api_state_of(request).ask(snapshot, source, lambda s: s.explain_path(path, role, neighbor))
+    found = await api_state_of(request).ask(
+        snapshot, source, lambda s: s.explain_path(path, role, neighbor), as_of=as_of
+    )
     return json_reply(found.to_dict())
 
 
 @router.post("/api/v1/verify-paths", **documented(schemas.BatchVerdicts, body=schemas.PathList))
-async def verify_paths(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+async def verify_paths(
+    request: Request, snapshot: Token = None, source: Source = None, as_of: AsOf = None
+) -> Response:
     """The verdicts of many AS paths, all from one snapshot."""
 
     def of_json(data: Snapshot, body: bytes) -> Response:
@@ -115,11 +137,13 @@ async def verify_paths(request: Request, snapshot: Token = None, source: Source 
         codes = data.view.aspa_index.codes(wire.paths_from_bytes(body))
         return _codes(Verdicts(PathValidity, codes, data.snapshot_id))
 
-    return await _batch(request, snapshot, source, of_binary if is_binary(request) else of_json)
+    return await _batch(request, snapshot, source, as_of, of_binary if is_binary(request) else of_json)
 
 
 @router.post("/api/v1/what-if", **documented(schemas.Changes, body=schemas.WhatIf))
-async def what_if(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+async def what_if(
+    request: Request, snapshot: Token = None, source: Source = None, as_of: AsOf = None
+) -> Response:
     """The routes whose verdict would change if some VRPs were removed and others added. Nothing is kept."""
     api = api_state_of(request)
 
@@ -133,20 +157,21 @@ async def what_if(request: Request, snapshot: Token = None, source: Source = Non
             return reply(b"".join(chunks), JSON)
         return Streamed(api.stream(chunks), JSON)
 
-    return await _batch(request, snapshot, source, answer, costly=True)
+    return await _batch(request, snapshot, source, as_of, answer, costly=True)
 
 
 async def _batch(
     request: Request,
     token: str | None,
     source: str | None,
+    as_of: str | None,
     answer: Callable[[Snapshot, bytes], Response],
     *,
     costly: bool = False,
 ) -> Response:
     api = api_state_of(request)
     async with api.body(request, costly=costly) as (body, threads):
-        return await api.ask(token, source, lambda data: answer(data, body), threads)
+        return await api.ask(token, source, lambda data: answer(data, body), threads, as_of=as_of)
 
 
 def _verdicts(found: Verdicts[Any]) -> Response:

@@ -22,12 +22,13 @@ from rpki_supervisor.model.records import RecordClass, record_to_dict
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import parse_asn
+from rpki_supervisor.model.text.typed_times import moment_text
 from rpki_supervisor.remote.http_wire import BINARY
 from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.disagreement import records_by_source
 from rpki_supervisor.service.http.replies import JSON, Streamed, json_reply, not_modified
-from rpki_supervisor.service.http.routes.routing import Source, Token, new_router
+from rpki_supervisor.service.http.routes.routing import AsOf, Source, Token, new_router
 from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("records")
@@ -61,10 +62,12 @@ async def snapshot_ref(request: Request, snapshot: Token = None, source: Source 
 
 
 @router.get("/api/v1/snapshot.bin", **documented(media=[BINARY]))
-async def snapshot_bytes(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+async def snapshot_bytes(
+    request: Request, snapshot: Token = None, source: Source = None, as_of: AsOf = None
+) -> Response:
     """The whole snapshot, for `Snapshot.from_bytes`. Without usable data it is one whose queries raise."""
     api = api_state_of(request)
-    data = await api.snapshot(snapshot, source)
+    data = await api.snapshot(snapshot, source, as_of=as_of)
     etag = f'"{data.snapshot_id}.bin"'
     chunks = map(Snapshot.to_bytes, [data])
     return not_modified(request, etag) or Streamed(api.stream(chunks), BINARY, {"etag": etag})
@@ -79,6 +82,7 @@ async def vrps(
     offset: Offset = 0,
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """A page of VRPs, in the order of their prefixes."""
 
@@ -86,7 +90,7 @@ async def vrps(
         table = data.vrps if prefix is None else data.vrps.within(prefix)
         return table if asn is None else table.for_asn(asn)
 
-    return await _page(request, snapshot, source, select, offset, limit)
+    return await _page(request, snapshot, source, as_of, select, offset, limit)
 
 
 @router.get("/api/v1/router-keys", **documented(schemas.RouterKeyPage))
@@ -97,9 +101,12 @@ async def router_keys(
     offset: Offset = 0,
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """A page of BGPsec router keys."""
-    return await _page(request, snapshot, source, _of_asn(RecordClass.ROUTER_KEYS, "asn", asn), offset, limit)
+    return await _page(
+        request, snapshot, source, as_of, _of_asn(RecordClass.ROUTER_KEYS, "asn", asn), offset, limit
+    )
 
 
 @router.get("/api/v1/aspas", **documented(schemas.AspaPage))
@@ -110,9 +117,12 @@ async def aspas(
     offset: Offset = 0,
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """A page of ASPAs, in the order of their customers."""
-    return await _page(request, snapshot, source, _of_asn(RecordClass.ASPAS, "customer", asn), offset, limit)
+    return await _page(
+        request, snapshot, source, as_of, _of_asn(RecordClass.ASPAS, "customer", asn), offset, limit
+    )
 
 
 def _of_asn(name: RecordClass, field: str, asn: str | None) -> Callable[[Snapshot], list[Any]]:
@@ -124,11 +134,15 @@ async def _page(
     request: Request,
     token: str | None,
     source: str | None,
+    as_of: str | None,
     select: Callable[[Snapshot], VrpTable | list[Any]],
     offset: int,
     limit: int,
 ) -> Response:
-    if offset and token is None:
+    api = api_state_of(request)
+    if as_of is not None:
+        as_of = moment_text(api.moment(as_of))  # "2h ago" would be another moment on the next page
+    elif offset and token is None:
         raise InvalidInputError("an offset needs `snapshot`, or pages could skip records: follow `next`")
 
     def answer(data: Snapshot) -> Response:
@@ -136,7 +150,8 @@ async def _page(
         if (unchanged := not_modified(request, etag)) is not None:
             return unchanged
         records = found.page(offset, stop) if isinstance(found, VrpTable) else found[offset:stop]
-        following = {**request.query_params, "snapshot": data.snapshot_id, "offset": stop}
+        same_data = {"snapshot": data.snapshot_id} if as_of is None else {"as_of": as_of}
+        following = {**request.query_params, **same_data, "offset": stop}
         page = {
             "snapshot_id": data.snapshot_id,
             "total": len(found),
@@ -146,15 +161,16 @@ async def _page(
         }
         return json_reply(page, headers={"etag": etag})
 
-    api = api_state_of(request)
-    return await api.ask(token, source, answer, api.quick_threads, retain=True)
+    return await api.ask(token, source, answer, api.quick_threads, retain=True, as_of=as_of)
 
 
 @router.get("/json", name="export_as_routinator", **documented(media=[JSON]))
 @router.get("/rpki.json", name="export_as_stayrtr", **documented(media=[JSON]))
-async def json_export(request: Request, snapshot: Token = None, source: Source = None) -> Response:
+async def json_export(
+    request: Request, snapshot: Token = None, source: Source = None, as_of: AsOf = None
+) -> Response:
     """The JSON export, at a path where the clients of Routinator, RTRTR or StayRTR look for it."""
-    return await export(request, "json", snapshot, source)
+    return await export(request, "json", snapshot, source, as_of)
 
 
 @router.get("/api/v1/export.{format}", **documented(media=[JSON, _CSV, _TEXT]))
@@ -163,6 +179,7 @@ async def export(
     format: Literal["json", "csv", "bird", "openbgpd"],
     snapshot: Token = None,
     source: Source = None,
+    as_of: AsOf = None,
 ) -> Response:
     """The records as rpki-client writes them. JSON has all of them, and the other formats have the VRPs.
 
@@ -189,7 +206,7 @@ async def export(
         media_type = {"json": JSON, "csv": _CSV}.get(format, _TEXT)
         return Streamed(api.stream(chunks), media_type, headers)
 
-    return await api.ask(snapshot, source, answer)
+    return await api.ask(snapshot, source, answer, as_of=as_of)
 
 
 def _accepts_gzip(request: Request) -> bool:

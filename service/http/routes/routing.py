@@ -20,6 +20,10 @@ Token = Annotated[
     Query(description="A token: answer from that snapshot, while it is retained. It overrides `source`."),
 ]
 Source = Annotated[str | None, Query(description="Answer from this source's own records, without SLURM.")]
+AsOf = Annotated[
+    str | None,
+    Query(description="Answer from the journal, as of this time: ISO 8601, Unix seconds, or `2h ago`."),
+]
 
 
 class StrictRoute(APIRoute):
