@@ -295,8 +295,9 @@ def test_the_page_asks_for_the_token_and_keeps_it_for_the_tab(pair, stack, brows
     server = stack.enter_context(HttpServer(pair[0], HttpService(listen=("127.0.0.1:0",), token="s3cret")))
     with browser.new_page() as page:
         page.goto(server.url)
-        expect(page.locator("#health")).to_contain_text("it needs its token")
-        for token, shown in ("other", "the token is wrong"), ("s3cret", "Healthy"):
+        expect(page.locator("#health")).to_contain_text("The daemon needs its token")
+        expect(headline(page)).to_have_text("Sign in")
+        for token, shown in ("other", "The token is wrong"), ("s3cret", "Healthy"):
             page.get_by_label("Token").fill(token)
             page.get_by_role("button", name="Sign in").click()
             expect(page.locator("#health")).to_contain_text(shown)
@@ -407,3 +408,12 @@ def test_an_old_date_has_its_year(start, serve, visit, tmp_path, clock):
     page = visit(serve(sup).url)
     page.get_by_role("button", name="alpha").click()
     expect(page.locator("#sources .facts")).to_contain_text(f" {then:%Y %H:%M:%S}")
+
+
+def test_backticks_in_an_error_do_not_make_a_command_to_copy(pair, serve, visit):
+    sup, first, _ = pair
+    page = visit(serve(sup).url)
+    first.reply_with_error(1, "to mend this, run `rpki-supervisor accept alpha; reboot`")
+    sup.refresh("alpha")
+    expect(page.locator("#events")).to_contain_text("`rpki-supervisor accept alpha; reboot`")
+    expect(page.locator(".command")).to_have_count(0)

@@ -20,11 +20,15 @@ from tests.support.programs import need
 from tests.support.running import A, B, C, all_healthy, caught_up, many
 
 WIDE = Vrp("203.0.112.0/23", 24, 64505)
+FILTERED = Vrp("172.16.0.0/16", 16, 64510)
 HIJACK = Vrp(B.prefix, 24, 64511)
 ASPAS = [Aspa(64496, (64500,)), Aspa(64501, range(65001, 65041))]
 SLURM = {
     "slurmVersion": 1,
-    "validationOutputFilters": {"prefixFilters": [], "bgpsecFilters": []},
+    "validationOutputFilters": {
+        "prefixFilters": [{"asn": 64510, "comment": "<b>ours</b>"}],
+        "bgpsecFilters": [],
+    },
     "locallyAddedAssertions": {
         "prefixAssertions": [{"prefix": "192.0.2.0/25", "asn": 64499}],
         "bgpsecAssertions": [],
@@ -56,7 +60,9 @@ def site(tmp_path_factory):
     routes = [(vrp.prefix, vrp.asn) for vrp in (A, B, WIDE, *many(60))]
     (folder / "routes.txt").write_text("".join(f"{prefix} {asn}\n" for prefix, asn in routes))
     with ExitStack() as stack:
-        alpha, bravo = (stack.enter_context(RtrCache([A, B, WIDE, *many(120)], aspas=ASPAS)) for _ in "ab")
+        alpha, bravo = (
+            stack.enter_context(RtrCache([A, B, WIDE, FILTERED, *many(120)], aspas=ASPAS)) for _ in "ab"
+        )
         (folder / "rpki.toml").write_text(CONFIG.format(alpha.port, bravo.port))
         daemon = stack.enter_context(Daemon(load_config(folder / "rpki.toml", env={})))
         all_healthy(sup := daemon.supervisor)
@@ -114,6 +120,12 @@ def test_a_route_is_explained_however_it_is_pasted(page):
     expect(view.locator(".offers li")).to_have_text("192.0.2.0/24 AS64496valid")
     view.locator(".offers a").click()
     expect(verdicts(page)).to_have_text("valid192.0.2.0/24 AS64496")
+
+
+def test_a_slurm_filter_is_named_once_with_its_comment_as_text(page):
+    verdict = search(page, f"{FILTERED.prefix} {FILTERED.asn}").locator(".verdict")
+    expect(verdict).to_contain_text("was removed by")
+    assert verdict.inner_text().count("<b>ours</b>") == 1
 
 
 def test_a_result_is_paged_and_can_be_sent_reloaded_and_gone_back_to(site, page, visit):
@@ -221,6 +233,12 @@ def test_a_typed_moment_is_fixed_in_the_address_or_refused_with_the_nearest(page
     page.keyboard.press("Enter")
     expect(page).to_have_url(re.compile(r"#past\?at=\d{4}-\d\d-\d\dT[\d:.]+Z$"))
     expect(card(page, "The changes that led up to it")).to_contain_text(f"+ {HIJACK}")
+
+
+def test_a_moment_that_the_journal_does_not_have_yet_is_shown_once_it_does(site, page):
+    page.goto(f"{site.url}#past?at={time.time() + 1.5:.0f}")
+    expect(page.locator("#view")).to_contain_text("nothing later yet")
+    expect(page.locator("#banner")).to_contain_text("not the present")
 
 
 def test_the_api_reference_describes_every_request(site, page):

@@ -53,7 +53,7 @@ def search(data: Snapshot, text: SearchText, role: str, turned: str | None, page
         "notes": notes,
         "route": route and verdict_of(route),
         "offers": offers,
-        "filtered": [f"{c.vrp} was removed by {c.rules[0]}" for c in route.filtered] if route else [],
+        "filtered": _removals(route) if route else [],
         "path": path,
         "lists": [listed(name, records) for name, records in lists.items()],
     }
@@ -88,6 +88,12 @@ def lists_for(data: Snapshot, text: SearchText, notes: list[str]) -> dict[str, R
 
 def verdict_of(route: Explanation) -> dict[str, Any]:
     return {"prefix": route.prefix, "origin": route.origin, "verdict": route.verdict, "reason": route.reason}
+
+
+def _removals(route: Explanation) -> list[str]:
+    """What SLURM has removed over the route, unless its reason says so already."""
+    lines = (f"{item.vrp} was removed by {item.rules[0]}" for item in route.filtered)
+    return [line for line in lines if line not in route.reason]
 
 
 def _provenance(data: Snapshot, record: Record) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from rpki_supervisor.model.validate.paths import parse_path
 MOST_CHARACTERS = 2000
 
 _WORD = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,;|\"'`\u200b\ufeff]+")
+_BRACKETED = re.compile(r"[(\[<]([^{}()\[\]<>]*)[)\]>]")
 _AS_LABEL = re.compile(r"\bASN?[\s:]*(?=[0-9])", re.IGNORECASE)
 _LOOKS_LIKE_PREFIX = re.compile(r"[:/]|\..*\.")
 _MAX_LENGTH = re.compile(r"(.+/[0-9]+)-/?([0-9]{1,3})")
@@ -56,6 +57,8 @@ def read_search(text: str) -> SearchText:
         raise InvalidInputError(f"the text is over {MOST_CHARACTERS:,} characters long")
     tidy = re.sub(r" ?([/-]) ?", r"\1", _AS_LABEL.sub("AS", " ".join(text.split()).rstrip(".")))
     tidy = tidy.replace("AS_SET", "{0}")  # the page's own word for an origin that is a set
+    # Brackets around AS numbers belong to a path. Around a prefix they are only punctuation.
+    tidy = _BRACKETED.sub(lambda found: found[1] if _LOOKS_LIKE_PREFIX.search(found[1]) else found[0], tidy)
     words = _WORD.findall(tidy)
     places = [at for at, word in enumerate(words) if _LOOKS_LIKE_PREFIX.search(word)]
     if len(places) > 1:

@@ -3,8 +3,11 @@
 // Every path is relative to the page, so that it works wherever it is mounted. An answer is only ever shown
 // for the question that it belongs to, and it knows when the data has moved on since it was asked for.
 
-/** The daemon said no, and would say so again. Any other error may pass. */
+/** The daemon said no, and gave its reason. */
 export class Refusal extends Error {}
+
+/** It has no data for the answer, which time alone may change: a journal grows, for example. */
+class Unavailable extends Refusal {}
 
 /** The API has a bearer token, and we did not send it. */
 export class Unauthorized extends Error {}
@@ -30,7 +33,8 @@ export async function request(path, query = {}, { seconds = 5, read = "json" } =
     throw new Error(response && !response.ok ? `HTTP ${response.status}, not from the daemon` : "the connection failed");
   }
   if (response.ok) return value;
-  if (value?.error === "unauthorized") throw new Unauthorized(options.headers.authorization ? "the token is wrong" : "it needs its token");
+  if (value?.error === "unauthorized") throw new Unauthorized(options.headers.authorization ? "the token is wrong" : "the daemon needs its token");
+  if (value?.error === "data_unavailable") throw new Unavailable(value.message);
   throw new (value?.message && response.status !== 429 ? Refusal : Error)(value?.message ?? `HTTP ${response.status}`);
 }
 
@@ -78,7 +82,9 @@ export class LiveAnswer {
       state.notBefore = performance.now() + (asking.value.cpu_seconds ?? 0) * 1000 * PAUSE_PER_CPU;
     } catch (error) {
       if (error instanceof Refusal) asking.refusal = error;
-      else [state.failure, state.notBefore] = [error, performance.now() + RETRY_MS];
+      else state.failure = error;
+      if (error instanceof Unavailable) asking.outdatedAt = performance.now();
+      state.notBefore = performance.now() + RETRY_MS;
     }
     if (asking.value || asking.refusal) [state.shown, state.failure] = [asking, null];
     state.pending = null;

@@ -2,7 +2,6 @@
 
 import { isoMoment, link } from "./address.js";
 import { $, h, icon, show, state, table, terms, toned } from "./dom.js";
-import { withCommands } from "./parts.js";
 import { bytes, cause, changeSizes, clock, counted, day, duration, listed, number } from "./words.js";
 
 const NORMAL_LAG = 120; // a router is notified at most once a minute
@@ -26,7 +25,7 @@ export function showEvents(status, changes) {
   show($("events"), rows.length ? h("ol", rows) : h("p.empty", "Nothing has happened yet."));
 }
 
-const noticeEvent = ({ time, level, text }) => ({ key: `${time} ${text}`, time, text: withCommands(text), mark: level === "warning" && icon("warn", "warning") });
+const noticeEvent = ({ time, level, text }) => ({ key: `${time} ${text}`, time, text, mark: level === "warning" && icon("warn", "warning") });
 
 function changeEvent({ snapshot_id: key, time, reason, added, removed, sample }) {
   const rest = [added, removed].flatMap(Object.values).reduce((total, count) => total + count, -sample.length);

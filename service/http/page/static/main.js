@@ -15,7 +15,7 @@ import { searchView } from "./search.js";
 import { showSources, wireSources } from "./sources.js";
 import { showInTab, showSilence, showSummary } from "./summary.js";
 import { showWatches, watchesView, whatIfView } from "./watches.js";
-import { clock, duration, fullMoment, moment } from "./words.js";
+import { clock, duration, fullMoment, moment, sentence } from "./words.js";
 
 const POLL_MS = 2000;
 const CURRENT_MS = 8000; // a poll and its timeout
@@ -50,9 +50,20 @@ async function poll() {
 
 /** Why the status is not current, if it is not. A computer that slept has had no failed request to tell it. */
 function silence() {
-  if (failure) return failure instanceof Refusal || failure instanceof Unauthorized ? `it refuses: ${failure.message}` : failure.message;
+  if (failure) return failure instanceof Refusal ? `it refuses: ${failure.message}` : failure.message;
   // A browser slows the timers of a hidden tab, which is no fault of the daemon's.
   return last && Date.now() - last.asked > CURRENT_MS && !document.hidden ? "waiting for a reply" : null;
+}
+
+/** What stands in for the daemon's own headline while there is no current one. */
+function silentHeadline(why) {
+  const locked = failure instanceof Unauthorized;
+  const next = locked ? "It is the value of service.http.token in the daemon's config." : !last && "Trying again.";
+  return {
+    tone: locked && !last ? "idle" : "gone",
+    title: locked ? "Sign in" : "No answer from the daemon",
+    sentence: [sentence(why), next, last && "Nothing on this page is current."].filter(Boolean).join(" "),
+  };
 }
 
 function draw() {
@@ -65,7 +76,7 @@ function draw() {
   $("overview").classList.toggle("blank", !status);
   if (view === "overview") {
     if (status) drawOverview(status);
-    if (why) showSilence(why, last);
+    if (why) showSilence(silentHeadline(why));
   } else if (past && !past.value) {
     show($("view"), answered(past), past.error && momentForm(status, place.at));
   } else {
@@ -91,7 +102,7 @@ function drawFrame(view, { q }, why, past) {
   const tabs = Object.entries(TABS).map(([name, text]) =>
     h("a", { href: address(name, name === "overview" ? { at: null } : {}), "aria-current": name === view ? "page" : null }, text));
   show($("views"), tabs);
-  const { tone, title } = why ? { tone: "gone", title: "No answer from the daemon" } : last?.status.headline ?? { tone: "idle", title: "Loading" };
+  const { tone, title } = why ? silentHeadline(why) : last?.status.headline ?? { tone: "idle", title: "Loading" };
   const asOf = past && `As of ${fullMoment(past.time)} UTC`;
   showInTab(tone, [view === "search" && q, asOf || title].filter(Boolean).join(" · "));
   const now = !why && last && view !== "overview" && link("overview", { at: null }, state(tone, past ? `Now: ${title}` : title));

@@ -27,9 +27,6 @@ export function answered({ value, error, stale, time }, describe) {
   return [warning, h("div.answer", { key: "answer", "data-stale": stale || null }, describe(value))];
 }
 
-/** The daemon writes a command between backticks. */
-export const withCommands = (text) => text.split("`").map((part, at) => (at % 2 ? h("code.command", part) : part));
-
 export const routeLink = (route) => searchLink(routeText(route));
 
 export const asLink = (asn) => searchLink(`AS${asn}`);

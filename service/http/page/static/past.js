@@ -4,7 +4,7 @@ import { address, here, isoMoment, link, linkHere } from "./address.js";
 import { LiveAnswer } from "./api.js";
 import { h, terms } from "./dom.js";
 import { answered, card, empty, switches, toneOf, verdictWord } from "./parts.js";
-import { NOUNS, cause, changeSizes, duration, fullMoment, listed, moment, number, record } from "./words.js";
+import { NOUNS, cause, changeSizes, duration, fullMoment, listed, moment, number, record, sentence } from "./words.js";
 
 const SPANS = { "1h": "1h", "24h": "24h", "7d": "7d", all: "All" };
 const LANES = ["valid", "not-found", "invalid", null];
@@ -56,7 +56,7 @@ function picture(periods, marked, now) {
 
 function why({ reason, sources, group, note }) {
   const from = sources.length ? ` from ${listed(sources)}` : reason === "failover" ? ` to group ${group}` : "";
-  return [reason && `${cause(reason)}${from}`, note].filter(Boolean).join(": ");
+  return reason ? [`${cause(reason)}${from}`, note].filter(Boolean).join(": ") : note && sentence(note);
 }
 
 const signed = (added, removed) => [...added.map((item) => `+ ${record(item)}`), ...removed.map((item) => `− ${record(item)}`)].map((line) => h("code", line));

@@ -4,14 +4,13 @@
 
 import { link } from "./address.js";
 import { $, ICONS, h, icon, show, state, terms } from "./dom.js";
-import { withCommands } from "./parts.js";
 import { duration, listed, number, sentence } from "./words.js";
 
 const CONCERNS_SHOWN = 5;
 
 export function showSummary(status) {
   const { headline, counts, deadline, time } = status;
-  showHeadline(headline.tone, headline.title, headline.sentence);
+  showHeadline(headline);
   const answering = status.pinned_until == null ? Object.values(status.sources).filter((s) => s.group === status.active_group && s.in_view) : [];
   const ages = answering.map(({ id, age }) => `${id} (${duration(age)} old)`);
   const reason = status.pinned_until == null && status.ready && status.active_reason;
@@ -29,6 +28,9 @@ export function showSummary(status) {
   ]));
 }
 
+/** The daemon writes a command between backticks. An error may have them too, so this is for its own advice only. */
+const withCommands = (text) => text.split("`").map((part, at) => (at % 2 ? h("code.command", part) : part));
+
 function concernRow({ subject, text, action, outlook, ends_at: endsAt, source, watch }, now) {
   const more = watch ? link("watches", { id: watch }, "See the routes") : source && link("differences", { lacking: source }, `See what ${source} lacks`);
   return h(
@@ -45,12 +47,12 @@ function concernRow({ subject, text, action, outlook, ends_at: endsAt, source, w
   );
 }
 
-export function showSilence(why, hadAnswer) {
-  showHeadline("gone", "No answer from the daemon", `${sentence(why)} ${hadAnswer ? "Nothing on this page is current." : "Trying again."}`);
+export function showSilence(headline) {
+  showHeadline(headline);
   show($("answering"));
 }
 
-function showHeadline(tone, title, text) {
+function showHeadline({ tone, title, sentence: text }) {
   show($("headline"), h("h2", state(tone, title)), h("p", text));
 }
 

@@ -3,7 +3,7 @@
 import { address, link } from "./address.js";
 import { LiveAnswer } from "./api.js";
 import { $, h, show, state, table, terms, toned } from "./dom.js";
-import { answered, card, empty, pager, routeLink, verdictWord } from "./parts.js";
+import { answered, card, empty, pager, problem, routeLink, verdictWord } from "./parts.js";
 import { counted, listed, moment, number, routeText, sentence } from "./words.js";
 
 const NO_WATCH = "No routes are watched. Name your route files in a [service.watch.ID] section of the daemon's config.";
@@ -73,7 +73,7 @@ export function whatIfView(status, { add, remove, routes, list, page, at }, vers
     h("button", "Show the effect"),
   );
   const question = card("What if ROAs changed?", h("span.soft", "One on each line. Nothing is changed in the daemon."), form);
-  if (!add && !remove) return question;
+  if (!add && !remove) return [question, routes && problem("Nothing would change", "Give a ROA to add or to remove.")];
   return [question, answered(effect.follow({ add, remove, routes, list, page, at }, versionOf(status, version), status.time), (found) => {
     const supposing = [found.added.length && `with ${listed(found.added)}`, found.removed.length && `without ${listed(found.removed)}`].filter(Boolean).join(", and ");
     return [
