@@ -77,8 +77,9 @@ class Incident:
 
     @property
     def size(self) -> int:
-        """How many VRPs are missing."""
-        return max(self.expected - self.count, 0)
+        """How many VRPs are missing. Those that a source has added since its loss do not make up for it."""
+        lost = sum(self.breakdown.families.values()) if self.kind == "loss" else 0
+        return max(self.expected - self.count, lost)
 
     @property
     def key(self) -> tuple[str, str]:

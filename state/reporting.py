@@ -179,6 +179,8 @@ def _source_incidents(id: str, group: str, state: DataState, clock: Clock) -> It
         holding = "Nothing is held, and the loss lasts while a healthy source still has the records."
         if ends_at is not None:
             holding = f"{held:,} withdrawn records are held, at most until {utc_text(ends_at)}."
+        # The breakdown counts the VRPs that went, so those that the source has added must not offset them.
+        missing = max(loss.highest - history.count, len(loss.lost))
         yield Incident(
             kind="loss",
             group=group,
@@ -189,7 +191,7 @@ def _source_incidents(id: str, group: str, state: DataState, clock: Clock) -> It
             held=held,
             ends_at=ends_at,
             breakdown=loss.breakdown,
-            cause=f"Source {id} has lost {loss.highest - history.count:,} of its {loss.highest:,} VRPs."
+            cause=f"Source {id} has lost {missing:,} of its {loss.highest:,} VRPs."
             f" {loss.breakdown.describe()}".rstrip(),
             ends=f"{holding} It ends as soon as they come back, or another source withdraws them too.",
             action=if_really_gone,

@@ -95,6 +95,10 @@ def test_a_loss_is_broken_down_by_the_trust_anchors_that_another_source_names(st
     assert found["incident_trust_anchor_missing_vrps", "main", "loss", "a", "apnic"] == 1000
     assert found["source_trust_anchor_vrps", "spare", "b", "arin"] == 3000
 
+    serve(sup, "a", main, [*arin.page(10, 3000), *table(46, first=5000)])
+    incident = sup.get_status().incidents[0]
+    assert incident.size == 1010 and "has lost 1,010 of its 4,000 VRPs" in incident.cause
+
 
 def test_accept_with_asyncio(cache):
     async def accept():
