@@ -252,7 +252,7 @@ def test_openapi_describes_every_request_and_refers_to_nothing_outside(api):
     assert all("requestBody" in document["paths"][path]["post"] for path in POSTS)
     posts = {path for path, methods in document["paths"].items() if set(methods) != {"get"}}
     assert posts == {*POSTS, "/api/v1/watch", "/api/v1/watches/what-if"}
-    assert refusal(api.get("/docs")) == (404, "not_found")
+    assert refusal(api.get("/redoc")) == (404, "not_found")
     assert refusal(api.post("/api/v1/status", {})) == (405, "method_not_allowed")
 
 
