@@ -17,7 +17,7 @@ from rpki_supervisor.model.validate.paths import parse_path
 MOST_CHARACTERS = 2000
 
 _WORD = re.compile(r"[{(\[][^{}()\[\]]*[})\]]|[^\s,;|\"'`\u200b\ufeff]+")
-_BRACKETED = re.compile(r"[(\[<]([^{}()\[\]<>]*)[)\]>]")
+_BRACKETED = re.compile(r"[(\[]([^{}()\[\]]*)[)\]]")
 _AS_LABEL = re.compile(r"\bASN?[\s:]*(?=[0-9])", re.IGNORECASE)
 _LOOKS_LIKE_PREFIX = re.compile(r"[:/]|\..*\.")
 _MAX_LENGTH = re.compile(r"(.+/[0-9]+)-/?([0-9]{1,3})")
