@@ -2,6 +2,9 @@
 
 A real daemon follows real RTR caches on the loopback interface. Only the caches and two routers follow a
 script, so all that the page shows is what the daemon itself made of it.
+
+A source counts as frozen only after two hours. So the daemon's clock starts in the past, and hurries through
+those hours before the page is announced. That also gives the journal a past to show.
 """
 
 import random
@@ -20,10 +23,11 @@ from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.schema.client import ClientConfig, Group, Journal, JsonSource
 from rpki_supervisor.config.schema.service import HttpService, RtrService, ServiceConfig, split_address
 from rpki_supervisor.config.schema.watch_settings import WatchService
-from rpki_supervisor.model.clock import SYSTEM_CLOCK
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, ManualClock
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.session import Session
+from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.export import json_chunks
@@ -33,7 +37,7 @@ from rpki_supervisor.rtr.pdu import HIGHEST_VERSION, serial_query
 from rpki_supervisor.service.cli.demo import ASPAS, NEW_ROA, PATHS, ROUTES, VRPS, made_up_internet
 from rpki_supervisor.service.cli.output import show, table, text
 from rpki_supervisor.service.daemon.daemon import Daemon
-from rpki_supervisor.testing import RtrCache
+from rpki_supervisor.testing import RtrCache, wait_for_status
 
 STEP_SECONDS = 2.0
 STEPS_A_ROUND = 75
@@ -41,6 +45,9 @@ MISTAKE_BEGINS, MISTAKE_ENDS = 4, 9
 OUTAGE_BEGINS, OUTAGE_ENDS = 15, 21
 LOSS_BEGINS, LOSS_SPREADS, LOSS_ENDS = 32, 42, 49
 PIN_BEGINS, PIN_SECONDS = 60, 20
+THAW = STEPS_A_ROUND - 3
+PAST_STEPS, PAST_STEP_SECONDS = 26, 300.0
+PAST_MISTAKE = 10, 16
 TRUST_ANCHORS = ("north", "east", "south", "west", "isles")
 
 _STORY = {
@@ -55,6 +62,21 @@ _MOST_PUBLISHED = 2000
 _WATCHED_ROUTES = 6000
 
 
+class LateClock(ManualClock):
+    """It runs as the system's clock does, but starts `behind` it. `advance` makes up for that."""
+
+    def __init__(self, behind: float) -> None:
+        super().__init__()
+        self._behind = behind
+        self.now = lambda: SYSTEM_CLOCK.now() + self._elapsed
+
+    def wall(self) -> float:
+        return SYSTEM_CLOCK.wall() - self._behind + self._elapsed
+
+    def nap(self, seconds: float) -> float | None:
+        return SYSTEM_CLOCK.nap(seconds)
+
+
 class CacheScript:
     """What happens to three caches. The first two make the preferred group, and fail together."""
 
@@ -63,6 +85,18 @@ class CacheScript:
         self._random = random.Random(0)
         self._numbers = count()
         self._published: list[Vrp] = []
+
+    def play_the_past(self, supervisor: Supervisor, clock: ManualClock) -> None:
+        """Move the clock through hours of small changes, which the supervisor's other sources miss."""
+        wait_for_status(supervisor, lambda status: all(s.healthy for s in status.sources.values()), 60)
+        for step in range(PAST_STEPS):
+            clock.advance(PAST_STEP_SECONDS)
+            self._change(1 + self._some(6), self._some(2), step, PAST_MISTAKE)
+            wait_for_status(supervisor, self._is_followed, 60)
+
+    def _is_followed(self, status: Status) -> bool:
+        reached = {(s.session, s.serial) for s in status.sources.values()}
+        return all((cache.session_id, cache.serial) in reached for cache in self._caches)
 
     def step(self, number: int) -> None:
         step = number % STEPS_A_ROUND
@@ -76,13 +110,16 @@ class CacheScript:
                 lost = vrps.difference(self._losable)
                 cache.set(lost if step == loses_at else VrpTable.union([vrps, self._losable]), aspas=ASPAS)
         growing = len(self._published) < _MOST_PUBLISHED
-        going = min(self._some(4 if growing else 8), len(self._published))
+        self._change(self._some(6), self._some(4 if growing else 8), step, (MISTAKE_BEGINS, MISTAKE_ENDS))
+
+    def _change(self, coming: int, going: int, step: int, mistake: tuple[int, int]) -> None:
+        """Update all caches. A ROA is wrong from the first step of `mistake` until the second."""
         removed, self._published = self._published[:going], self._published[going:]
-        added = [self._new_vrp() for _ in range(self._some(6))]
+        added = [self._new_vrp() for _ in range(coming)]
         self._published += added
-        if step in (MISTAKE_BEGINS, MISTAKE_ENDS):
-            added.append(_WRONG_ROA if step == MISTAKE_BEGINS else VRPS[0])
-            removed.append(VRPS[0] if step == MISTAKE_BEGINS else _WRONG_ROA)
+        if step in mistake:
+            added.append(_WRONG_ROA if step == mistake[0] else VRPS[0])
+            removed.append(VRPS[0] if step == mistake[0] else _WRONG_ROA)
         for cache in self._caches:
             cache.update(add=added, remove=removed)
 
@@ -101,20 +138,23 @@ def serve_demo(port: int) -> None:
         vrps, routes = made_up_internet()
         caches = [stack.enter_context(RtrCache(vrps, aspas=ASPAS)) for _ in range(3)]
         caches[0].update(add=[NEW_ROA])  # something for the sources to disagree on
-        losable = _write_export(folder / "vrps.json", vrps)
+        clock = LateClock(PAST_STEPS * PAST_STEP_SECONDS)
+        losable = _write_export(folder / "vrps.json", vrps, clock.wall())
         _write_routes(folder / "routes.txt", routes)
-        daemon = stack.enter_context(Daemon(_config(caches, folder, port)))
+        daemon = stack.enter_context(Daemon(_config(caches, folder, port), clock=clock))
         supervisor, addresses = daemon.supervisor, daemon.components.addresses
-        supervisor.wait_ready(60)
+        script = CacheScript(caches, losable)
+        script.play_the_past(supervisor, clock)
         router = stack.enter_context(Supervisor.start(ClientConfig.of(f"rtr://{addresses['rtr'][0]}")))
         slow_router = stack.enter_context(socket.create_connection(split_address(addresses["rtr"][0])))
         _announce(f"http://{addresses['http'][0]}/")
-        script = CacheScript(caches, losable)
         for number in count():
             if number % STEPS_A_ROUND == 1:
                 _catch_up(slow_router, supervisor)
             elif number % STEPS_A_ROUND == PIN_BEGINS:
                 supervisor.pin(duration=PIN_SECONDS)
+            elif number == THAW:
+                supervisor.accept("delta")
             script.step(number)
             time.sleep(STEP_SECONDS / 10)
             router.refresh()
@@ -137,7 +177,7 @@ def _config(caches: Sequence[RtrCache], folder: Path, port: int) -> ConfigDocume
     return ConfigDocument(client, service)
 
 
-def _write_export(path: Path, vrps: VrpTable) -> VrpTable:
+def _write_export(path: Path, vrps: VrpTable, date: float) -> VrpTable:
     """Write an export that names trust anchors, which RTR cannot do. Returns the VRPs of the last one."""
     prefixes = Prefixes.concat([block.prefixes() for block in vrps.blocks])
     rows = [block.rows() for block in vrps.blocks]
@@ -147,9 +187,7 @@ def _write_export(path: Path, vrps: VrpTable) -> VrpTable:
     named = VrpTable.from_prefixes(prefixes, lengths, asns, ta=anchors, ta_names=TRUST_ANCHORS)
     records = Dataset(named, aspas=Dataset.of(ASPAS).aspas)
     with path.open("wb") as file:
-        file.writelines(
-            json_chunks(records, SnapshotId.of(ConfigRevision("demo", "1", 1), 1), SYSTEM_CLOCK.wall(), None)
-        )
+        file.writelines(json_chunks(records, SnapshotId.of(ConfigRevision("demo", "1", 1), 1), date, None))
     return vrps.page(ends[-1], len(vrps))
 
 
@@ -169,10 +207,12 @@ def _catch_up(router: socket.socket, supervisor: Supervisor) -> None:
 
 def _announce(url: str) -> None:
     prefix, origin = ROUTES[0]
+    thaw, length = THAW * STEP_SECONDS, STEPS_A_ROUND * STEP_SECONDS
     show(
         text("The status page is at ", text(url, style="bold")),
         "A daemon follows three RTR caches and an export on this machine, with made-up data.",
-        f"This story repeats every {STEPS_A_ROUND * STEP_SECONDS:.0f} s:",
+        f"It has two hours of history. The export is frozen, until it is accepted at {thaw:.0f} s.",
+        f"This story repeats every {length:.0f} s, and shows best with the plot set to 10m:",
         table([(f"at {step * STEP_SECONDS:.0f} s", event) for step, event in _STORY.items()]),
         f"Search for {prefix} AS{origin}, for AS65536, or for the path {PATHS[1]}. Ctrl-C ends it.",
     )

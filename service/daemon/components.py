@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,6 +27,7 @@ from rpki_supervisor.config.schema.service import (
     split_address,
 )
 from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
@@ -58,7 +60,9 @@ class _Listener(NamedTuple):
 class Components:
     """The running components. Any thread may read `supervisor` and `engine`; the rest needs the lock."""
 
-    def __init__(self, config: ClientConfig, config_file: Path | None = None) -> None:
+    def __init__(
+        self, config: ClientConfig, config_file: Path | None = None, clock: Clock | None = None
+    ) -> None:
         """Start the supervisor, with no listeners and no watches yet."""
         self.watches = Watches(config_file)
         self._listeners: dict[str, _Listener] = {}
@@ -67,7 +71,8 @@ class Components:
         self._expiries: dict[str, float] = {}
         self._record_limit = DEFAULT_RECORD_LIMIT
         self.on_new_engine: Callable[[Engine], None] = lambda engine: None
-        self._adopt(Supervisor.start(config))
+        self._new_supervisor = partial(Supervisor.start, clock=clock)
+        self._adopt(self._new_supervisor(config))
 
     @property
     def engine(self) -> Engine:
@@ -216,7 +221,7 @@ class Components:
         running = self.supervisor.get_config().config
         if not _share_store(running, config):
             with ExitStack() as undo:
-                new = undo.enter_context(Supervisor.start(config))
+                new = undo.enter_context(self._new_supervisor(config))
                 with self.listening_by(service):
                     undo.pop_all()
             self._switch_to(new)
@@ -229,9 +234,9 @@ class Components:
             _flush(self.supervisor)
             self.engine.release_store()
             try:
-                new = Supervisor.start(config)
+                new = self._new_supervisor(config)
             except RpkiError:
-                self._switch_to(Supervisor.start(running))
+                self._switch_to(self._new_supervisor(running))
                 raise
         self._switch_to(new)
 

@@ -18,6 +18,7 @@ from rpki_supervisor.config.live.live_config import LiveConfig, Target
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
+from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.service.daemon.components import Components
@@ -27,14 +28,18 @@ from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, che
 class Daemon:
     """Runs from when it is made until `close`. It has files to reload only if made from a `LiveConfig`."""
 
-    def __init__(self, config: LiveConfig | ConfigDocument, *, allow_degraded: bool = False) -> None:
+    def __init__(
+        self, config: LiveConfig | ConfigDocument, *, allow_degraded: bool = False, clock: Clock | None = None
+    ) -> None:
         """Raises `ConfigurationError`, `TransportError` or `PersistenceError`; then nothing is running."""
         self.live = config if isinstance(config, LiveConfig) else None
         document = config.current if isinstance(config, LiveConfig) else config
         self._lock = threading.RLock() if self.live is None else self.live.lock
         # An admin's patch or reload, which can arrive as soon as its listener is up, waits for this lock.
         with self._lock:
-            self.components = Components(document.client, document.paths[-1] if document.paths else None)
+            self.components = Components(
+                document.client, document.paths[-1] if document.paths else None, clock
+            )
             try:
                 if self.live is not None:
                     self.live.attach(self)

@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 import urllib.request
 
 from rpki_supervisor import VrpTable
@@ -36,6 +37,10 @@ def test_the_demo_serves_the_page_until_ctrl_c():
                 found = json.load(status)
             assert found["counts"]["vrps"] >= 750_000
             assert (list(found["watches"]), found["has_journal"]) == (["customers"], True)
+            assert [(each["kind"], each["source"]) for each in found["incidents"]] == [("frozen", "delta")]
+            assert abs(found["time"] - time.time()) < 60
+            with direct.open(f"{url}api/v1/validate?prefix=192.0.2.0/24&origin=64496&as_of=1h+ago") as past:
+                assert json.load(past)["verdict"] == "invalid"
             demo.send_signal(signal.SIGINT)
             said, _ = demo.communicate(timeout=30)
         finally:
