@@ -61,6 +61,15 @@ class RouterSession:
         """Whether the router owes us its first query, or the rest of a PDU."""
         return not self.waiting and (self.version is None or bool(self._input))
 
+    @property
+    def full_load_wanted(self) -> int | None:
+        """If the oldest PDU without an answer is a Reset Query, its version."""
+        if len(self._input) < pdus.HEADER.size:
+            return None
+        version, kind, _, size = pdus.HEADER.unpack_from(self._input)
+        is_query = (kind, size) == (PduType.RESET_QUERY, pdus.HEADER.size) and self.version in (None, version)
+        return int(version) if is_query else None
+
     def feed(self, data: bytes) -> None:
         self._input += data
 

@@ -6,6 +6,9 @@ used twice. A later process cannot know which serials came after the history tha
 may not have been stored, or the store may be an old backup. So it keeps the stored serials for the stored
 sets, and numbers its own sets from a random point far ahead. That is as sure as a new session, whose id and
 serial are random too, and it lets routers resume with a delta.
+
+The PDUs of a whole set are twice the size of its table, for each version, and routers rarely need them. So
+they are encoded when a router first asks for them, and kept until the set changes.
 """
 
 import math
@@ -27,6 +30,8 @@ Encoding = tuple[tuple[memoryview, ...], ...]
 """By version, the payload PDUs of one response. All routers share it."""
 
 _LEAST_HISTORY_RECORDS = 100_000
+_QUICK_TO_ENCODE = 2000
+"""So many records take about a millisecond."""
 _RANDOM = random.SystemRandom()  # as in `secrets`, which would load OpenSSL at every start
 _VERSION_0_IDS = 32
 _SHORTEST_LEAP, _LONGEST_LEAP = 2**24, 2**31 - 2**24
@@ -64,7 +69,8 @@ class EncodedSerial:
     serial: int
     records: Dataset | None = None
     deadline: float = -math.inf
-    full: Encoding = ()
+    full: dict[int, tuple[memoryview, ...]] = field(default_factory=dict)
+    """By version, the PDUs of all the records, once they have been asked for."""
     steps: Mapping[int, EncodedDelta] = field(default_factory=dict)
     """By earlier serial, oldest first."""
     served: set[int] = field(default_factory=set)
@@ -144,16 +150,23 @@ class EncodedSerial:
     def _first_id(self, version: int) -> int:
         return (self.session_id + version - self.max_version) % 2**16
 
+    def is_slow_to_load(self, version: int, now: float) -> bool:
+        """Whether a Reset Query would be answered with many records that have yet to be encoded."""
+        is_large = self.records is not None and self.records.size > _QUICK_TO_ENCODE
+        return is_large and version not in self.full and version <= self.max_version and self.has_data(now)
+
     def payload(self, version: int, since: int | None) -> tuple[memoryview, ...] | None:
         """The PDUs that lead here from a serial, or from nothing. None if that serial is not kept."""
         if since is None:
+            if version not in self.full and self.records is not None:
+                (self.full[version],) = encode(Delta(self.records), range(version, version + 1))
             return self.full[version]
         if since == self.serial:
             return ()
         return self.steps[since].encoding[version] if since in self.steps else None
 
     def successor(self, records: Dataset | None, deadline: float, *, keep: int) -> "EncodedSerial":
-        """The serial that serves `records`, with up to `keep` earlier serials. This does all the work.
+        """The serial that serves `records`, with up to `keep` earlier serials and their deltas.
 
         Without VRPs there is no data to serve, but the history stays, so that routers get a delta later.
         """
@@ -161,7 +174,7 @@ class EncodedSerial:
             return replace(self, deadline=-math.inf)
         records, versions = _sendable(records), range(self.max_version + 1)
         if self.records is None or not (change := self.records.diff(records)):
-            full = self.full or encode(Delta(records), versions)
+            full = {} if self.records is None else self.full
             return replace(self, records=records, deadline=deadline, full=full)
         deltas = self._deltas(change, keep, room=max(2 * records.size, _LEAST_HISTORY_RECORDS))
         self.served.difference_update(self.steps.keys() - deltas.keys())
@@ -171,7 +184,7 @@ class EncodedSerial:
             is_resumed=False,
             records=records,
             deadline=deadline,
-            full=encode(Delta(records), versions),
+            full={},
             steps=_encoded(deltas, versions),
         )
 

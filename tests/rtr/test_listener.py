@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 from contextlib import ExitStack
 from ipaddress import ip_network
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -217,6 +218,11 @@ def test_slow_routers_cannot_keep_any_number_of_old_encodings_alive(listen, conn
 
 def test_many_routers_load_at_once_from_one_encoding(listen, connect, watch):
     listener = listen(large())
+    with Router(*listener.addresses[0][::-1]) as first:
+        first.sock.sendall(reset_query())
+        first.read(LARGE_BYTES)
+    watch.until(lambda: not listener.routers())
+    listener._encoder.join()
     routers = [connect(listener, small_buffer=True) for _ in range(100)]
     tracemalloc.start()
     try:
@@ -226,6 +232,64 @@ def test_many_routers_load_at_once_from_one_encoding(listen, connect, watch):
         assert tracemalloc.get_traced_memory()[1] < LARGE_BYTES / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Encoding a full load sets `reached`, and then waits for `opened`."""
+    made, encode = SimpleNamespace(reached=threading.Event(), opened=threading.Event()), serials.encode
+
+    def gated(delta, versions):
+        if delta.size >= LARGE:
+            made.reached.set()
+            assert made.opened.wait(20)
+        return encode(delta, versions)
+
+    monkeypatch.setattr(serials, "encode", gated)
+    return made
+
+
+def test_a_large_set_is_encoded_when_a_router_asks_and_no_other_waits_for_that(listen, connect, gate):
+    listener = listen(large())
+    assert listener.current.full == {}
+    loading = connect(listener)
+    loading.sock.sendall(reset_query() + serial_query(1))
+    loading.sock.shutdown(socket.SHUT_WR)
+    assert gate.reached.wait(20)
+    assert connect(listener).ask(serial_query(1)) == response()
+    gate.opened.set()
+    assert loading.read(LARGE_BYTES)[-24:] == response()[-24:]
+    assert loading.read(len(response())) == response()
+    assert len(listener.current.full) == 1
+    listener.publish(large(2))
+    assert listener.current.full == {}
+
+
+def test_a_router_that_awaits_an_encoding_is_not_dropped_as_silent(listen, connect, gate, watch):
+    listener = listen(large(), max_connections=1)
+    loading = connect(listener)
+    loading.sock.sendall(reset_query())
+    assert gate.reached.wait(20)
+    connect(listener)
+    watch.until(lambda: listener.refused == 1)
+    gate.opened.set()
+    assert loading.read(LARGE_BYTES)[-24:] == response()[-24:]
+
+
+def test_an_encoding_that_fails_is_tried_again(listen, connect, monkeypatch, caplog):
+    monkeypatch.setattr("rpki_supervisor.transports.routers.listener._PAUSE_AFTER_FAILED_ENCODING", 0)
+    listener, encode, faults = listen(large()), serials.encode, [MemoryError()]
+
+    def failing(*arguments):
+        if faults:
+            raise faults.pop()
+        return encode(*arguments)
+
+    monkeypatch.setattr(serials, "encode", failing)
+    router = connect(listener)
+    router.sock.sendall(reset_query())
+    assert router.read(LARGE_BYTES)[-24:] == response()[-24:]
+    assert "cannot encode a full load" in caplog.text
 
 
 def test_pipelined_queries_are_all_answered_in_order(listen, connect):

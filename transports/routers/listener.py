@@ -1,7 +1,8 @@
 """The RTR listener: one thread that answers every router from the same prepared bytes.
 
-- The thread never waits for a router, so a slow or stalled one delays no other. Comparing and encoding
-  happen in `publish`, on the caller's thread.
+- The thread never waits for a router, so a slow or stalled one delays no other. Deltas are worked out and
+  encoded in `publish`, on the caller's thread. A large set is encoded on a thread of its own when a router
+  asks for all of it, and only that router waits.
 - Connections and buffers are bounded. A router's input is read only when all before it has been answered.
 - Whatever goes wrong with one router costs only that router. If the listener itself fails, it closes its
   sockets and binds them again, with the same session and history, until it is closed.
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
 from rpki_supervisor.model.concurrency.threads import start_thread
+from rpki_supervisor.model.memory import return_free_memory
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -44,6 +46,7 @@ _WHOLE_REPLY_TIMEOUTS = 20
 _MAX_OLD_ENCODINGS = 8
 _REPLIES_PER_TURN = 8
 _ACCEPT_PAUSE = 0.1
+_PAUSE_AFTER_FAILED_ENCODING = 1.0
 _SOCKET_IS_DEAD = errno.EBADF, errno.EINVAL, errno.ENOTSOCK
 _FIRST_RESTART_DELAY, _LONGEST_RESTART_DELAY = 0.1, 10.0
 _SSH_FAREWELL_SECONDS = 0.3
@@ -106,6 +109,8 @@ class RtrListener:
         self._hold_until, self._holding = hold_until, clock.now() < hold_until
         self._accept_failed = False
         self._publishing = threading.Lock()
+        self._encoder: threading.Thread | None = None
+        self._encoding = False
         self._links: set[RouterLink] = set()
         self._backlog: set[RouterLink] = set()
         self._ending_gateways: list[Gateway] = []
@@ -136,6 +141,8 @@ class RtrListener:
             successor = self.current.successor(records, deadline, keep=self.options.history)
             if self.options.renews_version_0_id and successor.serial != self.current.serial:
                 successor = successor.with_new_version_0_id()
+            # Or else a run of quick updates could outdate each encoding before a waiting router gets it.
+            self._encode_for_waiting_routers(successor)
             self.current = replace(successor, confirmed_until=confirmed_until)
         self._wake()
 
@@ -164,6 +171,8 @@ class RtrListener:
             self._stopping.set()
         self._wake()
         self._thread.join()
+        if self._encoder is not None:
+            self._encoder.join()
 
     def __enter__(self) -> Self:
         return self
@@ -305,12 +314,12 @@ class RtrListener:
     def _make_room(self, descriptors: int) -> None:
         """Drop the oldest connections that have sent no query until there is room, or raise."""
         while full := self._why_full(descriptors):
-            silent = [link for link in self._links if link.session.version is None]
+            silent = [link for link in self._links if not link.has_asked]
             if not silent:
                 raise PermissionError(full)
             oldest = min(silent, key=lambda link: link.reply_started)
             self._serve(oldest)  # its query may be waiting to be read
-            if oldest in self._links and oldest.session.version is None:
+            if oldest in self._links and not oldest.has_asked:
                 self._drop(oldest, f"it has sent no query, and {full}")
 
     def _why_full(self, descriptors: int) -> str | None:
@@ -334,8 +343,7 @@ class RtrListener:
             if link.closing is not None and not link.sending:
                 self._drop(link, link.closing)
                 return
-            if events != link.events:
-                link.events = self._selector.modify(link.sock, events, link).events
+            self._wait_for(link, events)
         except (ConnectionResetError, BrokenPipeError):
             self._drop(link, HUNG_UP)
         except OSError as error:
@@ -346,28 +354,74 @@ class RtrListener:
         else:
             self._schedule(link)
 
+    def _wait_for(self, link: RouterLink, events: int) -> None:
+        if events == link.events:
+            return
+        if not events:
+            self._selector.unregister(link.sock)
+        else:
+            (self._selector.modify if link.events else self._selector.register)(link.sock, events, link)
+        link.events = events
+
     def _converse(self, link: RouterLink) -> int:
-        """Write, answer and read in turn. Returns the event to wait for."""
+        """Write, answer and read in turn. Returns the event to wait for, or 0 to wait for the encoder."""
         for _ in range(_REPLIES_PER_TURN):
             link.write()
             if not link.idle:
                 return selectors.EVENT_WRITE if link.sending else selectors.EVENT_READ
             if not self._answer(link):
+                if link.awaited_version is not None:
+                    return 0
                 if not link.read():
                     link.closing = (link.gateway and link.gateway.failure) or HUNG_UP
                 elif not self._answer(link):
-                    return selectors.EVENT_READ
+                    return selectors.EVENT_READ if link.awaited_version is None else 0
         self._backlog.add(link)
         return selectors.EVENT_READ
 
     def _answer(self, link: RouterLink) -> bool:
-        current = self.current
-        reply = link.session.next_reply(current, self.options.timers, self._clock.now(), hold=self._holding)
+        current, now, version = self.current, self._clock.now(), link.session.full_load_wanted
+        if version is not None and not self._holding and current.is_slow_to_load(version, now):
+            link.awaited_version = version
+            self._start_encoder()
+            return False
+        link.awaited_version = None
+        reply = link.session.next_reply(current, self.options.timers, now, hold=self._holding)
         if reply is None:
             return False
         link.queue(reply)
         link.loading = current.serial
         return True
+
+    def _start_encoder(self) -> None:
+        if not self._encoding:
+            if self._encoder is not None:
+                self._encoder.join()  # it has only its last statement left
+            self._encoding = True
+            try:
+                self._encoder = start_thread("rtr-encoder", self._encode)
+            except RuntimeError:
+                self._encoding = False
+                raise
+
+    def _encode(self) -> None:
+        """When it has ended, the listener looks at the waiting routers, and starts it again if need be."""
+        try:
+            with self._publishing:
+                self._encode_for_waiting_routers(self.current)
+            self._wake()
+            return_free_memory()
+        except Exception as error:
+            log.error("cannot encode a full load, and will try again: %s", describe_failure(error))
+            self._stopping.wait(_PAUSE_AFTER_FAILED_ENCODING)
+        finally:
+            self._encoding = False
+            self._wake()
+
+    def _encode_for_waiting_routers(self, serial: EncodedSerial) -> None:
+        for version in {link.awaited_version for link in self._links.copy()}:
+            if version is not None and serial.has_data(self._clock.now()):
+                serial.payload(version, None)
 
     def _stalls_at(self, link: RouterLink) -> float:
         if not (link.sending or link.session.expecting):
@@ -400,7 +454,7 @@ class RtrListener:
                 self._drop(link, "it has stalled", ErrorCode.TRANSPORT_FAILURE)
             elif link.loading is not None and link.loading not in kept:
                 self._drop(link, "it is still loading a set that was replaced long ago")
-            elif link.session.waiting:
+            elif link.session.waiting or link.awaited_version is not None:
                 self._serve(link)
             elif link.idle and now >= link.session.notify_at(current, now):
                 link.note_lag(current, now)
@@ -411,7 +465,7 @@ class RtrListener:
     def _drop(self, link: RouterLink, reason: str, farewell: ErrorCode | None = None) -> None:
         self._links.remove(link)
         try:
-            self._selector.unregister(link.sock)
+            self._wait_for(link, 0)
         finally:
             link.close(b"" if farewell is None else link.session.farewell(farewell))
         if link.gateway is not None:

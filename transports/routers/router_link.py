@@ -47,7 +47,10 @@ class RouterLink:
         self.descriptors = 1
         self.loading: int | None = None
         """The serial whose encoding the queued output keeps alive."""
+        self.awaited_version: int | None = None
+        """The version for which all records must be encoded before its Reset Query can be answered."""
         self.events = selectors.EVENT_READ
+        """What the selector waits for. With 0, the socket is not registered."""
         self.handshaking = False
         self._connected_at = clock.wall()
         self._delivered: int | None = None
@@ -64,6 +67,10 @@ class RouterLink:
     @property
     def sending(self) -> bool:
         return bool(self._output)
+
+    @property
+    def has_asked(self) -> bool:
+        return self.session.version is not None or self.awaited_version is not None
 
     @property
     def idle(self) -> bool:
