@@ -3,19 +3,25 @@
 An HTTP client reads a table page by page, and each page must come from the same snapshot even if an update
 arrives in between. So a snapshot whose id was given out is retained. Retention is bounded in number, in
 bytes and in time, and it always makes room by evicting: it never refuses an update.
+
+Most retained snapshots are never asked for again, and an index is twice the size of its table. So retention
+does not keep an index alive. A snapshot that has lost its index builds a new one if its queries need it.
 """
 
 import math
 import threading
 from collections.abc import Iterable
-from weakref import WeakSet
+from dataclasses import replace
+from weakref import WeakSet, WeakValueDictionary
 
 from rpki_supervisor.actors.scheduler import Scheduler
 from rpki_supervisor.config.schema.client import Limits
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.errors import SnapshotGone
+from rpki_supervisor.model.memory import LARGE
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.printable import printable
+from rpki_supervisor.model.validate.rov import VrpIndex
 from rpki_supervisor.model.view import View
 
 _PASSING = 2
@@ -27,6 +33,11 @@ def bytes_of(views: Iterable[View]) -> int:
     return sum({id(view.records.vrps): view.nbytes for view in views}.values())
 
 
+def _without_index(view: View) -> View:
+    index = view.vrp_index
+    return replace(view, vrp_index=VrpIndex(index.table, deferred=True)) if index.nbytes > LARGE else view
+
+
 class Retention:
     """Only snapshots whose id was given out are retained, so an embedding host pays nothing."""
 
@@ -36,6 +47,8 @@ class Retention:
         self._lock = threading.Lock()
         self._alive: WeakSet[Snapshot] = WeakSet()
         self._retained: dict[str, Snapshot] = {}
+        self._indexed: WeakValueDictionary[str, View] = WeakValueDictionary()
+        """The views that retained snapshots came with, for as long as something else holds them."""
         self._last_asked: dict[str, float] = {}
         self._passing: set[str] = set()
         """Snapshots that served a query, but whose token nobody has asked for. They are evicted first."""
@@ -58,7 +71,8 @@ class Retention:
             self._last_asked[name] = self._clock.now()
             if name in self._retained:
                 return
-            self._retained[name] = self._twin(snapshot)
+            self._retained[name] = self._twin(snapshot, _without_index(snapshot.view))
+            self._indexed[name] = snapshot.view
             if passing:
                 self._passing.add(name)
         self.trim(limits)
@@ -68,14 +82,15 @@ class Retention:
             self._passing.discard(token)
             if (snapshot := self._retained.get(token)) is not None:
                 self._last_asked[token] = self._clock.now()
+            indexed = self._indexed.get(token)
         if snapshot is None:
             raise SnapshotGone(f"snapshot {printable(token, 80)} is no longer retained")
-        return self.track(self._twin(snapshot))
+        return self.track(self._twin(snapshot, indexed or snapshot.view))
 
-    def _twin(self, snapshot: Snapshot) -> Snapshot:
+    def _twin(self, snapshot: Snapshot, view: View) -> Snapshot:
         """A copy that shares the tables. `track` counts objects, and a retained one is not in use."""
         return Snapshot(
-            snapshot.view,
+            view,
             snapshot.snapshot_id,
             deadline=snapshot.deadline,
             clock=self._clock,
@@ -106,6 +121,7 @@ class Retention:
 
     def _drop(self, name: str) -> None:
         del self._retained[name], self._last_asked[name]
+        self._indexed.pop(name, None)
         self._passing.discard(name)
 
     def clear(self) -> None:

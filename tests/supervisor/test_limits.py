@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 
 import pytest
 
@@ -125,6 +126,23 @@ def test_retention_evicts_by_size_too_and_refuses_no_update(start, cache):
     assert [len(find(token).vrps) for token in tokens[2:]] == [20_002, 20_003]
     with pytest.raises(SnapshotGone):
         find(tokens[1])
+
+
+def test_a_retained_snapshot_keeps_no_index_alive_and_still_answers(start, cache):
+    vrps = many(50_000)
+    a = cache(vrps)
+    sup = start(single(a.source("a")))
+    all_healthy(sup)
+    find, old = sup.engine.snapshot_for_token, sup.snapshot()
+    token, freed = find(old.snapshot_id).snapshot_id, threading.Event()
+    weakref.finalize(old.view.vrp_index, freed.set)
+    a.update(remove=[last := list(vrps)[-1]])
+    caught_up(sup, "a", a)
+    assert find(token).view is old.view
+    del old
+    assert freed.wait(20)
+    assert (verdict(find(token), last), verdict(sup, last)) == ("valid", "not-found")
+    assert set(find(token).validate_many([last.prefix] * 5000, [last.asn] * 5000)) == {"valid"}
 
 
 def test_what_is_taken_up_during_the_preparation_counts_at_the_commit(start):
