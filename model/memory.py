@@ -6,6 +6,7 @@ allocator, because the process may belong to another program.
 """
 
 import io
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ TIME_TO_PUBLISH: Final = 0.02
 """About the seconds that new data needs to reach its first queries."""
 
 _BALLAST_PIECES: Final = 96
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+"""The options of mallopt(3), as malloc.h numbers them."""
 
 
 def written_bytes(count: int, dtype: np.dtype[Any], write: Callable[[NDArray[Any]], object]) -> bytes:
@@ -44,7 +47,7 @@ def return_free_memory(
     Trimming holds up every thread that needs memory. A caller that has just handed on new data gives a
     `pause`, in seconds, so that the data is published first.
     """
-    if (trim := _malloc_trim()) is None:
+    if (trim := _c_function("malloc_trim")) is None:
         return
     with suppress(MemoryError):
         # malloc_trim gives back the gaps in every heap, but not the free end of a thread's own.
@@ -60,11 +63,28 @@ def return_free_memory(
         run(trim_while_the_ballast_is_held)
 
 
+def keep_the_heap_small() -> None:
+    """Set glibc's allocator up for a long run. Only the owner of the process may, before it starts threads.
+
+    By default each thread gets a heap of its own, and blocks of up to 32 MiB come from there. Tables are made
+    on one thread and dropped on another, so every heap ends up with room for a few of them. With one heap,
+    and with whole columns outside it, a daemon needs little more than half the memory. Nothing is changed if
+    the environment has settings for the allocator, or with another C library.
+    """
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if is_tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    if _c_function("gnu_get_libc_version") and (set_option := _c_function("mallopt")):
+        set_option(_M_ARENA_MAX, 1)
+        set_option(_M_MMAP_THRESHOLD, 4 * LARGE)
+        set_option(_M_TRIM_THRESHOLD, 8 * LARGE)
+
+
 @cache
-def _malloc_trim() -> Callable[[int], int] | None:
+def _c_function(name: str) -> Callable[..., int] | None:
     if sys.platform != "linux":
         return None
     import ctypes
 
-    trim: Callable[[int], int] | None = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    return trim
+    function: Callable[..., int] | None = getattr(ctypes.CDLL(None), name, None)
+    return function

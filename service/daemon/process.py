@@ -17,6 +17,7 @@ from rpki_supervisor import ConfigReceipt
 from rpki_supervisor.config.files.tree import format_path
 from rpki_supervisor.config.live.live_config import Watcher
 from rpki_supervisor.model.errors import RpkiError
+from rpki_supervisor.model.memory import keep_the_heap_small
 from rpki_supervisor.remote.admin_requests import summary
 from rpki_supervisor.service.daemon.daemon import Daemon
 from rpki_supervisor.service.daemon.log import RepeatFilter, daemon_log
@@ -31,6 +32,7 @@ def serve(start: Callable[[], Daemon], *, watch_interval: float | None, handover
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     hang_up = getattr(signal, "SIGHUP", None)
     raise_open_file_limit()
+    keep_the_heap_small()
     with ExitStack() as stack:
         repeats = stack.enter_context(daemon_log())
         for number in filter(None, (signal.SIGTERM, signal.SIGINT, hang_up)):
