@@ -27,6 +27,7 @@ SUBJECTS = (
     "cli",
     "routes",
     "memory",
+    "daemon",
     "changes",
     "guard",
     "admin",

@@ -96,7 +96,7 @@ def _to_a_webhook(work: Workload) -> Row:
         check("wrong routes", listed - {(prefix, asn, code) for (prefix, _, asn), code in expected}, set())
         return arrived - sent
 
-    with Replay(vrps) as cache, _receiver() as (url, alerts):
+    with Replay(vrps) as cache, webhook_receiver() as (url, alerts):
         (folder / "rpki.toml").write_text(_CONFIG.format(port=cache.port, url=url))
         with Process(sys.executable, "-m", "rpki_supervisor", "serve", "-c", folder / "rpki.toml"):
             check("the first alert", alerts.get(timeout=PATIENCE)[1]["cause"], "start")
@@ -106,7 +106,7 @@ def _to_a_webhook(work: Workload) -> Row:
 
 
 @contextmanager
-def _receiver() -> Iterator[tuple[str, "queue.Queue[tuple[float, Any]]"]]:
+def webhook_receiver() -> Iterator[tuple[str, "queue.Queue[tuple[float, Any]]"]]:
     """A webhook's URL, and each alert with the time of its arrival."""
     alerts: queue.Queue[tuple[float, Any]] = queue.Queue()
 

@@ -1,11 +1,13 @@
 """Run a supervisor on three sources under steady deltas, failures and config changes, and check every answer.
 
 Two are RTR caches in other processes and one is a JSON file. One at a time is killed, stalled, missing or
-replaced. All stays on loopback. Exit status 1 means a wrong verdict, a failed query, or growth. Linux only.
+replaced. With --daemon it runs a daemon with two sources and every service on instead, which needs BIRD.
+All stays on loopback. Exit status 1 means a wrong verdict, a failed query, or growth. Linux only.
 """
 
 import argparse
 import itertools
+import os
 import random
 import sys
 import tempfile
@@ -19,8 +21,11 @@ from pathlib import Path
 
 from benchmarks import made_up
 from benchmarks.measure import PATIENCE, WrongAnswerError, check
+from benchmarks.processes import MissingPeerError
+from benchmarks.soak_daemon import DaemonSoak
 from benchmarks.soak_judge import ASSERTED, Judge, Usage, editions_in, growth, thirds
-from benchmarks.soak_sources import Cache, Export, prepare
+from benchmarks.soak_sources import LEAST_VRPS, Cache, Export, prepare
+from benchmarks.table import Table
 from rpki_supervisor import (
     ClientConfig,
     Group,
@@ -38,10 +43,10 @@ _LEAST_ROUNDS = 4
 
 
 class Soak:
-    def __init__(self, stack: ExitStack, scale: float, seed: int) -> None:
+    def __init__(self, stack: ExitStack, vrps: Table, scale: float, seed: int) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.rng, self.pace = random.Random(seed), max(0.25 * min(scale, 1), 0.02)
-        stable, pool = prepare(folder, int(made_up.GLOBAL_VRPS * scale), seed)
+        stable, pool = prepare(folder, vrps)
         self.size, self.judge, self.export = len(stable), Judge(stable, pool), Export(folder, pool, "c")
         self.export.advance()
         self.caches: dict[str, Cache] = {}
@@ -170,7 +175,7 @@ class Soak:
             if number >= _LEAST_ROUNDS and time.monotonic() >= end:
                 break
             self.round(number)
-            samples.append(Usage.at_rest())
+            samples.append(Usage.at_rest(os.getpid()))
             print(f"round {number + 1}: {samples[-1]}", file=sys.stderr, flush=True)
         self.stop_judging()
         self.judging.result()
@@ -193,16 +198,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--minutes", type=float, default=10, help="how long to begin new rounds (default 10)")
     parser.add_argument("--scale", type=float, default=1, help="times the global number of VRPs (default 1)")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--daemon", action="store_true", help="soak a daemon in another process")
     options = parser.parse_args(arguments)
     if not (0 < options.minutes <= 7 * 24 * 60 and 0 < options.scale <= 10 and options.seed >= 0):
         parser.error("--minutes takes up to a week and --scale up to 10, both above 0; --seed is 0 or more")
+    vrps = made_up.vrps(max(int(made_up.GLOBAL_VRPS * options.scale), LEAST_VRPS), seed=options.seed)
     try:
         with ExitStack() as stack:
-            soak = Soak(stack, options.scale, options.seed)
-            samples = soak.run(options.minutes * 60)
-            soak.report(samples)
-            check("the threads that outlived close", soak.supervisor.close(), ())
-    except (WrongAnswerError, RpkiError, TimeoutError) as finding:
+            if options.daemon:
+                daemon = DaemonSoak(stack, vrps)
+                share = min(options.scale, 1)
+                samples = daemon.run(max(int(50 * share), 2), seconds=options.minutes * 60, pause=0.2 * share)
+                daemon.report(samples)
+            else:
+                soak = Soak(stack, vrps, options.scale, options.seed)
+                samples = soak.run(options.minutes * 60)
+                soak.report(samples)
+                check("the threads that outlived close", soak.supervisor.close(), ())
+    except (WrongAnswerError, MissingPeerError, RpkiError, TimeoutError) as finding:
         print(f"FAILED: {type(finding).__name__}: {finding}")
         return 1
     grown = list(growth(samples))

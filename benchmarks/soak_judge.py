@@ -33,7 +33,7 @@ class Judge:
     def __init__(self, stable: Table, pool: list[Triple]) -> None:
         self._pool, self._stable_count = pool, len(stable)
         self._routes = made_up.routes(stable, 2000) + Table.of([*pool, ASSERTED])
-        self._columns = self._routes.prefixes(), self._routes.asn.tolist()
+        self.columns = self._routes.prefixes(), self._routes.asn.tolist()
         self._stable_codes = verdicts(stable, self._routes)
         self._seen = dict.fromkeys(BEACONS, 0)
         self.snapshots = self.verdicts = self.events = 0
@@ -49,7 +49,7 @@ class Judge:
             while not stop.wait(0.005):
                 start, snapshot = time.perf_counter(), supervisor.snapshot()
                 row = self.verdicts % len(self._routes)
-                one = supervisor.validate(self._columns[0][row], self._columns[1][row])
+                one = supervisor.validate(self.columns[0][row], self.columns[1][row])
                 self.slowest_query = max(self.slowest_query, time.perf_counter() - start)
                 unchanged = supervisor.snapshot() is snapshot
                 if snapshot.snapshot_id != judged:
@@ -76,12 +76,16 @@ class Judge:
             self._seen[id] = found[0]
             records |= changing(self._pool, id, found[0])
         check("the number of VRPs", len(snapshot.vrps), self._stable_count + len(records))
-        parts = np.stack([self._stable_codes, verdicts(Table.of(records), self._routes)])
-        codes = np.select([(parts == VALID).any(0), (parts == INVALID).any(0)], [VALID, INVALID], NOT_FOUND)
-        check(f"the verdicts of {snapshot.snapshot_id}", snapshot.validate_many(*self._columns).codes, codes)
+        codes = self.expected(records)
+        check(f"the verdicts of {snapshot.snapshot_id}", snapshot.validate_many(*self.columns).codes, codes)
         self.snapshots += 1
         self.verdicts += len(codes)
         return codes
+
+    def expected(self, records: set[Triple]) -> Column:
+        """The right verdicts of `columns` under the stable records and these."""
+        parts = np.stack([self._stable_codes, verdicts(Table.of(records), self._routes)])
+        return np.select([(parts == VALID).any(0), (parts == INVALID).any(0)], [VALID, INVALID], NOT_FOUND)
 
 
 class Usage(NamedTuple):
@@ -90,18 +94,18 @@ class Usage(NamedTuple):
     descriptors: float
 
     @classmethod
-    def now(cls) -> "Usage":
+    def of(cls, pid: int) -> "Usage":
         return cls(
-            memory_of(os.getpid(), "VmRSS"), threading.active_count(), len(os.listdir("/proc/self/fd"))
+            memory_of(pid, "VmRSS"), *(len(os.listdir(f"/proc/{pid}/{part}")) for part in ("task", "fd"))
         )
 
     @classmethod
-    def at_rest(cls) -> "Usage":
+    def at_rest(cls, pid: int) -> "Usage":
         """The lows of a few looks, since a thread that has done its work may not have ended yet."""
         looks = []
         for _ in range(5):
             time.sleep(0.02)
-            looks.append(cls.now())
+            looks.append(cls.of(pid))
         return cls(*map(min, zip(*looks, strict=True)))
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """The sources of the soak run, and what each of their editions holds. Run as a module, it is one cache."""
 
+import itertools
 import json
 import os
 import pickle
@@ -10,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks import made_up
 from benchmarks.processes import Process
 from benchmarks.table import Table
 from rpki_supervisor import Vrp, load_snapshot
@@ -20,6 +20,9 @@ Triple = tuple[str, int, int]
 
 BEACONS = {"a": "240.0.0.0/24", "b": "240.0.1.0/24", "c": "240.0.2.0/24"}
 """Each source has a VRP for its own prefix, whose ASN is its edition: a snapshot says what it is made of."""
+LOST = 600
+"""The number of stable records that a cache lacks during a loss."""
+LEAST_VRPS = 3000
 _POOL, _STRIDE = 400, 10
 
 
@@ -29,19 +32,23 @@ def changing(pool: list[Triple], source_id: str, edition: int) -> set[Triple]:
     return {pool[(start + n) % _POOL] for n in range(_POOL // 4)} | {(BEACONS[source_id], 24, edition)}
 
 
-def prepare(folder: Path, count: int, seed: int) -> tuple[Table, list[Triple]]:
-    """Make up the stable records and the pool, and leave them in `folder` for the sources."""
-    table = made_up.vrps(max(count, 5 * _POOL), seed=seed).shuffled(seed)
+def prepare(folder: Path, vrps: Table) -> tuple[Table, list[Triple]]:
+    """Split `vrps` into the stable records and the pool, and leave them in `folder` for the sources."""
+    table = vrps.shuffled()
     stable, pool = table[_POOL:].sorted(), table[:_POOL].triples()
     (folder / "stable.roas").write_text(_roas(stable.triples()))
     Export(folder, pool, "c").write(())
-    (folder / "records.pickle").write_bytes(pickle.dumps((load_snapshot(folder / "c.json").vrps, pool)))
+    loaded = load_snapshot(folder / "c.json").vrps
+    plain = type(loaded).from_rows(loaded.rows(4), loaded.rows(6))
+    (folder / "records.pickle").write_bytes(pickle.dumps((plain, pool)))
     return stable, pool
 
 
 def _roas(triples: Iterable[Triple]) -> str:
+    """Each record has a trust anchor and an expiry, as rpki-client's have."""
+    rest = f'"ta":"ripe","expires":{int(time.time()) + 8 * 86_400}'
     return "".join(
-        f',{{"prefix":"{prefix}","maxLength":{most},"asn":{asn}}}' for prefix, most, asn in triples
+        f',{{"prefix":"{prefix}","maxLength":{most},"asn":{asn},{rest}}}' for prefix, most, asn in triples
     )
 
 
@@ -104,6 +111,13 @@ class Cache:
         yield
         os.kill(self._process.pid, signal.SIGCONT)
 
+    @contextmanager
+    def losing(self) -> Iterator[None]:
+        """It withdraws `LOST` stable records at once, and announces them again afterwards."""
+        self._process.send(str(-self.edition))
+        yield
+        self._process.send(str(self.edition))
+
     def close(self) -> None:
         self._alive = False
         self._process.close()
@@ -112,8 +126,12 @@ class Cache:
 def _serve(folder: Path, source_id: str, port: int, edition: int) -> None:
     stable, pool = pickle.loads((folder / "records.pickle").read_bytes())
 
+    losable = set(itertools.islice((vrp for vrp in stable if vrp.asn), LOST))
+
     def records(edition: int) -> set[Vrp]:
-        return {Vrp(*triple) for triple in changing(pool, source_id, edition)}
+        """A negative number stands for that edition during a loss."""
+        own = {Vrp(*triple) for triple in changing(pool, source_id, abs(edition))}
+        return own if edition < 0 else own | losable
 
     held = records(edition)
     with RtrCache(stable.apply(stable.of(held), stable.EMPTY), port=port, retry=2) as cache:

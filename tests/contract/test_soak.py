@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.processes import find
 from benchmarks.soak import main
 from benchmarks.soak_judge import Usage, growth
 from rpki_supervisor import DataUnavailableError, Snapshot, Supervisor
+from tests.support.peers import needed
 
 TINY = ["--minutes", "0.03", "--scale", "0.001"]
 
@@ -21,6 +23,14 @@ def test_a_short_run_meets_each_kind_of_trouble():
     assert done.returncode == 0, done.stdout + done.stderr
     for text in ("caches killed", "caches stalled", "files missing", "replacements", "stayed flat"):
         assert text in done.stdout
+
+
+def test_a_short_run_of_the_daemon_meets_each_kind_of_trouble(capsys):
+    needed(find)("bird")
+    main([*TINY, "--daemon"])
+    report = capsys.readouterr().out
+    for text in ("losses held", "full loads by the router", "caches killed", "reloads", "at the peak"):
+        assert text in report
 
 
 def test_a_wrong_verdict_fails_the_run(monkeypatch, capsys):
