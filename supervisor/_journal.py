@@ -10,10 +10,9 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Final, NamedTuple, Self
+from typing import Final, NamedTuple, NoReturn, Self
 
 from rpki_supervisor._archive import read_export
 from rpki_supervisor.config.schema.client import Limits
@@ -33,9 +32,9 @@ _DATE: Final = re.compile(
 )
 _ONE_TRUST_ANCHOR: Final = re.compile(r"\.tal[/\\]")
 _TARBALL: Final = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
-_IN_A_FOLDER: Final = re.compile(r"\.(tgz|(csv|json)(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+_IN_A_FOLDER: Final = re.compile(r"\.(tgz|tar\.gz|(csv|json)(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 _IN_A_TARBALL: Final = re.compile(r"(^|/)(output/[^/]+|rpki-client|vrps|roas|export)\.(?P<kind>json|csv)$")
-_BATCH_RECORDS, _BATCH_MOMENTS = 200_000, 100
+_BATCH_RECORDS, _BATCH_MOMENTS = 200_000, 1000
 _REFUSALS_NAMED: Final = 20
 
 
@@ -71,7 +70,9 @@ class JournalFile(JournalReader):
         If some files cannot be read or have no date, the others are imported, and then `InvalidInputError`
         names those that were not. A supervisor must not be recording to the journal meanwhile.
         """
-        listed = sorted(set(_files(paths)), key=lambda path: (_date_in(path) or 0, path))
+        listed = sorted(
+            ((_date_in(path), path) for path in set(_files(paths))), key=lambda f: (f[0] or 0, f[1])
+        )
         reading = _Reading(limits or Limits(), lambda done: progress(done, len(listed)))
         moments: set[float] = set()
         try:
@@ -121,14 +122,26 @@ def _files(paths: AnyPath | Iterable[AnyPath]) -> Iterator[str]:
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         refuse_url(given, "an archived export", InvalidInputError)
         path = os.fspath(given)
-        found = [
-            os.path.join(folder, name)
-            for folder, _, names in os.walk(path)
-            for name in filter(_IN_A_FOLDER.search, names)
-        ]
+        found = list(_in_folder(path)) if os.path.isdir(path) else []
         if os.path.isdir(path) and not found:
             raise InvalidInputError(f"the folder {printable(path)} has no .json, .csv or .tgz file")
         yield from found or [path]
+
+
+def _in_folder(path: str) -> Iterator[str]:
+    """No subfolder is passed over, since a trust anchor that is left out would look like a loss."""
+
+    def refuse(error: OSError) -> NoReturn:
+        raise InvalidInputError(printable(f"cannot read the folder {error.filename}: {error.strerror}"))
+
+    seen = set()
+    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+        else:
+            seen.add(real)
+            subfolders.sort(key=lambda name: os.path.islink(os.path.join(folder, name)))
+            yield from (os.path.join(folder, name) for name in filter(_IN_A_FOLDER.search, names))
 
 
 def _date_in(path: str) -> float | None:
@@ -145,13 +158,14 @@ def _date_in(path: str) -> float | None:
 def _batches(archives: Iterable[Archive]) -> Iterator[dict[float, Archive]]:
     """By moment. Each is written in one transaction, which small files could not afford one by one."""
     batch: dict[float, Archive] = {}
+    size = 0
     for archive in archives:
         held = batch.get(archive.time)
-        full = len(batch) >= _BATCH_MOMENTS or sum(a.records.size for a in batch.values()) >= _BATCH_RECORDS
-        if held is None and full:
+        if held is None and (len(batch) >= _BATCH_MOMENTS or size >= _BATCH_RECORDS):
             yield batch
-            batch = {}
+            batch, size = {}, 0
         batch[archive.time] = archive if held is None else held.united(archive)
+        size += archive.records.size
     yield batch
 
 
@@ -162,12 +176,12 @@ class _Reading:
         self.refused: list[str] = []
         self._limits, self._progress = limits, progress
 
-    def archives(self, paths: list[str]) -> Iterator[Archive]:
-        for date, same_date in groupby(enumerate(paths, 1), key=lambda item: _date_in(item[1])):
+    def archives(self, files: list[tuple[float | None, str]]) -> Iterator[Archive]:
+        for date, same_date in groupby(enumerate(files, 1), key=lambda item: item[1][0]):
             # The files that belong together by their paths, as the five of a day in the RIPE NCC's archive.
             united: Archive | None = None
             parts, broken = [], None
-            for done, path in same_date:
+            for done, (_, path) in same_date:
                 try:
                     archive, stands_alone = self._read(path, date)
                 except RpkiError as error:
@@ -178,8 +192,7 @@ class _Reading:
                         yield archive
                     else:
                         parts.append(path)
-                        time = archive.time if united is None else max(archive.time, united.time)
-                        united = archive if united is None else replace(united, time=time).united(archive)
+                        united = archive if united is None else united.united(archive)
                 self._progress(done)
             if broken is not None:
                 self.refused += [printable(f"{path}: it is incomplete without {broken}") for path in parts]
@@ -189,9 +202,9 @@ class _Reading:
     def _read(self, path: str, date: float | None) -> tuple[Archive, bool]:
         name = printable(path)
         if _TARBALL.search(path):
-            document = self._from_tarball(path, name, date)
+            document = self._from_tarball(path, name, date or 0)
         else:
-            document = read_export(path, name, self._limits, dated=date)
+            document = read_export(path, name, self._limits, dated=date or 0)
         time = date if document.generated_at is None else document.generated_at
         if time is None:
             raise InvalidInputError(
@@ -203,10 +216,11 @@ class _Reading:
         records = document.records.without_expired(time)
         if not records.size:
             raise InvalidInputError(f"{name}: it has no record that was still valid at {utc_text(time)}")
-        stands_alone = document.generated_at is not None and not (date and _ONE_TRUST_ANCHOR.search(path))
-        return Archive(time, records, (_short_name(name),), document.not_before), stands_alone
+        day = utc_text(date).removesuffix("T00:00:00Z") if date and _ONE_TRUST_ANCHOR.search(path) else ""
+        stands_alone = document.generated_at is not None and not day
+        return Archive(time, records, (_short_name(name),), document.not_before, day), stands_alone
 
-    def _from_tarball(self, path: str, name: str, date: float | None) -> Document:
+    def _from_tarball(self, path: str, name: str, date: float) -> Document:
         """The JSON export inside, or else the CSV. Nothing is extracted to the disk."""
         import lzma
         import tarfile

@@ -9,15 +9,15 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from typing import Final, NamedTuple, TextIO
 
+import numpy as np
+
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.records import Vrp, vrp_of_roa
 from rpki_supervisor.model.tables.dataset import Dataset
-from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.columns import shown
-from rpki_supervisor.model.text.times import parse_time, utc_text
+from rpki_supervisor.model.text.times import parse_time
 from rpki_supervisor.readers.exports.parsed import Document, Tally
 from rpki_supervisor.readers.exports.vrp_collector import OWN_LENGTH, Memo, VrpCollector, VrpSlice, vrp_fault
 
@@ -43,6 +43,7 @@ REQUIRED: Final = ("asn", "prefix", "max length")
 _MEANINGS: Final = {title: column for column, titles in COLUMNS.items() for title in titles}
 _COMMENT: Final = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 """A row that starts with a spreadsheet's error, such as `#REF!`, is a damaged record and no comment."""
+_ARCHIVE_TIMES: Final = re.compile(r"(?:20..-..-.. ..:..:[0-9][0-9])*+")
 _UNREADABLE: Final = -1
 _SHORTEST_EXPIRY: Final = 10
 
@@ -62,15 +63,13 @@ def read_csv(data: bytes, tally: Tally) -> Document:
     if not tally.seen:
         # CSV has no mark at its end, so this cannot be told from a file that was cut off.
         raise InvalidInputError("the CSV has a header but no rows: it may be truncated")
-    on_time = parser.vrps.table()
-    not_before = {vrp: start for vrp, start in parser.late.items() if vrp not in on_time}
-    records = Dataset(vrps=VrpTable.union([on_time, VrpTable.of(not_before)]))
+    records = Dataset(vrps=parser.vrps.table())
     tally.finish()
     return Document(
         records=records,
         dialect="csv",
         premature=tally.premature,
-        not_before=not_before,
+        not_before=parser.vrps.starts_after(tally.dated or 0),
         skipped=tally.skipped,
         problems=tuple(tally.problems),
     )
@@ -117,8 +116,6 @@ def _chunks(text: TextIO) -> Iterator[str]:
 class _CsvParser:
     def __init__(self, header: _Header, tally: Tally) -> None:
         self.vrps = VrpCollector(tally)
-        self.late: dict[Vrp, float] = {}
-        """The VRPs of the rows that start after the date that the export was given, and their first start."""
         self._tally = tally
         self._header = header
         self._width = len(header.meanings)
@@ -127,9 +124,9 @@ class _CsvParser:
         self._max_lengths = Memo(_max_length)
         self._times = Memo(_time)
         self._starts_count = tally.as_of is not None and "start" in self._at
-        self._time_columns = [
-            self._at[name] for name in ("expires", "start")[: 1 + self._starts_count] if name in self._at
-        ]
+        self._notes_starts = tally.dated is not None and "start" in self._at
+        times = ("expires", "start") if self._starts_count or self._notes_starts else ("expires",)
+        self._time_columns = [self._at[name] for name in times if name in self._at]
 
     def add(self, chunk: str) -> None:
         """Take whole lines. Only the document's last may lack its line break."""
@@ -145,7 +142,7 @@ class _CsvParser:
         rows = self._converted(columns) if columns else None
         if columns and rows and _are_all_records(rows, chunk):
             self._tally.count(len(lines))
-            self._collect(rows, columns, lines)
+            self._collect(rows, lines)
         else:
             self._add_by_line(chunk, lines)
 
@@ -171,7 +168,16 @@ class _CsvParser:
             columns[at["asn"]],
             columns[at["ta"]] if "ta" in at else blank,
             list(map(self._times.__getitem__, columns[at["expires"]] if "expires" in at else blank)),
+            self._starts(columns[at["start"]]) if self._notes_starts else (),
         )
+
+    def _starts(self, cells: Sequence[str]) -> list[int]:
+        """Nearly every ROA starts at another second, so a column in the archives' layout is read at once."""
+        if _ARCHIVE_TIMES.fullmatch("".join(cells)) and set(map(len, cells)) == {19}:
+            with suppress(ValueError):
+                starts: list[int] = np.array(cells, "datetime64[s]").view(np.int64).tolist()
+                return starts
+        return list(map(self._times.__getitem__, cells))
 
     def _add_by_line(self, chunk: str, lines: range) -> None:
         kept: list[int] = []
@@ -193,31 +199,10 @@ class _CsvParser:
                 cells += row[: self._width]
         self._tally.count(len(kept))
         columns = [cells[index :: self._width] for index in range(self._width)]
-        self._collect(self._converted(columns), columns, kept)
+        self._collect(self._converted(columns), kept)
 
-    def _collect(self, rows: VrpSlice, columns: Sequence[Sequence[str]], lines: Sequence[int]) -> None:
-        if late := self._late_rows(rows, columns):
-            others = [row for row in range(len(lines)) if row not in late]
-            rows = VrpSlice(*([column[row] for row in others] for column in rows))  # type: ignore[arg-type]
-            lines = [lines[row] for row in others]
+    def _collect(self, rows: VrpSlice, lines: Sequence[int]) -> None:
         self.vrps.add(rows, lambda row: f"line {lines[row]}")
-
-    def _late_rows(self, rows: VrpSlice, columns: Sequence[Sequence[str]]) -> set[int]:
-        """Note the well-formed rows that start after `tally.dated` in `late`, and return their numbers."""
-        dated, late = self._tally.dated, set[int]()
-        if dated is None or "start" not in self._at:
-            return late
-        # A date in ISO 8601 that sorts before the day before needs no parsing, and nearly all do.
-        day_before = utc_text(dated - 86_400)[:10]
-        for row, cell in enumerate(columns[self._at["start"]]):
-            if not ("20" < cell < day_before and cell[4:5] == "-") and (start := self._times[cell]) > dated:
-                prefix, max_length, asn = rows.prefixes[row], rows.max_lengths[row], rows.asns[row]
-                if vrp_fault(prefix, max_length, asn) is None:
-                    vrp = vrp_of_roa(prefix, asn, None if max_length == OWN_LENGTH else max_length)
-                    vrp = replace(vrp, ta=rows.tas[row] or None)
-                    self.late[vrp] = min(start, self.late.get(vrp, start))
-                    late.add(row)
-        return late
 
     def _row(self, line: str) -> list[str]:
         """The cells of a line, with the empty ones that spreadsheets leave out at the end."""
@@ -261,7 +246,7 @@ class _CsvParser:
 
 def _are_all_records(rows: VrpSlice, chunk: str) -> bool:
     """False if the lines have to be read one by one, since some may be unreadable, empty or comments."""
-    if _UNREADABLE in rows.max_lengths or _UNREADABLE in rows.expires or "#" in chunk:
+    if "#" in chunk or any(_UNREADABLE in column for column in (rows.max_lengths, rows.expires, rows.starts)):
         return False
     return OWN_LENGTH not in rows.max_lengths or all("/" in prefix for prefix in rows.prefixes)
 

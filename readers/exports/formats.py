@@ -42,8 +42,8 @@ def read_document(
     """Read a whole, decompressed export. `format` is "json", "csv", or "auto" to go by the content.
 
     With `as_of` (Unix seconds), the records that were not valid yet at that time are left out, and an export
-    that is dated later is refused. Records that had expired by then stay. With `dated`, the records that
-    start after that time stay too, and are listed in the document's `not_before`.
+    that is dated later is refused. Records that had expired by then stay. With `dated`, the VRPs that
+    start after the export's own time, or else after that one, are listed in the document's `not_before`.
 
     It blocks, but lets other threads run, and calls `check` often, which may raise to cancel.
     Raises `InvalidInputError` or `ResourceLimitError` if the document is refused.

@@ -29,6 +29,7 @@ from rpki_supervisor.readers.exports.json_records import (
     RoaEntry,
     begun,
     expiry_of,
+    starts_of,
     trust_anchor_of,
 )
 from rpki_supervisor.readers.exports.json_runs import RunReader
@@ -108,8 +109,10 @@ class _JsonParser:
         problems = [f"its {CLASS_NOUNS[kind]} are left out: {why}" for kind, why in self._abandoned.items()]
         problems += (problem for tally in tallies for problem in tally.problems)
         marks = {*self._names, *self._metadata}
+        generated_at = self._time("generated") or self._time("generatedTime") or self._time("buildtime")
         return Document(
-            generated_at=self._time("generated") or self._time("generatedTime") or self._time("buildtime"),
+            generated_at=generated_at,
+            not_before=self._vrps.starts_after(generated_at or self._tally.dated or 0),
             valid_until=self._time("valid"),
             snapshot_id=self._snapshot_id(),
             records=records,
@@ -245,28 +248,32 @@ class _JsonParser:
         return end
 
     def _take_roas(self, roas: list[RoaEntry], place: Namer) -> None:
+        starts: list[int] = []
         if [roa for roa in roas if roa.source or roa.not_before or roa.not_after]:
-            roas, place = self._with_sources(roas, place)
+            roas, starts, place = self._with_sources(roas, place)
         rows = VrpSlice(
             [roa.prefix for roa in roas],
             [OWN_LENGTH if roa.max_length is None else roa.max_length for roa in roas],
             [roa.asn for roa in roas],
             [roa.ta for roa in roas],
             [roa.expires or 0 for roa in roas],
+            starts,
         )
         self._vrps.add(rows, place)
 
-    def _with_sources(self, roas: list[RoaEntry], place: Namer) -> tuple[list[RoaEntry], Namer]:
-        kept = []
+    def _with_sources(self, roas: list[RoaEntry], place: Namer) -> tuple[list[RoaEntry], list[int], Namer]:
+        kept, starts = [], []
         for row, roa in enumerate(roas):
             try:
                 if (sources := begun(roa.origins(), self._tally)) is not None:
                     roa.ta = roa.ta or trust_anchor_of(sources)
                     roa.expires = roa.expires or expiry_of(sources)
+                    if self._tally.dated is not None:
+                        starts.append(int(min(starts_of(sources), default=0)))
                     kept.append(row)
             except InvalidInputError as error:
                 self._tally.skip(place(row), error)
-        return [roas[row] for row in kept], lambda row: place(kept[row])
+        return [roas[row] for row in kept], starts, lambda row: place(kept[row])
 
     def _key_list(self, name: str) -> None:
         self._entries(name, RecordClass.ROUTER_KEYS, _KEYS, self._take_keys)

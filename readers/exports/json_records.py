@@ -134,10 +134,14 @@ def begun(sources: Sources, tally: Tally) -> list[Source] | None:
     listed = sources if isinstance(sources, list) else []
     if tally.as_of is None or not listed:
         return listed
-    starts = [parse_time((each.chain and each.chain.not_before) or 0) for each in listed]
+    starts = starts_of(listed)
     if tally.is_premature(min(starts)):
         return None
     return [each for each, start in zip(listed, starts, strict=True) if start <= tally.as_of]
+
+
+def starts_of(sources: list[Source]) -> list[float]:
+    return [parse_time((each.chain and each.chain.not_before) or 0) for each in sources]
 
 
 def trust_anchor_of(sources: list[Source]) -> str | None:

@@ -4,14 +4,14 @@ One malformed record should not cost the whole export, but many of them mean tha
 skips what is malformed and tells the tally, and the tally refuses the document past 1%.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.dataset import Dataset
+from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.model.text.printable import printable
 
 NAMED_PROBLEMS: Final = 10
@@ -33,8 +33,8 @@ class Document:
     """The snapshot that it was written from, if another supervisor exported it."""
     premature: int = 0
     """How many records were left out because they were not valid yet at the time asked for."""
-    not_before: Mapping[Vrp, float] = field(default_factory=dict)
-    """For an export that was read with a date, the VRPs among `records` that start later, and when."""
+    not_before: VrpStarts = field(default_factory=VrpStarts)
+    """For an export that was read with `dated`, the VRPs among `records` that start after its time."""
     skipped: int = 0
     """How many records were malformed."""
     problems: tuple[str, ...] = ()
@@ -45,7 +45,8 @@ class Tally:
     """Counts the records of one document of `size` bytes, as they are read.
 
     `check` raises if the reading was cancelled. `as_of` is the time for which the document is read, if any.
-    `dated` is the date that an import gives it, after which the start of a record is worth noting.
+    `dated` is given by an import, which wants to know the VRPs that start after the document's time. It is
+    the time to take if the document states none.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import vrp_of_roa
+from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import parse_asns
 from rpki_supervisor.model.text.column_text import Texts, as_lines
@@ -58,6 +59,8 @@ class VrpSlice(NamedTuple):
     asns: Sequence[int | str]
     tas: Sequence[str | None]
     expires: Sequence[int]
+    starts: Sequence[int] = ()
+    """Each row's `Not Before` or 0, if the tally is `dated` and any row may have one."""
 
 
 class VrpColumns(NamedTuple):
@@ -72,6 +75,7 @@ class VrpColumns(NamedTuple):
     """Indices into `ta_names`."""
     expires: NDArray[np.int64]
     ta_names: Sequence[str | None]
+    starts: NDArray[np.int64] | None = None
 
 
 class _Batch:
@@ -82,6 +86,7 @@ class _Batch:
         """They are joined at once, so that the next slice reuses memory that is in the cache."""
         self.asns: list[int | str] = []
         self.max_lengths, self.tas, self.expires = bytearray(), bytearray(), bytearray()
+        self.starts = bytearray()
         self.places: list[tuple[int, Callable[[int], str]]] = []
 
     def place(self, row: int) -> str:
@@ -97,6 +102,8 @@ class VrpCollector:
         self._batch = _Batch()
         # These grow in place: joining arrays at the end would hold every row twice.
         self._columns = [bytearray() for _ in _COLUMN_TYPES]
+        self._starts = bytearray()
+        """A further column, which ends with the last slice that had any starts."""
         self._ta_names: list[str | None] = [None]
         # Not a bound method: that cycle would keep the columns until the next full garbage collection.
         self._ta_codes: Memo[str | None, int] = Memo(partial(_ta_code, self._ta_names))
@@ -107,6 +114,9 @@ class VrpCollector:
             return
         batch = self._batch
         batch.places.append((len(batch.asns), place))
+        if rows.starts:
+            batch.starts += bytes(8 * len(batch.asns) - len(batch.starts))
+            batch.starts += struct.Struct(f"{len(rows.starts)}q").pack(*rows.starts)
         batch.prefixes.append(as_lines(rows.prefixes))
         batch.asns += rows.asns
         batch.max_lengths += bytearray(rows.max_lengths)
@@ -131,6 +141,17 @@ class VrpCollector:
             prefixes, max_lengths, asns, ta=tas, ta_names=tuple(self._ta_names), expires=expires
         )
 
+    def starts_after(self, time: float) -> VrpStarts:
+        """The VRPs of `table` that only count from later than `time`. Rows that have expired play no part."""
+        if not (np.frombuffer(self._starts, np.int64) > time).any():
+            return VrpStarts()
+        columns: list[NDArray[Any]] = list(map(np.frombuffer, self._columns, _COLUMN_TYPES))
+        live = (columns[-1] == 0) | (columns[-1] > time)
+        family, high, low, length, max_lengths, asns = (column[live] for column in columns[:6])
+        prefixes = Prefixes(family, high, low, length, np.zeros(len(family), np.bool_))
+        starts = _padded(self._starts, len(live))[live]
+        return VrpStarts.of_rows(prefixes, max_lengths, asns, starts).after(time)
+
     def _check_batch(self) -> None:
         batch, self._batch = self._batch, _Batch()
         if batch.asns:
@@ -143,6 +164,7 @@ class VrpCollector:
                 np.frombuffer(batch.tas, np.uint8),
                 np.frombuffer(batch.expires, np.int64),
                 self._ta_names,
+                _padded(batch.starts, len(batch.asns)) if batch.starts else None,
             )
             self._check(rows, batch.place, batch.asns.__getitem__)
 
@@ -179,8 +201,14 @@ class VrpCollector:
             tas,
             expires,
         )
+        if rows.starts is not None:
+            self._starts += bytes(8 * len(self._columns[0]) - len(self._starts)) + rows.starts[good].tobytes()
         for kept, column, kind in zip(self._columns, columns, _COLUMN_TYPES, strict=True):
             kept += np.ascontiguousarray(column[good], kind).data
+
+
+def _padded(starts: bytearray, rows: int) -> NDArray[np.int64]:
+    return np.frombuffer(starts.ljust(8 * rows, b"\0"), np.int64)
 
 
 def _ta_code(names: list[str | None], written: str | None) -> int:

@@ -25,6 +25,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,6 +35,8 @@ from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
 from rpki_supervisor.model.tables.vrp_block import Block
+from rpki_supervisor.model.tables.vrp_plain import unchecked_block
+from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.prefixes import BITS
 from rpki_supervisor.store import locks
@@ -65,6 +68,7 @@ _SCHEMA: Final = (
         checkpoint INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX checkpoints ON entries (position) WHERE checkpoint",
     "CREATE INDEX outages ON entries (position) WHERE vrps IS NULL",
+    "CREATE INDEX archives ON entries (note) WHERE reason = 'archive'",
     """CREATE TABLE chunks (
         whole INTEGER, family INTEGER, position INTEGER, number INTEGER,
         low INTEGER NOT NULL, high INTEGER NOT NULL, size INTEGER NOT NULL, crc INTEGER NOT NULL,
@@ -72,10 +76,8 @@ _SCHEMA: Final = (
     """CREATE TABLE coverage (
         position INTEGER PRIMARY KEY, start REAL NOT NULL, end REAL NOT NULL, ending TEXT NOT NULL)""",
     "CREATE TABLE anchors (number INTEGER PRIMARY KEY, name TEXT NOT NULL)",
-    # The VRPs of an archive that count only from a later time than the archive's own.
-    """CREATE TABLE not_before (
-        position INTEGER, prefix TEXT, max_length INTEGER, asn INTEGER, time REAL NOT NULL,
-        PRIMARY KEY (position, prefix, max_length, asn)) WITHOUT ROWID""",
+    # The VRPs of an archive that count only from a later time than the archive's own, as a table in msgpack.
+    "CREATE TABLE not_before (position INTEGER PRIMARY KEY, crc INTEGER NOT NULL, data BLOB NOT NULL)",
 )
 ENTRY_COLUMNS: Final = (
     "position, time, reason, sources, active_group, snapshot_id, serial, note, vrps, router_keys, aspas"
@@ -273,9 +275,14 @@ class Database:
             {family: self.chunks(family, base + 1, entry.position) for family in families},
         )
 
-    def not_before(self, first: int, last: int) -> list[tuple[int, str, int, int, float]]:
-        """The position, prefix, max length, ASN and time of each VRP that an archive holds too early."""
-        query = (
-            "SELECT position, prefix, max_length, asn, time FROM not_before WHERE position BETWEEN ? AND ?"
-        )
-        return self.sql.execute(query, (first, last)).fetchall()
+    def not_before(self, first: int, last: int) -> Iterator[tuple[int, VrpStarts]]:
+        """The archives from `first` to `last` that have VRPs which count only later, by their positions."""
+        query = "SELECT position, crc, data FROM not_before WHERE position BETWEEN ? AND ?"
+        for position, checksum, data in self.sql.execute(query, (first, last)):
+            if not isinstance(data, bytes) or zlib.crc32(data) != checksum:
+                raise DamagedStoreError("some of its records do not match their checksum")
+            plain = msgpack.unpackb(data)
+            yield position, VrpStarts(VrpTable(*(unchecked_block(n, plain[f"ipv{n}"]) for n in BITS)))
+
+    def starts_at(self, position: int) -> VrpStarts:
+        return dict(self.not_before(position, position)).get(position, VrpStarts())

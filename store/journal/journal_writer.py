@@ -12,9 +12,13 @@ from dataclasses import dataclass, field, replace
 from io import FileIO
 from typing import Final
 
+import msgpack
+
 from rpki_supervisor.model.errors import PersistenceError
-from rpki_supervisor.model.records import Vrp
+from rpki_supervisor.model.records import RecordClass
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.store import locks
 from rpki_supervisor.store.journal import chunks
 from rpki_supervisor.store.journal.database import (
@@ -49,6 +53,8 @@ _CHANGE_COLUMNS: Final = [f"{side}_{name}" for side in ("added", "removed") for 
 _REPLAY_COST: Final = " + ".join(["8", *_CHANGE_COLUMNS])
 _EMPTY: Final = Delta().added
 _CLOCK_TRUSTED_AFTER: Final = 3600.0
+_DAY_NOTE: Final = "the trust anchors of "
+"""With `Archive.day`, this is the note by which the entry is found again when another of its files comes."""
 
 
 class JournalInUseError(PersistenceError):
@@ -66,21 +72,20 @@ class Archive:
     time: float
     records: Dataset
     names: tuple[str, ...]
-    not_before: Mapping[Vrp, float] = field(default_factory=dict)
+    not_before: VrpStarts = field(default_factory=VrpStarts)
     """The VRPs among `records` that count only from a later time."""
+    day: str = ""
+    """For files that each have one trust anchor, the date in their paths. It makes them one moment."""
 
     def united(self, other: "Archive") -> "Archive":
-        """Both together. A VRP counts from the earliest time that either of them allows."""
+        """Both together, at the later time. A VRP counts from the earliest time that either allows."""
         tables = self.records.tables()
         for name, table in other.records.tables().items():
             tables[name] = type(table).union([self.records.table(name), table])
-        not_before = {}
-        for vrp in {*self.not_before, *other.not_before}:
-            holders = [part for part in (self, other) if part.records.vrps and vrp in part.records.vrps]
-            if (time := min(part.not_before.get(vrp, self.time) for part in holders)) > self.time:
-                not_before[vrp] = time
-        names = tuple(sorted({*self.names, *other.names}))
-        return Archive(self.time, Dataset.of_tables(tables), names, not_before)
+        ours, theirs = (part.records.table(RecordClass.VRPS) for part in (self, other))
+        time, names = max(self.time, other.time), tuple(sorted({*self.names, *other.names}))
+        not_before = self.not_before.united(ours, other.not_before, theirs).after(time)
+        return Archive(time, Dataset.of_tables(tables), names, not_before, self.day or other.day)
 
 
 class JournalWriter:
@@ -113,10 +118,16 @@ class JournalWriter:
         """Rename a damaged file, and return its new name."""
         return SqliteBackend(self._path).set_aside()
 
-    def record(self, updates: Sequence[QueuedEntry], complete_until: float) -> None:
+    def record(
+        self,
+        updates: Sequence[QueuedEntry],
+        complete_until: float,
+        offered: tuple[SnapshotId, int] | None = None,
+    ) -> None:
         """Append `updates`, and note that nothing else happened up to `complete_until`.
 
-        The first update of a writer must begin a coverage and bring the whole set.
+        The first update of a writer must begin a coverage and bring the whole set. Routers are only offered
+        that set later, so `offered` names its snapshot and its serial once that is known.
         """
         with transaction(self._path, write=True, patience=LOCK_PATIENCE) as db:
             last = db.value("SELECT max(position) FROM entries")
@@ -130,18 +141,23 @@ class JournalWriter:
             for update in updates:
                 last = _append(db, update, last)
             _extend_coverage(db, complete_until)
+            if offered is not None:
+                db.sql.execute(
+                    "UPDATE entries SET serial = ? WHERE snapshot_id = ?"
+                    " AND position = (SELECT max(position) FROM coverage)",
+                    (offered[1], str(offered[0])),
+                )
             if updates:
                 _add_checkpoints(db, before)
         self._last = last
 
     def insert(self, archives: Iterable[Archive]) -> list[Archive]:
         """Put each archive in its place. Returns those left out, because their moment was recorded."""
-        left_out = []
         with transaction(self._path, write=True) as db:
-            known: dict[int, Dataset] = {}
-            for archive in sorted(archives, key=lambda archive: archive.time):
-                if not _insert(db, archive, known):
-                    left_out.append(archive)
+            inserter = _Inserter(db)
+            in_order = sorted(archives, key=lambda archive: archive.time)
+            left_out = [archive for archive in in_order if not inserter.insert(archive)]
+            inserter.settle()
         return left_out
 
     def trim(self, keep: float, max_bytes: int) -> bool:
@@ -263,46 +279,115 @@ def _records_at(db: Database, entry: JournalEntry | None, known: Mapping[int, Da
     return known[entry.position] if entry.position in known else db.replay(entry).records()
 
 
-def _insert(db: Database, archive: Archive, known: dict[int, Dataset]) -> bool:
-    """`known` holds the set at the archive that was inserted last, which is usually the one before this."""
-    position = _position_at(archive.time)
-    before, same, after = db.at_or_before(position - 1), db.at_or_before(position), db.after(position)
-    same = same if same and same.position == position else None
-    for part in db.coverage():
-        among_entries = position in part.positions and (same or (after and after.position in part.positions))
-        if part.ending is not Ending.ARCHIVE and (among_entries or part.start <= archive.time <= part.end):
-            return False
-    if same is not None:
-        early = {Vrp(*vrp): time for _, *vrp, time in db.not_before(position, position)}  # type: ignore[arg-type]
-        held = _records_at(db, same, known).only(name for name in CLASSES if name in same.counts)
-        archive = Archive(same.time, held, same.sources, early).united(archive)
-        unchanged = archive.records.counts() == same.counts and not held.diff(archive.records)
-        if unchanged and archive.not_before == early:
-            query = "UPDATE entries SET sources = ? WHERE position = ?"
-            db.sql.execute(query, (json.dumps(archive.names), position))
+class _Inserter:
+    """Inserts archives within one transaction.
+
+    Most archives follow the one before them at the end of the chain. Those need no look at the file, and
+    their coverage and checkpoints are written once for the whole run, by `settle`.
+    """
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._known: dict[int, Dataset] = {}
+        """The sets at the archives that were inserted last, which spare a replay."""
+        self._run: list[JournalEntry] = []
+        """The archives that were just put at the end of the chain. The first has its coverage."""
+
+    def insert(self, archive: Archive) -> bool:
+        """False if the journal has its own record of that moment."""
+        db = self._db
+        twin = db.entry("WHERE reason = 'archive' AND note = ?", _note(archive)) if archive.day else None
+        if twin is None and self._run and _position_at(archive.time) > self._run[-1].position:
+            self._run.append(self._write(archive, self._known[self._run[-1].position]))
             return True
-    previous, following = _records_at(db, before, known), _records_at(db, after, known)
-    records = Dataset.of_tables(previous.tables() | archive.records.tables())
-    entry = JournalEntry(
-        time=archive.time,
-        reason=JournalReason.ARCHIVE,
-        counts=archive.records.counts(),
-        sources=archive.names,
-        delta=previous.diff(records),
-        position=position,
-    )
-    _write_entry(db, entry)
-    db.sql.execute("DELETE FROM not_before WHERE position = ?", (position,))
-    rows = [(position, v.prefix, v.max_length, v.asn, time) for v, time in archive.not_before.items()]
-    db.sql.executemany("INSERT INTO not_before VALUES (?, ?, ?, ?, ?)", rows)
-    _cover_archive(db, entry, before, after)
-    known.clear()
-    known[position] = records
-    if after is not None:
-        _write_entry(db, replace(after, delta=records.diff(following)))
-        known[after.position] = following
-    _add_checkpoints(db, position, known)
-    return True
+        self.settle()
+        time = archive.time if twin is None else max(archive.time, twin.time)
+        position = _position_at(time)
+        same, after = db.entry("WHERE position = ?", position), db.after(position)
+        for part in db.coverage():
+            among = position in part.positions and (same or (after and after.position in part.positions))
+            if part.ending is not Ending.ARCHIVE and (among or part.start <= time <= part.end):
+                return False
+        if twin is not None and twin.position != position:
+            archive = self._archive_at(twin).united(archive)
+            self._remove(twin)
+        if same is not None:
+            held = self._archive_at(same)
+            archive = held.united(archive)
+            unchanged = archive.records.counts() == same.counts and not held.records.diff(archive.records)
+            if unchanged and archive.not_before == held.not_before:
+                query = "UPDATE entries SET sources = ?, note = ? WHERE position = ?"
+                db.sql.execute(query, (json.dumps(archive.names), _note(archive), position))
+                return True
+        before = db.at_or_before(position - 1)
+        previous, following = self._records_at(before), self._records_at(after)
+        self._known.clear()
+        entry = self._write(archive, previous)
+        _cover_archive(db, entry, before, after)
+        if after is None:
+            self._run = [entry]
+        else:
+            _write_entry(db, replace(after, delta=self._known[position].diff(following)))
+            self._known[after.position] = following
+            _add_checkpoints(db, position, self._known)
+        return True
+
+    def settle(self) -> None:
+        if self._run:
+            _extend_coverage(self._db, self._run[-1].time + ARCHIVE_LASTS)
+            _add_checkpoints(self._db, self._run[0].position, self._known)
+            self._run = []
+
+    def _records_at(self, entry: JournalEntry | None) -> Dataset:
+        return _records_at(self._db, entry, self._known)
+
+    def _archive_at(self, entry: JournalEntry) -> Archive:
+        records = self._records_at(entry).only(name for name in CLASSES if name in entry.counts)
+        starts = self._db.starts_at(entry.position)
+        return Archive(entry.time, records, entry.sources, starts, entry.note.removeprefix(_DAY_NOTE))
+
+    def _write(self, archive: Archive, previous: Dataset) -> JournalEntry:
+        position = _position_at(archive.time)
+        records = self._known[position] = Dataset.of_tables(previous.tables() | archive.records.tables())
+        entry = JournalEntry(
+            time=archive.time,
+            reason=JournalReason.ARCHIVE,
+            counts=archive.records.counts(),
+            sources=archive.names,
+            note=_note(archive),
+            delta=previous.diff(records),
+            position=position,
+        )
+        _write_entry(self._db, entry)
+        self._db.sql.execute("DELETE FROM not_before WHERE position = ?", (position,))
+        if archive.not_before:
+            data = msgpack.packb(archive.not_before.table.to_plain())
+            self._db.sql.execute(
+                "INSERT INTO not_before VALUES (?, ?, ?)", (position, zlib.crc32(data), data)
+            )
+        return entry
+
+    def _remove(self, entry: JournalEntry) -> None:
+        """Take an archive out of the chain, and out of its coverage."""
+        db, position = self._db, entry.position
+        before, after = db.at_or_before(position - 1), db.after(position)
+        part = next(part for part in db.coverage() if position in part.positions)
+        if after is not None:
+            _write_entry(db, replace(after, delta=self._records_at(before).diff(self._records_at(after))))
+        _delete_chunks(db, position, position)
+        for table in "entries", "not_before":
+            db.sql.execute(f"DELETE FROM {table} WHERE position = ?", (position,))
+        db.sql.execute("DELETE FROM coverage WHERE position = ?", (part.positions.start,))
+        db.sql.execute(
+            "INSERT INTO coverage SELECT min(position), max(min(time), ?), max(time) + ?, ? FROM entries"
+            " WHERE position >= ? AND position < ? GROUP BY reason",
+            (part.start, ARCHIVE_LASTS, Ending.ARCHIVE, part.positions.start, part.positions.stop),
+        )
+        _add_checkpoints(db, position, self._known)
+
+
+def _note(archive: Archive) -> str:
+    return archive.day and _DAY_NOTE + archive.day
 
 
 def _cover_archive(

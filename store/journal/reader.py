@@ -12,10 +12,11 @@ from typing import NamedTuple, TypeVar
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, monotonic
 from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError, PersistenceError
-from rpki_supervisor.model.records import RecordClass, Vrp
+from rpki_supervisor.model.records import RecordClass
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.model.text.asns import AsnLike, OriginLike, parse_asn, parse_origin
 from rpki_supervisor.model.text.prefixes import PrefixLike, parse_prefix
 from rpki_supervisor.model.text.printable import describe_failure, printable
@@ -182,7 +183,7 @@ class JournalReader:
 
     def _await_confirmation(self, moment: float) -> None:
         """A supervisor that is recording covers the present only with its next heartbeat."""
-        patience = HEARTBEAT + 1
+        patience = HEARTBEAT + 2
         deadline = monotonic() + patience
         while moment <= self._wall() and monotonic() < deadline:
             newest = self.coverage()[-1:]
@@ -212,11 +213,11 @@ class JournalReader:
             raise PersistenceError(failure(self.path, "read", error)) from error
 
 
-_Found = tuple[Replay, list[tuple[int, str, int, int, float]]]
+_Found = tuple[Replay, VrpStarts]
 
 
 def _replay(db: Database, entry: JournalEntry) -> _Found:
-    return db.replay(entry), db.not_before(entry.position, entry.position)
+    return db.replay(entry), db.starts_at(entry.position)
 
 
 def _replay_entry(db: Database, given: JournalEntry) -> _Found:
@@ -263,8 +264,8 @@ def _not_covered(coverage: list[Coverage], moment: float) -> str:
     )
 
 
-def _rebuilt(moment: float, replay: Replay, starts: list[tuple[int, str, int, int, float]]) -> PastSet:
+def _rebuilt(moment: float, replay: Replay, starts: VrpStarts) -> PastSet:
     records = replay.records().only(map(RecordClass, replay.entry.counts))
-    if too_early := [Vrp(prefix, length, asn) for _, prefix, length, asn, time in starts if time > moment]:
-        records = records.apply(Delta(removed=Dataset.of(too_early)))
+    if too_early := starts.after(moment):
+        records = records.apply(Delta(removed=Dataset(too_early.table)))
     return PastSet(moment, replay.entry, records)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.records import RecordClass, Vrp, record_to_dict
+from rpki_supervisor.model.text.prefixes import format_prefix
 from rpki_supervisor.model.validate.verdicts import Validity
 from rpki_supervisor.store.journal import chunks
 from rpki_supervisor.store.journal.changes import as_datetimes, select
@@ -174,9 +175,8 @@ def _points(
     base, last = db.last_checkpoint(first), parts[-1].positions.stop - 1
     changes = _covering(db, route, base + 1, last, whole=False)
     held = {vrp for vrp, _ in _covering(db, route, base, base, whole=True).get(base, ())}
-    starting: defaultdict[int, dict[Vrp, float]] = defaultdict(dict)
-    for position, prefix, max_length, asn, time in db.not_before(first, last):
-        starting[position][Vrp.unchecked(prefix, max_length, asn, None, None)] = time
+    prefix = format_prefix(*route)
+    starting = {at: late for at, starts in db.not_before(first, last) if (late := starts.covering(prefix))}
     # The entry after an outage, or after an archive with such VRPs, may matter though it changes no VRP.
     query = "SELECT position FROM entries WHERE vrps IS NULL AND position BETWEEN ? AND ?"
     special = [*(position for (position,) in db.sql.execute(query, (first, last))), *starting]

@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import random
+import sys
 import tarfile
 
 import pytest
@@ -19,6 +20,7 @@ from rpki_supervisor import (
     open_journal,
 )
 from rpki_supervisor.store.journal import journal_writer as writer
+from tests.readers.test_archive import with_periods
 from tests.support.cli import write_export
 from tests.support.journals import DAY, HOUR, T0, Recording, records_at, verdicts, write_csv
 from tests.support.running import A, B, C, many
@@ -180,3 +182,50 @@ def test_archives_fill_in_around_a_recording_and_never_replace_it(journal, tmp_p
     with pytest.raises(DataUnavailableError, match="was stopped"):
         journal.snapshot(T0 + 13 * HOUR)
     assert not journal.changes(since=T0 + 10 * HOUR)[0].delta
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_trust_anchors_that_state_their_times_are_one_moment_though_each_is_imported_alone(
+    journal, tmp_path, monkeypatch, seed
+):
+    monkeypatch.setattr(writer, "LEAST_REPLAY", 10)
+    rng, files, days = random.Random(seed), [], {}
+    for day in range(3):
+        times, held = rng.sample(range(T0 + day * DAY, T0 + day * DAY + HOUR), 3), rng.sample(many(5), 3)
+        days[max(times)] = set(held)
+        for anchor, vrp, made in zip(("apnic", "arin", "lacnic"), held, times, strict=True):
+            (folder := tmp_path / f"{anchor}.tal/2026/01/0{day + 1}").mkdir(parents=True)
+            files.append(write_export(folder / "output.json", vrp, generated=made))
+    for file in rng.sample(files * 2, 18):
+        journal.import_exports(file)
+    assert {entry.time: records_at(journal, entry.time) for entry in journal.changes()} == days
+    assert [(part.start, part.end) for part in journal.coverage()] == [(min(days), max(days) + DAY)]
+
+
+@pytest.mark.parametrize("layout", ["csv", "jsonext", "extended"])
+def test_every_format_that_states_a_start_is_held_to_it(journal, tmp_path, layout):
+    (file := tmp_path / "2017-06-01").write_bytes(with_periods(layout))
+    journal.import_exports([file, write_csv(tmp_path / "2018-06-01.csv", [C])])
+    assert [len(journal.snapshot(day).vrps) for day in ("2017-12-31", "2018-01-01")] == [1, 2]
+
+
+def test_a_row_that_has_expired_neither_hides_nor_hastens_its_successor(journal, tmp_path):
+    (file := tmp_path / "2019-06-01.csv").write_bytes(with_periods("csv"))
+    journal.import_exports([file, write_csv(tmp_path / "2020-06-01.csv", [C])])
+    assert [len(journal.snapshot(day).vrps) for day in ("2019-12-31", "2020-01-01")] == [1, 2]
+
+
+def test_of_two_starts_the_earlier_counts(journal, tmp_path):
+    for name, late in ("a", {A: "2026-01-01 03:00", B: "2026-01-01 01:00"}), ("b", {A: "2026-01-01 02:00"}):
+        journal.import_exports(write_csv(tmp_path / name / "2026-01-01.csv", [*late, C], late))
+    assert [records_at(journal, T0 + hour * HOUR) for hour in range(3)] == [{C}, {B, C}, {A, B, C}]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs symbolic links")
+def test_a_folder_that_is_a_link_is_not_passed_over(journal, tmp_path):
+    write_csv(tmp_path / "archive/arin.tal/2026/01/01/roas.csv", [A])
+    write_csv(tmp_path / "other-disk/2026/01/01/roas.csv", [B])
+    (tmp_path / "archive/apnic.tal").symlink_to(tmp_path / "other-disk")
+    (tmp_path / "archive/loop").symlink_to(tmp_path / "archive")
+    assert journal.import_exports(tmp_path / "archive") == (2, 1)
+    assert records_at(journal, T0) == {A, B}
