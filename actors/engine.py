@@ -405,6 +405,9 @@ class Engine:
         """Put a pin in effect; or with `None` end the present one, in the name of `by`."""
         done = threading.Event()
         self._await(SetPin(pin, by or _this_program(), done), done)
+        # An order that was confirmed must outlast a crash. A file that cannot be written shows in the status.
+        with suppress(PersistenceError):
+            self.flush(_JOURNAL_PATIENCE)
         return self.status()
 
     def without_past(self) -> Published:

@@ -17,6 +17,7 @@ from rpki_supervisor.actors.context import Context
 from rpki_supervisor.config.schema.client import Journal
 from rpki_supervisor.model.clock import ClockReading
 from rpki_supervisor.model.errors import PersistenceError, log_safely
+from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.tables.dataset import Delta
@@ -31,6 +32,8 @@ BACKLOG_BYTES = 256 << 20
 _ENTRY_BYTES = 4096
 _CLOCK_JUMP = 60.0
 """A date that is set ahead by less than this is a correction, and leaves no gap."""
+_CLOCK_SLIP = 0.5
+"""A date that has fallen behind by this much was set back, even if it is later than at the last reading."""
 _EXIT_PATIENCE = 30.0
 
 
@@ -43,6 +46,8 @@ class JournalActor(Actor[None]):
         self._writer = JournalWriter(settings.path)
         self._lock = threading.Lock()
         self._snapshot, self._reading = context.publisher.last.snapshot, context.clock.read()
+        self._without_serial: SnapshotId | None = None
+        """The snapshot with which the recording began, until its entry has been given its serial."""
         self._backlog = [self._milestone(JournalReason.STARTED, whole=True)]
         self._backlog_bytes = 0
         self._restart: JournalReason | None = None
@@ -72,7 +77,8 @@ class JournalActor(Actor[None]):
         """`snapshot` was published, but what it changed is not known."""
         with self._lock:
             self._drop_backlog(JournalReason.RESUMED)
-        self.add(None, snapshot, reading)
+            self._advance(reading)
+            self._snapshot = snapshot
 
     def confirm(self, reading: ClockReading, written: Future[None] | None) -> None:
         """Nothing else was published up to `reading`."""
@@ -118,7 +124,12 @@ class JournalActor(Actor[None]):
     def _advance(self, reading: ClockReading) -> None:
         """Cover the time up to `reading`, or begin a new coverage there if the clock was set."""
         last = self._reading
-        set_back = reading.utc < last.utc and reading.earliest >= last.latest
+        if reading.latest < last.earliest:
+            return
+        fell_behind = (last.utc - last.latest) - (reading.utc - reading.earliest) > _CLOCK_SLIP
+        set_back = (reading.utc < last.utc and reading.earliest >= last.latest) or (
+            fell_behind and reading.utc != last.utc  # a date that stands still is frozen by a user's test
+        )
         set_ahead = (reading.utc - reading.latest) - (last.utc - last.earliest) > _CLOCK_JUMP
         if set_back or reading.utc >= last.utc:
             self._reading = reading
@@ -127,8 +138,13 @@ class JournalActor(Actor[None]):
 
     def _milestone(self, reason: JournalReason, *, whole: bool = False) -> QueuedEntry:
         snapshot, self._last_time = self._snapshot, self._reading.utc
+        if whole:
+            self._without_serial = snapshot.snapshot_id
+        pin = self._context.publisher.last.state.pin
+        pinned = pin and pin.view is snapshot.view and pin.describe(self._context.clock.to_wall(0))
         entry = JournalEntry(
             time=self._reading.utc,
+            note=f"pinned {pinned}" if pinned else "",
             reason=reason,
             counts=snapshot.view.records.counts(),
             group=snapshot.group,
@@ -178,8 +194,11 @@ class JournalActor(Actor[None]):
                 self._backlog, self._restart = [self._milestone(self._restart, whole=True)], None
             backlog, taken, taken_bytes = self._backlog, self._backlog.copy(), self._backlog_bytes
             stop = [self._milestone(JournalReason.STOPPED)] if last and self._ended else []
-            until = self._reading.utc
-        self._writer.record(taken + stop, until)
+            until, first = self._reading.utc, self._without_serial
+        serial = None if first is None else self._context.rtr_serials.serial_of(first, 0)
+        self._writer.record(taken + stop, until, None if first is None or serial is None else (first, serial))
+        if serial is not None:
+            self._without_serial = None
         with self._lock:
             if self._backlog is backlog:
                 del backlog[: len(taken)]

@@ -3,6 +3,9 @@
 The supervisor actor only hands over the snapshots before and after. They are compared here, so that
 publishing waits for none of it. This actor never touches the disk, because each update that waits here
 keeps two snapshots in memory. The journal's actor gets only their difference.
+
+An update does not even wake this actor, since its thread would take the interpreter from the query that is
+waiting for that update. It looks at its queue a few times a second, and leaves an update alone at first.
 """
 
 import logging
@@ -18,17 +21,20 @@ from rpki_supervisor.actors.outputs.announcer import Announce
 from rpki_supervisor.actors.outputs.notice_logger import NoticeLogger
 from rpki_supervisor.actors.outputs.notice_logger import log as notice_log
 from rpki_supervisor.model.clock import ClockReading, monotonic
+from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.events import Reason
 from rpki_supervisor.model.records import CLASS_NOUNS, RecordClass
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Notice
 from rpki_supervisor.model.tables.dataset import Dataset, Delta
+from rpki_supervisor.model.text.printable import describe_failure
 from rpki_supervisor.store.journal.entries import CAUSES, JournalEntry, QueuedEntry
 
 if TYPE_CHECKING:
     from rpki_supervisor.actors.outputs.journal_actor import JournalActor
 
-_HEAD_START = 0.02
+_LOOK_INTERVAL = 0.25
+_HEAD_START = 0.1
 """Seconds for which queries, subscribers and routers have the processor to themselves after an update."""
 _SERIAL_PATIENCE = 2.0
 _RELEASE_PATIENCE = 30.0
@@ -37,7 +43,8 @@ _RELEASE_PATIENCE = 30.0
 class _QueuedUpdate(NamedTuple):
     step: Announce
     reading: ClockReading
-    serial_due: float
+    noted_at: float
+    """By `monotonic`."""
 
 
 class _Heartbeat(NamedTuple):
@@ -45,17 +52,19 @@ class _Heartbeat(NamedTuple):
 
     reading: ClockReading
     sequence: int
-    written: Future[None] | None
+    written: Future[None] | None = None
+    is_last: bool = False
+    """The journal is to end there, and be left to a successor."""
 
 
 class UpdateRecorder(Actor[None]):
-    """Records each update. Its only message tells it that there is something in its queue."""
+    """Records each update. Its only message has it look at its queue soon, and it sends itself the next."""
 
     def __init__(self, context: Context, notice_logger: NoticeLogger, journal: "JournalActor | None") -> None:
         super().__init__()
         self._context, self._notice_logger, self.journal = context, notice_logger, journal
-        self._queue: deque[_QueuedUpdate | _Heartbeat | None] = deque()
-        """`None` stands for the release of the journal."""
+        self._queue: deque[_QueuedUpdate | _Heartbeat] = deque()
+        self._looking = journal is not None
         self._early: list[_Heartbeat] = []
         """The heartbeats that wait because they saw a snapshot whose update is not recorded yet."""
         self._sequence = context.publisher.last.snapshot.snapshot_id.sequence
@@ -67,29 +76,29 @@ class UpdateRecorder(Actor[None]):
         """Queue an update. The supervisor actor calls this right after publishing, and it never blocks."""
         if self.journal is not None or notice_log.isEnabledFor(logging.INFO):
             times = self._context.publisher.last.state.time, self._context.clock.now()
-            self._queue.append(
-                _QueuedUpdate(step, ClockReading(step.time, *times), monotonic() + _SERIAL_PATIENCE)
-            )
-            self.send(None)
+            self._queue.append(_QueuedUpdate(step, ClockReading(step.time, *times), monotonic()))
+            if not self._looking:
+                self._looking = True
+                self.send(None)
 
     def heartbeat(self, written: Future[None] | None = None) -> None:
         """Have the journal cover the time up to now, and then complete `written`. Any thread may call it."""
         if self.journal is not None:
-            reading = self._context.clock.read()
-            self._queue.append(
-                _Heartbeat(reading, self._context.publisher.last.snapshot.snapshot_id.sequence, written)
-            )
+            self._queue.append(self._now()._replace(written=written))
             self._hurry.set()
-            self.send(None)
         elif written is not None:
             written.set_result(None)
 
     def release_journal(self) -> None:
         """Record a stop now, and leave the journal to a successor. Blocks until the file is closed."""
         if (journal := self.journal) is not None:
-            self._queue.append(None)
-            self.send(None)
+            self._queue.append(self._now()._replace(is_last=True))
+            self._hurry.set()
             journal.closed.wait(_RELEASE_PATIENCE)
+
+    def _now(self) -> _Heartbeat:
+        reading = self._context.clock.read()
+        return _Heartbeat(reading, self._context.publisher.last.snapshot.snapshot_id.sequence)
 
     def dismiss(self) -> None:
         super().dismiss()
@@ -98,65 +107,75 @@ class UpdateRecorder(Actor[None]):
     def begin(self) -> None:
         if self.journal is not None:
             self._set_timer()
+            self.send(None)
 
     def _set_timer(self) -> None:
         from rpki_supervisor.store.journal.database import HEARTBEAT
 
         def beat() -> None:
-            self.heartbeat()
-            self._set_timer()
+            if self.journal is not None:
+                self._queue.append(self._now())
+                self._set_timer()
 
         self._context.scheduler.set(self, self._context.clock.now() + HEARTBEAT, beat)
 
     def handle(self, message: None) -> None:
-        if self._queue and not self._dismissed:
-            self._hurry.wait(_HEAD_START)
-            self._hurry.clear()
-            self._work_off()
+        if not self._dismissed:
+            if hurried := self._hurry.wait(_LOOK_INTERVAL):
+                self._hurry.clear()
+            self._work_off(0 if hurried else _HEAD_START)
+            self.send(None)
 
     def finish(self) -> None:
         try:
             self.publisher_ended.wait(self._context.publisher.last.state.config.cleanup_timeout)
-            self._work_off()
+            self._work_off(0)
         finally:
-            self._end_journal()
+            self._end_journal(self._context.clock.read())
             self._notice_logger.dismiss()
 
-    def _end_journal(self) -> None:
+    def _end_journal(self, reading: ClockReading) -> None:
         journal, self.journal = self.journal, None
         if journal is not None:
-            journal.end(self._context.clock.read(), [beat.written for beat in self._early])
+            journal.end(reading, [beat.written for beat in self._early])
+            self._early.clear()
 
-    def _work_off(self) -> None:
+    def _work_off(self, head_start: float) -> None:
+        """Take what is in the queue, up to the first update that is younger than `head_start`."""
         while self._queue:
-            item = self._queue.popleft()
-            if item is None:
-                self._end_journal()
-            elif isinstance(item, _Heartbeat):
+            item = self._queue[0]
+            if isinstance(item, _QueuedUpdate) and monotonic() < item.noted_at + head_start:
+                return
+            self._queue.popleft()
+            if isinstance(item, _Heartbeat):
                 self._early.append(item)
             else:
                 self._record(*item)
             while self._early and self._early[0].sequence <= self._sequence:
-                reading, _, written = self._early.pop(0)
-                if self.journal is not None:
+                reading, _, written, is_last = self._early.pop(0)
+                if is_last:
+                    self._end_journal(reading)
+                elif self.journal is not None:
                     self.journal.confirm(reading, written)
+                elif written is not None:
+                    written.set_result(None)
 
-    def _record(self, step: Announce, reading: ClockReading, serial_due: float) -> None:
+    def _record(self, step: Announce, reading: ClockReading, noted_at: float) -> None:
         snapshot = step.after
         self._sequence = snapshot.snapshot_id.sequence
         try:
-            update = update_of(step)
-        except MemoryError:
+            if (update := update_of(step)) is not None:
+                patience = 0 if self._dismissed else max(noted_at + _SERIAL_PATIENCE - monotonic(), 0)
+                serial = self._context.rtr_serials.serial_of(snapshot.snapshot_id, patience)
+                update = update._replace(entry=replace(update.entry, serial=serial))
+                self._notice_logger.write(Notice(step.time, "info", log_line_of(update)))
+            if self.journal is not None:
+                self.journal.add(update, snapshot, reading)
+        except Exception as error:
+            # The death of this actor would stop the supervisor, and no failure to record may do that.
             if self.journal is not None:
                 self.journal.lose(snapshot, reading)
-            return
-        if update is not None:
-            patience = 0 if self._dismissed else max(serial_due - monotonic(), 0)
-            serial = self._context.rtr_serials.serial_of(snapshot.snapshot_id, patience)
-            update = update._replace(entry=replace(update.entry, serial=serial))
-            self._notice_logger.write(Notice(step.time, "info", log_line_of(update)))
-        if self.journal is not None:
-            self.journal.add(update, snapshot, reading)
+            log_safely(notice_log, logging.WARNING, f"an update was not recorded: {describe_failure(error)}")
 
 
 def update_of(step: Announce) -> QueuedEntry | None:

@@ -157,3 +157,20 @@ def test_a_client_pins_too(upstream, path):
             assert verdict(client, B) == "valid"
 
     asyncio.run(main())
+
+
+def test_a_pin_is_on_the_disk_when_it_is_confirmed_and_a_later_start_names_it(start, upstream, clock, path):
+    store = path.with_name("state.db")
+    settings = single(
+        upstream.source("a"), persistence=Persistence(store), journal=Journal(path), cleanup_timeout=20
+    )
+    sup = start(settings)
+    all_healthy(sup)
+    for order in sup.pin, sup.unpin, sup.pin:
+        until = order().pinned_until
+        assert open_journal(path).changes()[-1].reason == ("pinned" if until else "unpinned")
+        with SharedSnapshotClient(store, clock=clock) as reader:
+            assert reader.get_status().pinned_until == until
+    sup.close(), clock.advance(10), start(settings).flush()
+    (started,) = open_journal(path).changes(since=clock.wall())
+    assert started.reason == "started" and started.note.startswith("pinned by the program itself")

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -181,6 +182,17 @@ def test_renewals_add_nothing_but_time(sup, clock, path, upstream):
     sup.flush()
     assert (open_journal(path).changes(), path.stat().st_size) == (before, size)
     assert records_at(open_journal(path), clock.wall()) == {A}
+
+
+def test_a_start_from_the_store_has_the_serial_that_routers_get(start, upstream, clock, path):
+    store = Persistence(path.with_name("state.db"))
+    settings = single(upstream.source("a"), persistence=store, journal=Journal(path), cleanup_timeout=20)
+    first = start(settings)
+    all_healthy(first), first.close(), upstream.close(), clock.advance(10)
+    again = start(settings)
+    again.flush(), again.serve_rtr("127.0.0.1:0"), again.flush()
+    (entry,) = open_journal(path).changes(since=clock.wall())
+    assert entry.serial == again.get_status().rtr_servers[0].serial is not None
 
 
 def test_a_restart_leaves_a_gap(sup, start, clock, path):
@@ -438,3 +450,51 @@ def test_commands_find_the_journal_of_a_config_and_never_write_it(sup, publish, 
     sup.close()
     before = path.read_bytes()
     assert run(*question, "--direct").json["verdict"] == "not-found" and path.read_bytes() == before
+
+
+def test_an_update_does_not_wake_the_recorder(sup, upstream, monkeypatch, path):
+    recorder, senders = sup.engine.recorder, set()
+    send = recorder.send
+    monkeypatch.setattr(recorder, "send", lambda note: (senders.add(threading.current_thread()), send(note)))
+    upstream.set(vrps=[B])
+    caught_up(sup, "a", upstream), sup.flush()
+    assert all("recorder" in thread.name for thread in senders)
+    assert set(open_journal(path).snapshot().vrps) == {B}
+
+
+def test_a_failure_to_work_out_an_update_stops_no_answer_and_leaves_a_gap(sup, publish, monkeypatch, path):
+    with monkeypatch.context() as patch:
+        patch.setattr("rpki_supervisor.actors.outputs.recorder.update_of", lambda step: 1 / 0)
+        publish(B), sup.flush()
+    later = publish(B, C)
+    sup.flush()
+    journal = open_journal(path)
+    assert records_at(journal, later) == set(sup.snapshot().vrps) == {B, C}
+    assert [entry.reason for entry in journal.changes(last=2)] == ["resumed", "data_changed"]
+
+
+def test_a_journal_that_is_released_covers_nothing_that_was_published_later(
+    sup, publish, upstream, clock, monkeypatch, path
+):
+    recorder, arrived, go_on = sup.engine.recorder, threading.Event(), threading.Event()
+    work_off = recorder._work_off
+    monkeypatch.setattr(recorder, "_work_off", lambda age: (arrived.set(), go_on.wait(20), work_off(age)))
+    monkeypatch.setattr("rpki_supervisor.actors.outputs.recorder._RELEASE_PATIENCE", 0)
+    assert arrived.wait(20)
+    released_at = clock.wall()
+    recorder.release_journal()
+    later = publish(B)
+    go_on.set(), sup.close()
+    assert records_at(open_journal(path), released_at) == {A}
+    with pytest.raises(DataUnavailableError, match="was stopped"):
+        open_journal(path).snapshot(later)
+
+
+def test_a_date_set_back_by_less_than_a_heartbeat_is_noticed(sup, clock, path):
+    first = clock.wall()
+    clock._start -= 2  # `set_wall` would tell the supervisor at once, as the system does not
+    clock.advance(4), sup.flush()
+    assert [(part.start - first, part.ending) for part in open_journal(path).coverage()] == [
+        (0, "clock_changed"),
+        (2, "open"),
+    ]
