@@ -8,13 +8,14 @@ import math
 import os
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 from rpki_supervisor.config.files.plain_config import from_tree, to_tree
 from rpki_supervisor.config.files.tree import parse_path
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.service import split_address
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.following import Events, nothing_within
 from rpki_supervisor.model.errors import (
     ClosedError,
@@ -45,7 +46,7 @@ from rpki_supervisor.state.config_changes import (
 from rpki_supervisor.state.pin import seconds_of
 
 
-class AdminClient:
+class AdminClient(Closing):
     """The admin channel of a daemon, or of a supervisor that has called `serve_admin`.
 
     `address` is `ipc://PATH`, or `tcp://HOST:PORT` with the `key_file` that pairing has made. Every call
@@ -146,12 +147,6 @@ class AdminClient:
     def close(self) -> None:
         """Hang up; a call under way raises `ClosedError`. Blocks briefly; may be called again."""
         self._link.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _receipt(self, operation: str, timeout: float | None, **arguments: Any) -> ConfigReceipt:
         reply = self._link.call(operation, self.timeout if timeout is None else timeout, **arguments)

@@ -19,6 +19,7 @@ from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.config.schema.section import anchored
 from rpki_supervisor.config.schema.service import AdminService
 from rpki_supervisor.model.clock import monotonic
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.threads import Workers
 from rpki_supervisor.model.errors import InvalidInputError, NotPairedError, ResourceLimitError
 from rpki_supervisor.remote.admin_connections import AdminConnection, AdminConnections
@@ -36,7 +37,7 @@ _GRACE = 0.3
 _UNPAIRED = pack_error(NotPairedError("this key is no longer paired"))
 
 
-class AdminServer:
+class AdminServer(Closing):
     """Answers `AdminClient`s until it, or its supervisor, is closed."""
 
     def __init__(self, engine: Callable[[], Engine], service: AdminService | None) -> None:
@@ -114,12 +115,6 @@ class AdminServer:
             self._requests.drop_subscribers()
             self._later(partial(self._serve, []))
         self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _later(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)

@@ -7,7 +7,7 @@ large for one request is sent in parts, and all parts are answered from the same
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rpki_supervisor.config.schema.client import Tls
 from rpki_supervisor.config.schema.secret import Secret
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.errors import DataUnavailableError, SnapshotGone
 from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
@@ -42,7 +43,7 @@ _LONGEST_POLL = 5.0
 _RECONNECT_PAUSE = 0.2
 
 
-class RemoteClient(Queries):
+class RemoteClient(Queries, Closing):
     """Asks a daemon, or a host that mounts the API, at `url`. It cannot change anything there.
 
     The queries take, give and raise what a `Supervisor`'s do, but each blocks for a request. A server that
@@ -188,12 +189,6 @@ class RemoteClient(Queries):
             watch.close()
         self._server.close()
         self._downloaded.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<RemoteClient {self._server.url}>"

@@ -12,10 +12,10 @@ import os
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Self
 from weakref import WeakSet, ref
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.concurrency.waiting import Listeners, wait_for
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, log_safely
@@ -57,7 +57,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class SharedSnapshotClient(Queries):
+class SharedSnapshotClient(Queries, Closing):
     """Follows the store at `path`, which a supervisor with `Persistence(path)` writes. It only reads.
 
     Making one blocks while it loads what is there; a store that is missing or unreadable is waited for.
@@ -127,12 +127,6 @@ class SharedSnapshotClient(Queries):
         if self._thread is not None:
             self._thread.join(_CLOSE_TIMEOUT)
         self._copy = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _without_thread(self) -> None:
         """Make new locks, as a forked child needs, and leave it to the next call to start the thread."""

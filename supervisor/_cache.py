@@ -13,6 +13,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
 from rpki_supervisor.config.schema.client import RtrSource
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.records import Aspa, RouterKey, Vrp
 from rpki_supervisor.model.session import Timers
 from rpki_supervisor.model.status import RouterInfo
@@ -151,7 +152,7 @@ class _ScriptedListener(RtrListener):
         self._script.progressed()
 
 
-class RtrCache:
+class RtrCache(Closing):
     """Serves records on 127.0.0.1 from construction until `close`. It is the daemon's own RTR server.
 
     Unlike that, it notifies routers of every change at once, and sends the timers as they are given,
@@ -293,12 +294,6 @@ class RtrCache:
     def close(self) -> None:
         """Hang up and stop listening. Blocks until its thread has ended; may be called again."""
         self.stop()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _serve(self, records: Dataset) -> None:
         self.records = records

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Final, NamedTuple, NoReturn, Self
+from typing import Final, NamedTuple, NoReturn
 
 from rpki_supervisor._archive import read_export
 from rpki_supervisor.config.schema.client import Limits
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.errors import InvalidInputError, PersistenceError, RpkiError, TransportError
 from rpki_supervisor.model.text.printable import printable
 from rpki_supervisor.model.text.times import utc_text
@@ -45,7 +46,7 @@ class ImportReport(NamedTuple):
     moments: int
 
 
-class JournalFile(JournalReader):
+class JournalFile(JournalReader, Closing):
     """A journal, as `open_journal` returns it. It holds no lock or descriptor between calls.
 
     Any thread may use it, also while a supervisor writes the file. Every call blocks on the disk. A time is
@@ -98,12 +99,6 @@ class JournalFile(JournalReader):
 
     def close(self) -> None:
         """There is nothing to release, so calls still work afterwards."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def open_journal(path: str | os.PathLike[str]) -> JournalFile:

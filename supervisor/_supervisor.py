@@ -13,6 +13,7 @@ from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.actors.engine import Engine
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.waiting import wait_for
 from rpki_supervisor.model.incidents import Incident
 from rpki_supervisor.model.revision import ConfigRevision
@@ -35,7 +36,7 @@ def withdrawn(timeout: float | None) -> TimeoutError:
     return TimeoutError(f"the change was not committed within {timeout:g} s, and is withdrawn")
 
 
-class Supervisor(SupervisorBase):
+class Supervisor(SupervisorBase, Closing):
     """Keeps RPKI data in sync, and answers from it. Make one with `start`; any thread may use it."""
 
     def __init__(self, engine: Engine) -> None:
@@ -215,9 +216,3 @@ class Supervisor(SupervisorBase):
         of yours that does not return. Snapshots that were handed out keep working. It may be called again.
         """
         return self.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

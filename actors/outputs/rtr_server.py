@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, Self
+from typing import Protocol
 
 from rpki_supervisor.actors.context import Context
 from rpki_supervisor.actors.state_publisher import Published, StatePublisher
 from rpki_supervisor.config.files.disk import FileContent
 from rpki_supervisor.config.schema.service import RtrService, split_address
 from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.waiting import backoff, wait_for
 from rpki_supervisor.model.errors import log_safely
 from rpki_supervisor.model.session import Timers
@@ -56,7 +57,7 @@ class ServedEngine(Protocol):
     def disown(self, close: Callable[[], object]) -> None: ...
 
 
-class RtrServer:
+class RtrServer(Closing):
     """Follows the supervisor until either is closed. Routers keep their sessions through every change."""
 
     def __init__(self, engine: ServedEngine, service: RtrService) -> None:
@@ -143,12 +144,6 @@ class RtrServer:
         if self._closing.acquire(blocking=False):
             self._listener.close()
             self.leave()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _annotate(self, status: Status) -> Status:
         listener, current = self._listener, self._listener.current

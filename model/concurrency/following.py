@@ -5,11 +5,12 @@ subclass only says how to fetch the next event. A wait that times out or is canc
 loop ends quietly only after an orderly close.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, Self, TypeVar, cast
 
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.waiting import await_for, wait_for
 from rpki_supervisor.model.errors import ClosedError
 
@@ -20,14 +21,11 @@ def nothing_within(timeout: float | None) -> TimeoutError:
     return TimeoutError(f"nothing happened within {timeout:g} s")
 
 
-class Events(ABC, Generic[T]):
+class Events(Closing, Generic[T]):
     """Works with `with` and `for`. It is for one reader at a time, and a loop ends when it is closed."""
 
     @abstractmethod
     def get(self, timeout: float | None = None) -> T: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
 
     def _wait(self, timeout: float | None) -> T:
         """Block for the next event, also where a subclass has made `get` awaitable."""
@@ -45,12 +43,6 @@ class Events(ABC, Generic[T]):
         except ClosedError:
             self._raise_unless_orderly()
             raise StopIteration from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class QueuedEvents(Events[T]):

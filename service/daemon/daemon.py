@@ -9,7 +9,6 @@ owns all of them, so a reload can apply every setting, by rebuilding what cannot
 
 import threading
 from dataclasses import replace
-from typing import Self
 
 from rpki_supervisor import Supervisor
 from rpki_supervisor._attachment import Attachment
@@ -19,13 +18,14 @@ from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.config.schema.diff import Change, Effect, diff_config
 from rpki_supervisor.config.schema.section import CONSEQUENCES
 from rpki_supervisor.model.clock import Clock
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.ledger import LedgerRecord
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.service.daemon.components import Components
 from rpki_supervisor.state.config_changes import ApplyConfig, ConfigReceipt, check_revision
 
 
-class Daemon:
+class Daemon(Closing):
     """Runs from when it is made until `close`. It has files to reload only if made from a `LiveConfig`."""
 
     def __init__(
@@ -72,12 +72,6 @@ class Daemon:
         """Stop, after a reload or a save that is under way. Blocks until the store is written."""
         with self._lock:
             self.components.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class _RebuildingAttachment(Attachment):

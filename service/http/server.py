@@ -6,12 +6,13 @@ constructor returns, so an address that is in use is an error there, and nothing
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from rpki_supervisor._supervisor_base import SupervisorBase
 from rpki_supervisor.config.files.disk import FileContent
 from rpki_supervisor.config.schema.service import HttpService, split_address
 from rpki_supervisor.config.schema.values import join_address
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.service.http import create_app, require_extra
 from rpki_supervisor.transports.tcp import listen_on
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _CLOSE_SECONDS = 5.0
 
 
-class HttpServer:
+class HttpServer(Closing):
     """Serves the API from when it is made until `close`. It installs no signal handlers.
 
     `supervisor` is as for `create_app`. Raises `ConfigurationError` without the extra `http` or if the
@@ -98,9 +99,3 @@ class HttpServer:
         self._server.stop()
         self._thread.join(_CLOSE_SECONDS)
         self.app.state.recorder.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
