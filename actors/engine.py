@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
-from weakref import WeakSet, WeakValueDictionary, ref
+from weakref import WeakValueDictionary, ref
 
 from rpki_supervisor.actors.base import Actor
 from rpki_supervisor.actors.context import Context
@@ -48,7 +48,7 @@ from rpki_supervisor.actors.supervisor.retention import Retention
 from rpki_supervisor.actors.supervisor.supervisor_actor import SupervisorActor
 from rpki_supervisor.config.schema.client import ClientConfig
 from rpki_supervisor.model.clock import Clock, monotonic
-from rpki_supervisor.model.concurrency.threads import Workers
+from rpki_supervisor.model.concurrency.threads import Workers, in_forked_children
 from rpki_supervisor.model.errors import (
     ClosedError,
     ConfigurationError,
@@ -95,16 +95,6 @@ logging.getLogger("rpki_supervisor").addHandler(logging.NullHandler())
 _SETTLE_TIMEOUT = _FLUSH_TIMEOUT = 30.0
 _JOURNAL_PATIENCE = 5.0
 _REFUSALS_SHOWN = 10
-_publishers: WeakSet[StatePublisher] = WeakSet()
-
-
-def _after_fork() -> None:
-    for publisher in _publishers:
-        publisher.orphan()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class AttachedFiles(Protocol):
@@ -203,7 +193,7 @@ class Engine:
             actors["journal actor"] = self._journal
             self.annotations.append(self._journal.annotate)
         self._stop_listening = context.clock.listen(self._clock_moved)
-        _publishers.add(self.publisher)
+        in_forked_children(self.publisher, StatePublisher.orphan)
         try:
             context.workers.spawn("scheduler", context.scheduler.run)
             for name, actor in actors.items():

@@ -12,11 +12,11 @@ import os
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
-from weakref import WeakSet, ref
+from weakref import ref
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock
 from rpki_supervisor.model.concurrency.closing import Closing
-from rpki_supervisor.model.concurrency.threads import start_thread
+from rpki_supervisor.model.concurrency.threads import in_forked_children, start_thread
 from rpki_supervisor.model.concurrency.waiting import Listeners, wait_for
 from rpki_supervisor.model.errors import ClosedError, InvalidInputError, log_safely
 from rpki_supervisor.model.queries import Queries
@@ -45,16 +45,6 @@ _MOST_LOOKS = 100
 _AFTER_A_FAILURE = 1.0
 """Finding the same damage again can take reading the whole store."""
 _CLOSE_TIMEOUT = 5.0
-_clients: WeakSet["SharedSnapshotClient"] = WeakSet()
-
-
-def _after_fork() -> None:
-    for client in _clients:
-        client._without_thread()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class SharedSnapshotClient(Queries, Closing):
@@ -82,7 +72,7 @@ class SharedSnapshotClient(Queries, Closing):
         self._closed = False
         self._adopted = nothing_yet("the store is being written for the first time")
         self._without_thread()
-        _clients.add(self)
+        in_forked_children(self, SharedSnapshotClient._without_thread)
         self._current()
 
     def snapshot(self) -> Snapshot:

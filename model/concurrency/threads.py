@@ -5,9 +5,11 @@ so that an object that was never closed does not keep Python from exiting. Pytho
 whoever starts one keeps it, and joins it when closing. A supervisor keeps its threads in `Workers`.
 """
 
+import os
 import threading
 from collections.abc import Callable, Container, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from rpki_supervisor.model.clock import monotonic
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from rpki_supervisor.model.status import Worker
+
+T = TypeVar("T")
 
 CORE = 0
 """The incarnation of threads that belong to no source."""
@@ -40,6 +44,23 @@ def serial_executor(name: str) -> "Executor":
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(1, f"rpki-{name}")
+
+
+_told_of_forks: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+
+
+def in_forked_children(owner: T, method: Callable[[T], None]) -> None:
+    """Call `method` on `owner` in each forked child, where its threads are gone. It is not kept alive."""
+    _told_of_forks[owner] = method
+
+
+def _after_fork() -> None:
+    for owner, method in _told_of_forks.items():
+        method(owner)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Workers:
