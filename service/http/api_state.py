@@ -138,10 +138,7 @@ class ApiState:
         journal = self.engine.journal_reader()
         async with self._past_queue.place():
             if self._past is None or self._past[0] != (journal.path, moment):
-                try:
-                    found = await self._past_thread.run(lambda: journal.snapshot(moment))
-                except PersistenceError as error:
-                    raise DataUnavailableError(str(error)) from None
+                found = await self._past_thread.run(lambda: journal.snapshot(moment))
                 self._past = (journal.path, moment), found
             return self._past[1]
 
@@ -202,6 +199,11 @@ class ApiState:
             async with self.large.place():
                 yield await self._read(request), self.threads
 
+    async def run_large(self, work: Callable[[], T]) -> T:
+        """Run `work` on a thread, once the request has a place."""
+        async with self.large.place():
+            return await self.threads.run(work)
+
     async def stream(self, chunks: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
         """Produce the chunks of a large reply on threads, once the request has a place."""
         async with self.large.place():
@@ -239,6 +241,8 @@ def _work(work: Callable[[], T], outcome: Future[T]) -> None:
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(work())
+        except PersistenceError as error:  # to a client, a journal that cannot be read is a lack of data
+            outcome.set_exception(DataUnavailableError(str(error)))
         except RpkiError as error:
             outcome.set_exception(without_frames(error))
         except BaseException as error:

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rpki_supervisor.model.compare import Comparison
-from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError, PersistenceError
+from rpki_supervisor.model.errors import DataUnavailableError, InvalidInputError
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
 from rpki_supervisor.model.text.columns import shown
@@ -118,12 +118,12 @@ async def _differences(
         # The page spaces its requests by this. Unlike the time on a clock, a stall does not lengthen it.
         return json_reply(found | {"cpu_seconds": time.thread_time() - began})
 
-    return await _on_a_thread(request, answer)
+    return await api_state_of(request).run_large(answer)
 
 
 @router.get("/differences.csv")
 async def _differences_csv(request: Request, q: str | None = None, lacking: str | None = None) -> Response:
-    _, parts = await _on_a_thread(request, lambda: _compared(request, q, lacking))
+    _, parts = await api_state_of(request).run_large(lambda: _compared(request, q, lacking))
     rows = ((records, (" ".join(part.holders), " ".join(part.missing))) for part, records in parts)
     return _download(request, csv_chunks(rows, ("held_by", "missing_from")))
 
@@ -148,7 +148,7 @@ async def _moment(request: Request, at: str) -> Response:
             }
         )
 
-    return await _on_a_thread(request, answer)
+    return await api.run_large(answer)
 
 
 def _watches(request: Request) -> Mapping[str, WatchedRoutes]:
@@ -176,15 +176,6 @@ async def _answer(request: Request, at: str | None, query: Callable[[Snapshot], 
 async def _ask(request: Request, at: str | None, query: Callable[[Snapshot], T]) -> T:
     api = api_state_of(request)
     return await api.ask(None, None, query, api.quick_threads if at is None else api.threads, as_of=at)
-
-
-async def _on_a_thread(request: Request, work: Callable[[], T]) -> T:
-    api = api_state_of(request)
-    async with api.large.place():
-        try:
-            return await api.threads.run(work)
-        except PersistenceError as error:
-            raise DataUnavailableError(str(error)) from None
 
 
 def _download(request: Request, chunks: Iterator[bytes]) -> Response:

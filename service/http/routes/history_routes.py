@@ -7,7 +7,6 @@ from fastapi import Query
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rpki_supervisor.model.errors import DataUnavailableError, PersistenceError
 from rpki_supervisor.model.text.typed_times import parse_moment
 from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
@@ -73,12 +72,8 @@ async def _ask(
     first, last = (None if text is None else parse_moment(text, now) for text in (since, until))
 
     def reply() -> Response:
-        try:
-            found = answer(journal, first, last)
-        except PersistenceError as error:
-            raise DataUnavailableError(str(error)) from None
+        found = answer(journal, first, last)
         coverage = [part.to_dict() for part in journal.coverage()]
         return json_reply({"since": first, "until": last, **found, "coverage": coverage})
 
-    async with api.large.place():
-        return await api.threads.run(reply)
+    return await api.run_large(reply)

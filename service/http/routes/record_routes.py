@@ -240,5 +240,4 @@ async def compare_sources(
             {"snapshot_id": status.snapshot_id} | plain_comparison(compare(held), status, limit)
         )
 
-    async with api.large.place():
-        return await api.threads.run(answer)
+    return await api.run_large(answer)
