@@ -7,7 +7,6 @@ version of the route files, so that following `next` neither skips nor repeats a
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
-from urllib.parse import urlencode
 
 import numpy as np
 from fastapi import Query
@@ -27,7 +26,7 @@ from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.replies import json_reply
 from rpki_supervisor.service.http.routes.record_routes import Offset
-from rpki_supervisor.service.http.routes.routing import Token, new_router
+from rpki_supervisor.service.http.routes.routing import Token, new_router, page_head
 from rpki_supervisor.service.http.schemas import documented
 from rpki_supervisor.service.what_if import Supposition
 
@@ -179,10 +178,8 @@ def _paged(
         raise SnapshotGone("the watched routes have changed since the first page; start again")
 
     def page(data: Snapshot, total: int) -> dict[str, Any]:
-        stop = offset + limit
-        following = {**request.query_params, "snapshot": data.snapshot_id, "version": current, "offset": stop}
-        next_page = f"?{urlencode(following)}" if stop < total else None
-        return {"snapshot_id": data.snapshot_id, "total": total, "offset": offset, "next": next_page}
+        same_data = {"snapshot": data.snapshot_id, "version": current}
+        return page_head(request, data, total, offset, limit, same_data)
 
     return chosen, page
 

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from email.utils import formatdate
 from typing import Annotated, Any, Literal
-from urllib.parse import urlencode
 
 from fastapi import Query
 from starlette.requests import Request
@@ -28,7 +27,7 @@ from rpki_supervisor.service.http import schemas
 from rpki_supervisor.service.http.api_state import api_state_of
 from rpki_supervisor.service.http.disagreement import records_by_source
 from rpki_supervisor.service.http.replies import JSON, Streamed, json_reply, not_modified
-from rpki_supervisor.service.http.routes.routing import AsOf, Source, Token, new_router
+from rpki_supervisor.service.http.routes.routing import AsOf, Source, Token, new_router, page_head
 from rpki_supervisor.service.http.schemas import documented
 
 router = new_router("records")
@@ -151,15 +150,8 @@ async def _page(
             return unchanged
         records = found.page(offset, stop) if isinstance(found, VrpTable) else found[offset:stop]
         same_data = {"snapshot": data.snapshot_id} if as_of is None else {"as_of": as_of}
-        following = {**request.query_params, **same_data, "offset": stop}
-        page = {
-            "snapshot_id": data.snapshot_id,
-            "total": len(found),
-            "offset": offset,
-            "next": f"?{urlencode(following)}" if stop < len(found) else None,
-            "records": list(map(record_to_dict, records)),
-        }
-        return json_reply(page, headers={"etag": etag})
+        head = page_head(request, data, len(found), offset, limit, same_data)
+        return json_reply(head | {"records": list(map(record_to_dict, records))}, headers={"etag": etag})
 
     return await api.ask(token, source, answer, api.quick_threads, retain=True, as_of=as_of)
 

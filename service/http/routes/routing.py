@@ -1,9 +1,9 @@
 """What all groups of routes share: strict query strings, and the parameters that several of them take."""
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Annotated, Any, get_type_hints
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlencode
 
 from fastapi import APIRouter, Query
 from fastapi.routing import APIRoute
@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rpki_supervisor.model.errors import InvalidInputError
+from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.remote.http_wire import BINARY
 from rpki_supervisor.service.http.schemas import error_responses
@@ -86,3 +87,12 @@ def new_router(tag: str) -> APIRouter:
 def is_binary(request: Request) -> bool:
     """Whether the body is msgpack. All others are read as JSON, because curl labels JSON as a form."""
     return request.headers.get("content-type") == BINARY
+
+
+def page_head(
+    request: Request, data: Snapshot, total: int, offset: int, limit: int, same_data: Mapping[str, str]
+) -> dict[str, Any]:
+    """The members that each page has. `same_data` are the parameters that tie the next page to this one."""
+    following = {**request.query_params, **same_data, "offset": offset + limit}
+    link = f"?{urlencode(following)}" if offset + limit < total else None
+    return {"snapshot_id": data.snapshot_id, "total": total, "offset": offset, "next": link}
