@@ -29,20 +29,41 @@ _JOURNAL = "-journal"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 
 
-class SqliteBackend:
-    """The built-in `StoreBackend`."""
+class WriterFile:
+    """An SQLite file as its one writer has it. The store and the journal are both such files."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.realpath(path)
         self._claim: FileIO | None = None
 
-    def open(self) -> None:
+    def _check_place(self, application_id: int, newest_format: int) -> None:
+        """Raise `PersistenceError` if the file is not ours to change, or if it has no folder."""
         with locks.alone_in_process():
-            check_header(self._path)
-        folder = os.path.dirname(self._path)
-        if not os.path.isdir(folder):
+            check_header(self._path, application_id, newest_format)
+        if not os.path.isdir(os.path.dirname(self._path)):
             raise PersistenceError("its folder does not exist")
-        for what, path in (("its folder", folder), ("the file", self._path)):
+
+    def set_aside(self) -> str:
+        """Rename a damaged file, and return its new name."""
+        names = (f"{self._path}.damaged-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        for suffix in (_JOURNAL, ""):
+            with suppress(FileNotFoundError):
+                os.rename(self._path + suffix, aside + suffix)
+        return aside
+
+    def close(self) -> None:
+        if self._claim is not None:
+            locks.release(self._claim)
+            self._claim = None
+
+
+class SqliteBackend(WriterFile):
+    """The built-in `StoreBackend`."""
+
+    def open(self) -> None:
+        self._check_place(APPLICATION_ID, FORMAT)
+        for what, path in (("its folder", os.path.dirname(self._path)), ("the file", self._path)):
             effective = os.access in os.supports_effective_ids
             if os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=effective):
                 raise PersistenceError(f"{what} is read-only for this user")
@@ -55,27 +76,13 @@ class SqliteBackend:
     def write(self, values: Mapping[str, bytes], keep: Collection[str]) -> None:
         with self._connection() as db:
             db.execute("BEGIN IMMEDIATE")
-            db.execute(
-                f"PRAGMA user_version = {FORMAT}"
-            )  # a store of an older format is migrated by this write
+            # A store of an older format is migrated by this write.
+            db.execute(f"PRAGMA user_version = {FORMAT}")
             # Deleting first lets the new values take the freed pages, which bounds the file.
             unwanted = [row for row in db.execute("SELECT name FROM parts") if row[0] not in keep]
             db.executemany("DELETE FROM parts WHERE name = ?", unwanted)
             db.executemany("INSERT OR REPLACE INTO parts VALUES (?, ?)", values.items())
             db.execute("COMMIT")
-
-    def set_aside(self) -> str:
-        names = (f"{self._path}.damaged-{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not os.path.lexists(name))
-        for suffix in (_JOURNAL, ""):
-            with suppress(FileNotFoundError):
-                os.rename(self._path + suffix, aside + suffix)
-        return aside
-
-    def close(self) -> None:
-        if self._claim is not None:
-            locks.release(self._claim)
-            self._claim = None
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:

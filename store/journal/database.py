@@ -88,11 +88,6 @@ class UnfinishedWriteError(PersistenceError):
     """A writer was killed half way, and this user may not write to the file to undo its work."""
 
 
-def check_format(path: str) -> None:
-    """Raise `PersistenceError` for a database that is not ours to read or change."""
-    check_header(path, JOURNAL_APPLICATION_ID, FORMAT)
-
-
 @contextmanager
 def transaction(path: str, *, write: bool, patience: float = 10.0) -> Iterator["Database"]:
     """One consistent view of the file. A write creates it, and is committed if the block does not raise.
@@ -100,7 +95,7 @@ def transaction(path: str, *, write: bool, patience: float = 10.0) -> Iterator["
     It waits `patience` seconds for another process's lock. Raises `PersistenceError` or `OSError`.
     """
     with locks.alone_in_process():
-        check_format(path)
+        check_header(path, JOURNAL_APPLICATION_ID, FORMAT)
         # A reader asks for write access too, to undo what a killed writer began. SQLite does without.
         with connected(os.path.abspath(path), "mode=rwc" if write else "mode=rw") as sql:
             sql.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")

@@ -9,7 +9,6 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from io import FileIO
 from typing import Final
 
 import msgpack
@@ -24,13 +23,13 @@ from rpki_supervisor.store.journal import chunks
 from rpki_supervisor.store.journal.database import (
     CLASSES,
     ENTRY_COLUMNS,
+    FORMAT,
     LAST_POSITION,
     Database,
-    check_format,
     transaction,
 )
 from rpki_supervisor.store.journal.entries import Ending, JournalEntry, JournalReason, QueuedEntry
-from rpki_supervisor.store.sqlite import SqliteBackend
+from rpki_supervisor.store.sqlite import JOURNAL_APPLICATION_ID, WriterFile
 
 ARCHIVE_LASTS: Final = 86_400.0
 """Seconds for which the last archive answers."""
@@ -88,35 +87,22 @@ class Archive:
         return Archive(time, Dataset.of_tables(tables), names, not_before, self.day or other.day)
 
 
-class JournalWriter:
+class JournalWriter(WriterFile):
     """Writes a journal, on one thread at a time. Calls block, and raise `PersistenceError` or `OSError`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.path.realpath(path)
-        self._claim: FileIO | None = None
+        super().__init__(path)
         self._last: int | None = None
         """The position of the last entry that `record` wrote."""
 
     def open(self) -> None:
         """Become the only writer, unless this one is already."""
         if self._claim is None:
-            with locks.alone_in_process():
-                check_format(self._path)
-            if not os.path.isdir(os.path.dirname(self._path)):
-                raise PersistenceError("its folder does not exist")
+            self._check_place(JOURNAL_APPLICATION_ID, FORMAT)
             try:
                 self._claim = locks.claim(self._path + ".lock")
             except PersistenceError:
                 raise JournalInUseError("a supervisor or an import is writing to it already") from None
-
-    def close(self) -> None:
-        if self._claim is not None:
-            locks.release(self._claim)
-            self._claim = None
-
-    def set_aside(self) -> str:
-        """Rename a damaged file, and return its new name."""
-        return SqliteBackend(self._path).set_aside()
 
     def record(
         self,
