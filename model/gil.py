@@ -36,6 +36,8 @@ def contended() -> bool:
     global _last_finding
     found, until = _last_finding
     if (start := monotonic()) >= until:
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():  # free-threaded Python
+            return False
         # A busy thread can be slow to wake, and is costly to overlook. So if there was one, pause longer.
         pause, long_wait = 0.0003 * found, min(_LONG_WAIT, sys.getswitchinterval())
         processor_time = time.process_time()
