@@ -281,9 +281,14 @@ class Snapshot:
                 for absent in gone.difference(self._table(name)):
                     raise InvalidInputError(f"cannot remove {absent}: the snapshot has no such record")
         variant = hashlib.sha256(self._id.encode() + delta.to_bytes()).hexdigest()[:16]
+        new_id = SnapshotId.of(self.config_revision, self._id.sequence, variant)
+        return self.with_view(self._view.with_records(self._view.records.apply(delta)), new_id)
+
+    def with_view(self, view: View, snapshot_id: SnapshotId | None = None) -> "Snapshot":
+        """A new snapshot that answers from `view`, and is otherwise the same as this one."""
         return Snapshot(
-            self._view.with_records(self._view.records.apply(delta)),
-            SnapshotId.of(self.config_revision, self._id.sequence, variant),
+            view,
+            snapshot_id or self._id,
             deadline=self._deadline,
             clock=self._clock,
             source_ids=self._source_ids,
@@ -291,6 +296,7 @@ class Snapshot:
             why_empty=self._why_empty,
             generated_at=self._generated_at,
             skipped=self._skipped,
+            confirmed_until=self._confirmed_until,
             held=self._held,
         )
 

@@ -71,7 +71,8 @@ class Retention:
             self._last_asked[name] = self._clock.now()
             if name in self._retained:
                 return
-            self._retained[name] = self._twin(snapshot, _without_index(snapshot.view))
+            # It is a copy, because `track` counts objects, and a retained one is not in use.
+            self._retained[name] = snapshot.with_view(_without_index(snapshot.view))
             self._indexed[name] = snapshot.view
             if passing:
                 self._passing.add(name)
@@ -85,19 +86,7 @@ class Retention:
             indexed = self._indexed.get(token)
         if snapshot is None:
             raise SnapshotGone(f"snapshot {printable(token, 80)} is no longer retained")
-        return self.track(self._twin(snapshot, indexed or snapshot.view))
-
-    def _twin(self, snapshot: Snapshot, view: View) -> Snapshot:
-        """A copy that shares the tables. `track` counts objects, and a retained one is not in use."""
-        return Snapshot(
-            view,
-            snapshot.snapshot_id,
-            deadline=snapshot.deadline,
-            clock=self._clock,
-            source_ids=snapshot.source_ids,
-            group=snapshot.group,
-            generated_at=snapshot.generated_at,
-        )
+        return self.track(snapshot.with_view(indexed or snapshot.view))
 
     def trim(self, limits: Limits) -> None:
         """Evict what nobody has asked for lately, and then the oldest until the rest fit `limits`."""

@@ -72,6 +72,20 @@ def test_a_loss_is_told_with_its_cause_size_end_and_remedy(start, cache, clock, 
     )
 
 
+def test_a_retained_snapshot_still_says_what_was_held(start, cache):
+    main = cache(FULL)
+    sup = settled(start(single(main.source("a"))))
+    serve(sup, "a", main, WITHOUT_APNIC)
+    find, token = sup.engine.snapshot_for_token, sup.snapshot().snapshot_id
+    explanation = find(token).explain(LOST.prefix, LOST.asn)
+    assert "the withdrawal is held" in explanation.reason
+
+    sup.accept("a")
+    assert sup.snapshot().snapshot_id != token
+    assert find(token).explain(LOST.prefix, LOST.asn) == explanation
+    assert find(token).held == {"a": APNIC}
+
+
 def test_a_loss_is_broken_down_by_the_trust_anchors_that_another_source_names(start, cache, clock, tmp_path):
     arin, apnic = table(3000), table(1000, first=3000)
     main, file = (
