@@ -49,15 +49,9 @@ class Bindings:
         """How the bytes of `source` arrive, in the words of `SourceStatus.transport`."""
         if isinstance(source, JsonSource):
             return source.location.partition(":")[0].strip().lower() if source.is_url else "file"
-        return (
-            "custom"
-            if source.id in self.transports
-            else "tls"
-            if source.tls
-            else "ssh"
-            if source.ssh
-            else "tcp"
-        )
+        if source.id in self.transports:
+            return "custom"
+        return "tls" if source.tls else "ssh" if source.ssh else "tcp"
 
     def lost_since(self, old: "Bindings", config: ClientConfig) -> tuple[str, ...]:
         """The sorted ids of the sources of `config` that had a binding in `old`, and have none now."""

@@ -19,9 +19,17 @@ from rpki_supervisor.model.view import NO_VIEW
 from rpki_supervisor.state.derivation import DataState
 from rpki_supervisor.state.groups import GroupState, Shortfall
 from rpki_supervisor.state.pin import Pin
-from rpki_supervisor.state.rules import LARGE_SET, GroupRules, GuardRules, Rules, SourceRules
+from rpki_supervisor.state.rules import GroupRules, GuardRules, Rules, SourceRules
 from rpki_supervisor.state.selection import Selection
-from rpki_supervisor.state.sources.guard import Addition, Collapse, Loss, Peak, SourceHistory, first_history
+from rpki_supervisor.state.sources.guard import (
+    Addition,
+    Collapse,
+    Loss,
+    Peak,
+    SourceHistory,
+    first_history,
+    is_collapse,
+)
 from rpki_supervisor.state.sources.source_data import DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.state.sources.source_state import Frozen, SourceState
 from rpki_supervisor.state.sources.timed_records import NOTHING, TimedRecords, plus
@@ -315,6 +323,6 @@ def _counted(history: SourceHistory, data: SourceData, source: StoredSource) -> 
     """The history of a source from a migrated store, whose data may be what the guard would have refused."""
     history = first_history(data.records, data.received_at, history)
     highest = history.week[0].vrps if history.week else 0
-    if highest < LARGE_SET or history.count >= highest / 2 or source.allow_empty:
+    if source.allow_empty or not is_collapse(history.count, highest):
         return history
     return replace(history, collapse=Collapse(data.received_at, highest, history.count, Breakdown()))

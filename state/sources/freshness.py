@@ -9,7 +9,7 @@ make one younger.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.tables.dataset import Dataset
@@ -17,6 +17,9 @@ from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.state.rules import LARGE_SET
 from rpki_supervisor.state.sources.source_data import DocumentDate, DocumentInfo, SourceData
 from rpki_supervisor.store.backend import MOST_DATED_NAMES
+
+if TYPE_CHECKING:
+    from rpki_supervisor.config.schema.client import JsonSource
 
 PRUNE_INTERVAL = 2.0
 """Records that expire within this many seconds are withdrawn in one batch."""
@@ -26,17 +29,6 @@ _DATES_PER_NAME = 16
 
 DocumentDates = dict[str, tuple[DocumentDate, ...]]
 """The dates of the last few undated documents, by source id and by location. They outlast the source."""
-
-
-class Policy(Protocol):
-    """The freshness settings of a JSON source."""
-
-    @property
-    def max_age(self) -> float | None: ...
-    @property
-    def stale_after(self) -> float | None: ...
-    @property
-    def ignore_expiry(self) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +122,7 @@ def remember_date(dates: DocumentDates, names: Iterable[str], date: DocumentDate
 
 def admitted_document(
     arrival: Arrival,
-    policy: Policy,
+    settings: "JsonSource",
     *,
     held: SourceData | None,
     seen: DocumentDate | None,
@@ -152,7 +144,7 @@ def admitted_document(
     data = SourceData(
         arrival.records, now, math.inf, size=arrival.size, document=info, notes=arrival.problems
     )
-    if policy.ignore_expiry:
+    if settings.ignore_expiry:
         return data
 
     generated, offset = info.generation.time, info.utc_offset
@@ -162,7 +154,7 @@ def admitted_document(
     if generated < least:
         raise InvalidInputError(f"{dated}, before the one that we hold ({utc_text(least)})")
     end, why = min(
-        (_after(generated, policy.max_age), "it is older than max_age"),
+        (_after(generated, settings.max_age), "it is older than max_age"),
         (arrival.valid_until, "the time until which it declares itself valid has passed"),
         (arrival.collapses_at, "over a tenth of its records have expired"),
     )
@@ -171,7 +163,7 @@ def admitted_document(
     return replace(
         data,
         deadline=end - offset,
-        stale_at=_after(generated, policy.stale_after) - offset,
+        stale_at=_after(generated, settings.stale_after) - offset,
         prune_at=arrival.first_expiry - offset,
     )
 

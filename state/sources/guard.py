@@ -120,6 +120,11 @@ RECOVERED = "the records have come back"
 ACCEPTED = "the operator accepted it"
 
 
+def is_collapse(count: int, highest: int) -> bool:
+    """Whether a source that has `count` VRPs, and had `highest` within a week, has collapsed."""
+    return highest >= LARGE_SET and count < highest / 2
+
+
 def first_history(records: Dataset, at: float, earlier: SourceHistory) -> SourceHistory:
     """The history after a first sync, whose records are not new. Its work grows with the tables."""
     vrps = records.table(RecordClass.VRPS)
@@ -176,11 +181,7 @@ def reviewed(
     if not is_expiry:
         collapse = history.collapse
         highest = collapse.highest if collapse else week[0].vrps if week else 0
-        if (
-            highest >= LARGE_SET
-            and after.count < highest / 2
-            and not (source.allow_empty or source.supplement)
-        ):
+        if is_collapse(after.count, highest) and not (source.allow_empty or source.supplement):
             breakdown = Breakdown.of(without_as0(removed.table(RecordClass.VRPS)), namers)
             since = collapse.since if collapse else at
             return replace(history, collapse=Collapse(since, highest, after.count, breakdown, new))
