@@ -7,7 +7,7 @@ of the user's. A source that is removed while it waits stops waiting at once.
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rpki_supervisor.transports.cancel import Cancel
 
@@ -45,11 +45,9 @@ class KeyedSemaphore:
         finally:
             release()
 
-    @contextmanager
-    def alone_with(self, instance: object, cancel: Cancel) -> Iterator[None]:
-        """Serialise the calls into one of the user's objects, which several sources may share."""
-        with self.take(id(instance), 1, cancel):
-            yield
+    def alone_with(self, instance: object, cancel: Cancel) -> AbstractContextManager[object]:
+        """Let only one call at a time into one of the user's objects, which several sources may share."""
+        return self.take(id(instance), 1, cancel)
 
     def _wake(self) -> None:
         with self._changed:

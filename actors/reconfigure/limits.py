@@ -14,14 +14,16 @@ from rpki_supervisor.model.errors import ResourceLimitError
 from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.supervisor_state import Candidate, SupervisorState
 
+_Waiting = Iterable[tuple[str, SourceData]]
+
 
 def check_limits(
-    candidate: Candidate, state: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+    candidate: Candidate, state: SupervisorState, context: Context, waiting: _Waiting = ()
 ) -> None:
     """Raise `ResourceLimitError`, naming each limit that `candidate` would break.
 
-    `data` is all that the sources hold, published or not. Nothing is ever evicted to make a limit fit,
-    except retained snapshots that nobody holds.
+    `waiting` is the data that sources have reported and that is not published yet. Nothing is ever evicted to
+    make a limit fit, except retained snapshots that nobody holds.
     """
     old, new = state.config.limits, candidate.config.limits
     retiring = len(context.workers.retiring(state.incarnations))
@@ -36,10 +38,8 @@ def check_limits(
             " ended; no source can start until some do"
         )
     if new != old:
-        for name, used in {
-            **_usage(candidate, state, data, context),
-            "max_retiring_workers": retiring,
-        }.items():
+        usage = _usage(candidate, state, context, waiting) | {"max_retiring_workers": retiring}
+        for name, used in usage.items():
             if getattr(new, name) < min(used, getattr(old, name)):
                 over.append(f"limits.{name} would be {getattr(new, name):,}, below the {used:,} in use")
     if over:
@@ -47,11 +47,12 @@ def check_limits(
 
 
 def _usage(
-    candidate: Candidate, state: SupervisorState, data: Iterable[tuple[str, SourceData]], context: Context
+    candidate: Candidate, state: SupervisorState, context: Context, waiting: _Waiting
 ) -> dict[str, int]:
     sources = state.config.sources
     leaving = {*candidate.removed, *(() if candidate.handover else candidate.replaced)}
-    held = [(id, entry.records.size, entry.size) for id, entry in data]
+    published = ((id, source.data) for id, source in state.sources.items() if source.data is not None)
+    held = [(id, data.records.size, data.size) for id, data in (*published, *waiting)]
     arriving = [(id, meter.records, meter.bytes) for id, meter in context.meters.copy().items()]
     sizes = [row for row in held + arriving if row[0] in sources and row[0] not in leaving]
     feeds = context.subscribers.feeds()

@@ -83,8 +83,7 @@ def prepare(change: ApplyConfig, state: SupervisorState, context: Context) -> Ca
     if len(retiring) >= config.limits.max_retiring_workers and candidate.starting:
         # The threads of the last change are probably about to end: only those that linger count.
         join_all(retiring, monotonic() + state.config.cleanup_timeout)
-    held = [(id, state.data) for id, state in state.sources.items() if state.data is not None]
-    check_limits(candidate, state, held, context)
+    check_limits(candidate, state, context)
     return candidate
 
 

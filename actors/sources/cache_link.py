@@ -21,7 +21,7 @@ _READS_AHEAD = 4
 
 @dataclass(frozen=True, slots=True)
 class Connected(SourceCommand):
-    pass
+    """The connection to the cache is open, so a query can be sent."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,12 +53,12 @@ class Retune(SourceCommand):
 
 @dataclass(frozen=True, slots=True)
 class Refresh(SourceCommand):
-    pass
+    """Somebody has asked the source to query or poll now."""
 
 
 @dataclass(frozen=True, slots=True)
 class Timer(SourceCommand):
-    pass
+    """The time has come for which the source set its timer."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,13 @@ class Build:
     with_standby: bool
     """Build the views of the groups that do not answer too."""
 
+    def derived(self, work: TableWork) -> SupervisorState:
+        """The state after the step. Raises `NotBuilt` if `work` lacks a result and may not build it."""
+        derived = derive(self.state, self.step, work)
+        for group in standby_groups(derived) if self.with_standby else ():
+            view_of(derived, group, work)
+        return derived
+
 
 @dataclass(frozen=True, slots=True)
 class TrimMemory:
@@ -51,9 +58,7 @@ log = logging.getLogger(__name__)
 
 def _work_for(build: Build) -> TableWork:
     work = TableWork(build.known)
-    derived = derive(build.state, build.step, work)
-    for group in standby_groups(derived) if build.with_standby else ():
-        view_of(derived, group, work)
+    build.derived(work)
     return work
 
 
@@ -108,9 +113,8 @@ class ViewBuilder(Actor[Job]):
 
     def _build_indexes(self) -> None:
         """Stops when a new `Build` is wanted. The index of a view that has been dropped is never built."""
-        with suppress(
-            MemoryError
-        ):  # the view answers without its index, and the next idle moment tries again
+        # The view answers without its index, and the next idle moment tries again.
+        with suppress(MemoryError):
             while self._unbuilt and not self._wanted.wait(_PAUSE_BEFORE_INDEXING):
                 for index in list(self._unbuilt):
                     if not index.being_built and not self._wanted.is_set():

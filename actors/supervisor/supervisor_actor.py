@@ -38,7 +38,6 @@ from rpki_supervisor.model.status import Notice
 from rpki_supervisor.state.config_changes import check_revision
 from rpki_supervisor.state.derivation import (
     Step,
-    derive,
     expiries_due,
     next_change,
     next_expiry,
@@ -184,14 +183,12 @@ class SupervisorActor(Actor[SupervisorMessage]):
         self, state: SupervisorState, step: Step, work: TableWork, *, with_standby: bool = True
     ) -> SupervisorState | None:
         """The state after `step`, or `None` if the builder has to do some work for it first."""
+        build = Build(state, step, self._results, with_standby)
         try:
-            derived = derive(state, step, work)
-            for group in standby_groups(derived) if with_standby else ():
-                view_of(derived, group, work)
+            return build.derived(work)
         except NotBuilt:
-            self._wanted = self._wanted or Build(state, step, self._results, with_standby)
+            self._wanted = self._wanted or build
             return None
-        return derived
 
     def _apply_staged(self, step: Step, work: TableWork) -> bool:
         """Publish the staged updates if they are ready. Later ones wait while a change is being prepared."""
@@ -218,10 +215,9 @@ class SupervisorActor(Actor[SupervisorMessage]):
         if after is None:
             return False
         self._commit = None
-        data = [(id, source.data) for id, source in before.sources.items() if source.data is not None]
         try:
             check_revision(candidate.base, before.revision)
-            check_limits(candidate, before, [*data, *self._updates.all_data()], self._context)
+            check_limits(candidate, before, self._context, self._updates.all_data())
         except RpkiError as refusal:
             pending.decide(refusal)
             return True
