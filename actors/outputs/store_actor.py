@@ -24,7 +24,7 @@ from rpki_supervisor.model.concurrency.waiting import backoff
 from rpki_supervisor.model.errors import PersistenceError, log_safely, refusal
 from rpki_supervisor.model.revision import ConfigRevision
 from rpki_supervisor.model.status import Notice, Status
-from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.text.printable import describe_disk_failure, printable
 from rpki_supervisor.state.sources.source_data import DocumentDate
 from rpki_supervisor.state.supervisor_state import SupervisorState
 from rpki_supervisor.state.warm_start import warmed
@@ -203,7 +203,7 @@ class StoreActor(Actor[None]):
             log_safely(log, logging.WARNING, self._describe("closed", error))
 
     def _describe(self, verb: str, error: BaseException) -> str:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
+        cause = describe_disk_failure(error)
         return printable(f"the store {self._settings.path} cannot be {verb}: {cause}", 600)
 
     def _note(self, revision: ConfigRevision | None, problem: str | None) -> None:

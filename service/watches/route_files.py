@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rpki_supervisor.config.files.disk import is_open_for_writing
 from rpki_supervisor.config.schema.watch_settings import WatchService
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.text.printable import describe_disk_failure, printable
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.watch import WatchedRoutes
 from rpki_supervisor.model.validate.watch_results import RouteFileStatus
@@ -93,7 +93,7 @@ def _refresh(file: _File, service: WatchService, cancel: Cancel) -> None:
         held_still = isinstance(version, tuple) and version[0] == _content(found)
     except Exception as error:
         cancel.check()
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
+        cause = describe_disk_failure(error)
         problem = printable(cause.replace("--columns", "the setting `columns`"), 500)
         routes, status, held_still = None, replace(file.status, error=problem), _version(path) == version
     if not held_still:

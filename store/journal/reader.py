@@ -19,7 +19,7 @@ from rpki_supervisor.model.tables.dataset import Dataset, Delta
 from rpki_supervisor.model.tables.vrp_starts import VrpStarts
 from rpki_supervisor.model.text.asns import AsnLike, OriginLike, parse_asn, parse_origin
 from rpki_supervisor.model.text.prefixes import PrefixLike, parse_prefix
-from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.text.printable import describe_disk_failure, printable
 from rpki_supervisor.model.text.typed_times import MomentLike, moment_text, parse_moment
 from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.model.view import NO_VIEW
@@ -76,7 +76,7 @@ class EntrySizes(NamedTuple):
 
 def failure(path: str, verb: str, error: BaseException) -> str:
     """One line on why the journal cannot be read, opened or written."""
-    cause = error.strerror if isinstance(error, OSError) and error.strerror else describe_failure(error)
+    cause = describe_disk_failure(error)
     damaged = "it is damaged: " if isinstance(error, DamagedStoreError) else ""
     return printable(f"the journal {path} cannot be {verb}: {damaged}{cause}", 600)
 

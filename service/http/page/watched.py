@@ -11,7 +11,6 @@ import numpy as np
 
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.snapshot import Snapshot
-from rpki_supervisor.model.text.asns import NO_ORIGIN
 from rpki_supervisor.model.text.columns import shown
 from rpki_supervisor.model.validate.routes import Routes
 from rpki_supervisor.model.validate.verdicts import INVALID_CODE
@@ -32,7 +31,7 @@ def invalid_routes(data: Snapshot, routes: Routes, page: int) -> dict[str, Any]:
     invalid = routes.take(np.flatnonzero(verdicts.codes == INVALID_CODE))
 
     def rows(start: int, stop: int) -> Iterator[dict[str, Any]]:
-        return (verdict_of(data.explain(*route)) for route in _pairs(invalid.take(slice(start, stop))))
+        return (verdict_of(data.explain(*route)) for route in invalid.take(slice(start, stop)).pairs())
 
     return {"counts": verdicts.counts()} | paged(len(invalid), page, rows)
 
@@ -65,7 +64,7 @@ def what_if(
         changes = supposed.effect_on(watched).worst_first()
 
         def rows(start: int, stop: int) -> Iterator[dict[str, Any]]:
-            return map(step, _pairs(watched.routes.take(changes.rows[start:stop])))
+            return map(step, watched.routes.take(changes.rows[start:stop]).pairs())
 
         head = {"id": id, "routes": len(watched.routes), "counts": changes.counts()}
         return head | paged(len(changes), page if id == turned else 1, rows)
@@ -77,11 +76,6 @@ def what_if(
         "routes": list(map(step, dict.fromkeys(typed or own))),
         "watches": [effect(id, watched) for id, watched in watches.items()],
     }
-
-
-def _pairs(routes: Routes) -> Iterator[Route]:
-    origins = (None if origin == NO_ORIGIN else origin for origin in routes.origins.tolist())
-    return zip(routes.prefixes.texts(), origins, strict=True)
 
 
 def _lines(text: str) -> list[SearchText]:
