@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpki_supervisor import Supervisor
-from rpki_supervisor.config.schema.client import ClientConfig, JsonSource, Source
+from rpki_supervisor.config.schema.client import ClientConfig, Group, JsonSource, Source
 from rpki_supervisor.model.clock import monotonic
 from rpki_supervisor.model.errors import (
     ConfigurationError,
@@ -194,8 +194,12 @@ def _with_archive_readers(config: ClientConfig, as_of: float) -> tuple[ClientCon
         readers[source.id] = ArchiveReader(source.format, config.limits.max_records, as_of)
         return replace(source, format="custom")
 
-    groups = tuple(replace(group, sources=tuple(map(bound, group.sources))) for group in config.groups)
-    return replace(config, groups=groups), readers
+    return replace(config, groups=_groups_with(config, bound)), readers
+
+
+def _groups_with(config: ClientConfig, change: Callable[[Source], Source]) -> tuple[Group, ...]:
+    """The groups of `config`, with `change` applied to each of their sources."""
+    return tuple(replace(group, sources=tuple(map(change, group.sources))) for group in config.groups)
 
 
 def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
@@ -210,10 +214,7 @@ def _config(options: DataOptions, need: frozenset[RecordClass]) -> ClientConfig:
         config = replace(config, required=config.required | need)
     else:
         raise UsageError("no data to answer from: give --source (such as rtr://localhost:3323) or --config")
-    groups = tuple(
-        replace(group, sources=tuple(_for_one_read(s, options) for s in group.sources))
-        for group in config.groups
-    )
+    groups = _groups_with(config, lambda source: _for_one_read(source, options))
     slurm = config.slurm
     if options.slurm:
         slurm = Slurm.load(*(() if slurm is None else slurm.paths), *options.slurm)

@@ -148,15 +148,12 @@ def _still(supervisor: Supervisor) -> None:
 def _sources(status: Status, remark: str) -> None:
     rows = []
     for group in status.groups.values():
-        part = (
-            "answering"
-            if group.id == status.active_group
-            else "standing by"
-            if group.healthy
-            else "not trusted"
-            if group.usable and status.incidents
-            else "retrying"
-        )
+        if group.id == status.active_group:
+            part = "answering"
+        elif group.healthy:
+            part = "standing by"
+        else:
+            part = "not trusted" if group.usable and status.incidents else "retrying"
         for source in map(status.sources.__getitem__, group.sources):
             rows.append((group.id, source.id, state(source.state), records(source.counts), part))
     show(table(rows), text("  ", remark))

@@ -44,10 +44,9 @@ def show_route(route: Explanation) -> None:
 
 
 def _fit(covering: CoveringVrp) -> str:
-    faults = ["has another origin"] * (not covering.asn_matches) + ["is too long"] * (
-        not covering.length_fits
-    )
-    return " and ".join(faults) or "matches"
+    if covering.asn_matches:
+        return "matches" if covering.length_fits else "is too long"
+    return "has another origin" if covering.length_fits else "has another origin and is too long"
 
 
 def show_path(written: str, path: PathExplanation) -> None:

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,16 +23,6 @@ from rpki_supervisor.service.what_if import Supposition, TypedRoa
 _ROA = re.compile(r"\s*([^\s,=-]+)(?:-([0-9]{1,3}))?(?:\s*=>\s*|[\s,]+)([^\s,]+)\s*")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CheckJob:
-    routes: RouteInput
-    role: str | None
-    add: Sequence[str]
-    remove: Sequence[str]
-    report: str
-    only: Sequence[str]
-
-
 def parse_roa(text: str) -> TypedRoa:
     """Read "192.0.2.0/24-26 AS64496". The max length may be left out."""
     found = _ROA.fullmatch(text)
@@ -45,19 +34,27 @@ def parse_roa(text: str) -> TypedRoa:
     return roa
 
 
-def run_check(job: CheckJob, options: DataOptions) -> int:
+def run_check(
+    routes: RouteInput,
+    role_name: str | None,
+    add_roa: Sequence[str],
+    remove_roa: Sequence[str],
+    format: str,
+    only: Sequence[str],
+    options: DataOptions,
+) -> int:
     """Write the report and return the exit status."""
-    role = None if job.role is None else Role.parse(job.role)
-    add, remove = list(map(parse_roa, job.add)), list(map(parse_roa, job.remove))
-    writes_rows = job.report in ("csv", "jsonl") or bool(add or remove)
-    with job.routes.batches(show_progress=not (writes_rows and sys.stdout.isatty())) as batches:
+    role = None if role_name is None else Role.parse(role_name)
+    add, remove = list(map(parse_roa, add_roa)), list(map(parse_roa, remove_roa))
+    writes_rows = format in ("csv", "jsonl") or bool(add or remove)
+    with routes.batches(show_progress=not (writes_rows and sys.stdout.isatty())) as batches:
         need = {RecordClass.VRPS, RecordClass.ASPAS} if role else {RecordClass.VRPS}
-        data = load_data(options, need=need, monitoring=job.report == "nagios")
+        data = load_data(options, need=need, monitoring=format == "nagios")
         changed = Supposition(data.snapshot, add, remove).after if add or remove else None
-        report = report_for(job.report, ReportOptions(data, role, changed is not None, job.only))
+        report = report_for(format, ReportOptions(data, role, changed is not None, only))
         for batch in batches:
-            report.add(_check_batch(batch, data.snapshot, changed, role, job.routes))
-    return report.finish(job.routes.skipped)
+            report.add(_check_batch(batch, data.snapshot, changed, role, routes))
+    return report.finish(routes.skipped)
 
 
 def _check_batch(

@@ -123,17 +123,10 @@ def check(
         raise UsageError("--only chooses rows, so it needs --format csv or --format jsonl")
 
     with _routes(file, columns, local_as, skip_bad_rows) as routes:
-        from rpki_supervisor.service.cli.route_files.checking import CheckJob, run_check
+        from rpki_supervisor.service.cli.route_files.checking import run_check
 
-        job = CheckJob(
-            routes=routes,
-            role=role,
-            add=add_roa or [],
-            remove=remove_roa or [],
-            report="nagios" if nagios else format.value,
-            only=only or [],
-        )
-        status = run_check(job, options)
+        report = "nagios" if nagios else format.value
+        status = run_check(routes, role, add_roa or [], remove_roa or [], report, only or [], options)
     raise typer.Exit(status)
 
 
