@@ -18,9 +18,10 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 from rpki_supervisor.model.clock import SYSTEM_CLOCK, Clock, monotonic
+from rpki_supervisor.model.concurrency.closing import Closing
 from rpki_supervisor.model.concurrency.threads import start_thread
 from rpki_supervisor.model.memory import return_free_memory
 from rpki_supervisor.model.session import Timers
@@ -78,7 +79,7 @@ class ListenerOptions:
     """Whether full loads of different serials get different session ids in version 0, as GoBGP needs."""
 
 
-class RtrListener:
+class RtrListener(Closing):
     """Listens from construction until `close`, and answers No Data Available until the first `publish`.
 
     Raises `TransportError` if an address cannot be bound, and then holds none. Every method is thread-safe.
@@ -173,12 +174,6 @@ class RtrListener:
         self._thread.join()
         if self._encoder is not None:
             self._encoder.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _wake(self, *_: object) -> None:
         with suppress(OSError):  # it is ringing already, or closed
