@@ -23,7 +23,7 @@ from rpki_supervisor.model.queries import Queries
 from rpki_supervisor.model.records import record_classes
 from rpki_supervisor.model.snapshot import Snapshot
 from rpki_supervisor.model.status import Status
-from rpki_supervisor.model.text.printable import describe_failure, printable
+from rpki_supervisor.model.text.printable import describe_disk_failure, printable
 from rpki_supervisor.model.text.urls import refuse_url
 from rpki_supervisor.remote.shared_state import (
     ReaderState,
@@ -166,8 +166,7 @@ class SharedSnapshotClient(Queries, Closing):
                         break
             except Exception as error:
                 pause = max(pause, _AFTER_A_FAILURE)
-                cause = error.strerror if isinstance(error, OSError) else describe_failure(error)
-                self._report(f"cannot be read: {cause}")
+                self._report(f"cannot be read: {describe_disk_failure(error)}")
             self._derive()
         return pause
 

@@ -193,6 +193,15 @@ def test_a_reader_survives_the_loss_and_the_replacement_of_the_file(start, cache
     assert list(reader.snapshot().vrps) == [B] and reader.get_status().store_error is None
 
 
+@posix
+def test_a_reader_names_a_cause_that_has_no_error_number(start, cache, stored, follow, path):
+    loaded(start(stored(cache([A]).source()))).close()
+    reader = follow(poll_interval=3600)
+    os.mkfifo(f"{path}-journal")
+    reader.refresh()
+    assert "is a named pipe" in reader.get_status().store_error and verdict(reader, A) == "valid"
+
+
 def test_closing(start, cache, stored, follow, path):
     loaded(start(stored(cache([A]).source())))
     with follow() as reader:
