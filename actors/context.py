@@ -1,4 +1,8 @@
-"""What the actors of one supervisor share."""
+"""Holds what the actors of one supervisor share.
+
+Actors do not refer to each other. Each is given this context, through which it reads the published state,
+sets timers, starts threads and reports to the supervisor actor.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -428,7 +428,7 @@ class Engine:
         return revision
 
     def journal_reader(self) -> "JournalReader":
-        """Raises `DataUnavailableError` if the config has no journal."""
+        """A reader of this supervisor's journal. Raises `DataUnavailableError` if the config has none."""
         settings = self.publisher.read().state.config.journal
         if settings is None:
             raise DataUnavailableError("the past is not recorded, because the config has no [journal]")

@@ -1,4 +1,8 @@
-"""What became of each config change. It names paths and codes, and holds no values and no error text."""
+"""The ledger says what became of each setting that was changed.
+
+It is part of the status, which many may read. So it names paths and error codes, and holds neither values nor
+the text of errors, since those may contain secrets.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal

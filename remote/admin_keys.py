@@ -35,14 +35,14 @@ class ClientKeys:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ClientKeys":
-        """Raises `ConfigurationError`."""
+        """Read the key file that pairing has made for a client. Raises `ConfigurationError`."""
         refuse_url(path, "the key file", ConfigurationError)
         table = _table(Path(path), secret=True)
         return cls(_key(table, "secret_key", path), _key(table, "server_key", path))
 
 
 def server_secret(service: AdminService) -> bytes:
-    """Raises `ConfigurationError`."""
+    """Read the daemon's secret key from its `key_file`. Raises `ConfigurationError`."""
     path, _ = _files(service)
     return _key(_table(path, secret=True), "secret_key", path)
 

@@ -148,7 +148,11 @@ class Admission:
 
 
 def _local_user(peer: str) -> str | None:
-    """`peer` is `uid:pid` where the system tells. Elsewhere the socket's mode alone guards it."""
+    """The name of a local client for the log, or `None` if it is neither this user nor root.
+
+    `peer` is `uid:pid` on a system that tells those. On others it is empty, and only the mode of the socket
+    keeps strangers out.
+    """
     if not peer:
         return "the socket's owner"
     uid, pid = peer.split(":")

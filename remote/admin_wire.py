@@ -35,7 +35,7 @@ def pack_request(operation: str, arguments: Mapping[str, Any]) -> bytes:
 
 
 def unpack_request(data: bytes) -> tuple[str, dict[str, Any]]:
-    """Raises `InvalidInputError` or `ResourceLimitError`."""
+    """The operation and arguments of a request. Raises `InvalidInputError` or `ResourceLimitError`."""
     with checking(_REQUEST):
         operation, arguments = expect(unpack(_REQUEST, data, most_tables=MAX_REQUEST_TABLES), list)
     return expect(operation, str), expect(arguments, dict)

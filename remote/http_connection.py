@@ -39,7 +39,10 @@ class HttpReply(NamedTuple):
 
 
 def read_reply(response: BaseHTTPResponse, max_bytes: int) -> HttpReply:
-    """Raises `ResourceLimitError`, or urllib3's errors. The connection is then not used again."""
+    """Read a whole reply of at most `max_bytes`.
+
+    Raises `ResourceLimitError` or one of urllib3's errors, after which the connection is not used again.
+    """
     body = io.BytesIO()
     try:
         while body.tell() + (response.length_remaining or 0) <= max_bytes:

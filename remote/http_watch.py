@@ -79,7 +79,7 @@ class RemoteRouteWatch(QueuedEvents[RouteEvent]):
             self._put(ResyncRequired(f"the watch has ended: {why}"))
 
     def _forward(self) -> str | None:
-        """Returns the server's reason, if it gave one."""
+        """Queue the events until the stream ends. Returns the server's reason for the end, if it gave one."""
         messages = msgpack.Unpacker(max_buffer_size=2**31 - 1)
         while data := self._response.read1(2**20):
             messages.feed(data)

@@ -100,7 +100,10 @@ def stored_pin(pin: Pin | None) -> StoredPin | None:
 def restored_pin(
     stored: StoredPin | None, records: Mapping[str, Dataset], shift: Shift, known: Pin | None = None
 ) -> Pin | None:
-    """`known` is a pin that was restored before. Its index is used again if the records are the same."""
+    """The pin that the store holds, if any, with its end on our own clock.
+
+    `known` is a pin that was restored before. Its index is used again if the records are the same.
+    """
     if stored is None:
         return None
     pinned = records[PIN_CHAIN]

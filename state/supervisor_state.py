@@ -136,7 +136,7 @@ def _has_recovered(source: SourceState) -> bool:
 
 
 def state_of(state: SupervisorState, source_id: str) -> SourceState:
-    """Raises `InvalidInputError` for an unknown id."""
+    """The state of one source. Raises `InvalidInputError`, which lists the sources, for an unknown id."""
     if source_id not in state.sources:
         known = ", ".join(sorted(state.sources)) or "none"
         raise InvalidInputError(

@@ -78,7 +78,7 @@ def warmed(
 
 
 def _admissible(data: SourceData, stored: StoredSource, source: Source, limits: Limits) -> bool:
-    """False for what only a laxer config let in."""
+    """Whether the present config would have let this data in. The one that stored it may have been laxer."""
     if source.kind == "json" and stored.freshness and stored.freshness[2] and not source.ignore_expiry:
         return False
     return data.records.size <= limits.max_records

@@ -1,4 +1,8 @@
-"""What a store must be able to do: keep named byte strings, and change several at once."""
+"""Says what a store must be able to do, so that a user can supply one of their own.
+
+A backend only keeps byte strings by name, and changes several of them in one step. What those bytes mean, and
+whether they are damaged, is decided by the other modules of this folder.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Protocol, runtime_checkable

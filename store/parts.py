@@ -1,4 +1,8 @@
-"""The large values of a store. Each is named after its content, so it is written once and never changes."""
+"""Names and checks the parts of a store, which are its large values.
+
+A part is named after its content, so it is written once and never changes. The name also holds a checksum and
+the size, against which the part is checked each time that it is read.
+"""
 
 import hashlib
 import zlib
@@ -16,7 +20,7 @@ Read = Callable[[Collection[str]], Mapping[str, bytes]]
 
 
 def add_part(parts: dict[str, bytes], value: bytes) -> str:
-    """Returns its name: a hash that tells it from others, then a quicker check for each read."""
+    """Add `value` to `parts`, and return its name: a hash, and then a quicker check for each read."""
     name = f"{hashlib.sha256(value).hexdigest()[:32]}-{_check(value)}"
     parts[name] = value
     return name

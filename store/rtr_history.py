@@ -57,7 +57,10 @@ def _change(history: SerialHistory, serial: int, following: int) -> Delta:
 
 
 def load_history(stored: StoredSerials, loaded: Mapping[Chain, Dataset], read: Read) -> WrittenHistory:
-    """`loaded` are chains that have been read already. The served records are often those of a source."""
+    """Read the RTR server's session back from the store.
+
+    `loaded` are the chains that have been read already, since the served records are often those of a source.
+    """
     deltas: list[Delta] = []
     with decoding():
         for name in reversed(stored.changes):

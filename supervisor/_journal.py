@@ -151,7 +151,7 @@ def _date_in(path: str) -> float | None:
 
 
 def _batches(archives: Iterable[Archive]) -> Iterator[dict[float, Archive]]:
-    """By moment. Each is written in one transaction, which small files could not afford one by one."""
+    """Gather the archives into batches, by moment. A transaction for each small file would be too slow."""
     batch: dict[float, Archive] = {}
     size = 0
     for archive in archives:

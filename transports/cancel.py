@@ -1,4 +1,8 @@
-"""The handle by which one thread ends another's blocking work."""
+"""Lets one thread end the blocking work of another.
+
+Python cannot interrupt a thread. So a step that blocks first registers a function that wakes it, such as one
+that shuts its socket down, and long work calls `check` between its pieces.
+"""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""The actor that tells subscribers what was published, in order, after the fact."""
+"""The actor that tells subscribers what was published.
+
+An event lists the records that came and went, and finding those takes work on whole tables. It is done here,
+after the state is published, so that it delays no query. Every subscriber gets the events in the order in
+which they happened.
+"""
 
 from dataclasses import dataclass
 

@@ -38,7 +38,7 @@ _EXIT_PATIENCE = 30.0
 
 
 class JournalActor(Actor[None]):
-    """Its one message says "write the backlog". The recorder's thread fills that, under the lock."""
+    """Writes the backlog whenever it is sent a message. The recorder fills the backlog, under the lock."""
 
     def __init__(self, context: Context, settings: Journal) -> None:
         super().__init__()

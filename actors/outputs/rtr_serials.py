@@ -1,4 +1,8 @@
-"""Where the RTR server leaves its serials, for the store, the journal and a later server to read."""
+"""The place where the RTR server leaves its serials for others to read.
+
+The store saves the session, so that routers can resume it after a restart, and a later server takes it over
+from here. The journal and the log name the serial under which each snapshot was offered.
+"""
 
 import threading
 
@@ -10,7 +14,7 @@ _SNAPSHOTS_REMEMBERED = 1000
 
 
 class RtrSerials(Listeners):
-    """Safe from any thread. If a supervisor has several RTR servers, the oldest that still runs counts."""
+    """The serials of the oldest RTR server that still runs. Any thread may use it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ class FlushTimeoutError(PersistenceError, TimeoutError):
 
 
 class StoreActor(Actor[None]):
-    """Its only message tells it to look at the published state. At most one such message is queued."""
+    """Writes the published state whenever it is sent a message. At most one message is queued."""
 
     def __init__(self, context: Context, settings: Persistence) -> None:
         super().__init__()

@@ -1,4 +1,8 @@
-"""The actor that validates a change and proposes its revision, while the sources keep working."""
+"""The actor that checks a config change, while the sources keep working.
+
+Checking may read key and certificate files, which the supervisor actor must not wait for. A change that
+passes is sent on to be committed. One that is refused, or that changes nothing, is answered from here.
+"""
 
 from dataclasses import dataclass
 

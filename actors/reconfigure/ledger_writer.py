@@ -17,7 +17,7 @@ _FOR_THE_SOURCE = (Effect.ADD, Effect.REPLACE, Effect.FRESHNESS, Effect.RETUNE)
 
 
 class LedgerWriter:
-    """Safe to use from any thread, and quick."""
+    """Keeps the records of the ledger. Any thread may use it, and no call takes long."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

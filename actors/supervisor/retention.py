@@ -39,7 +39,7 @@ def _without_index(view: View) -> View:
 
 
 class Retention:
-    """Only snapshots whose id was given out are retained, so an embedding host pays nothing."""
+    """Keeps the snapshots whose ids were given out. A host that gives none out pays nothing for it."""
 
     def __init__(self, clock: Clock, scheduler: Scheduler) -> None:
         self._clock, self._scheduler = clock, scheduler

@@ -1,4 +1,8 @@
-"""Versions of the file format, and the steps from each to the next."""
+"""Brings a config file of an older schema version up to the present one.
+
+The steps work on a copy in memory, so loading never rewrites a file. A file of a newer version is refused,
+because this release cannot know what its settings mean.
+"""
 
 from collections.abc import Callable
 from copy import deepcopy

@@ -1,4 +1,8 @@
-"""Each value of a loaded config with its origin, fit to be shown, whether or not the config is valid."""
+"""Lists each value of a loaded config with its origin, for `config show`.
+
+It works on an invalid config too. Secrets are masked, and so is any value under an unknown name, since that
+may be a secret whose name was misspelt.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Points in time, as exports and users write them, and as we do."""
+"""Reads points in time as exports and users write them, and writes them in one form.
+
+A time is held as Unix seconds. Text that names no zone is taken as UTC, and all that is written is in UTC.
+"""
 
 import re
 from datetime import UTC, date, datetime, time

@@ -1,4 +1,8 @@
-"""What a command answers from, whether that is a daemon, the sources or a journal."""
+"""Holds the data from which a command answers, and puts its condition into words.
+
+The data may come from a daemon, from one reading of the sources or from a journal. A command gets the same
+`Data` in each case, so it need not know which.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

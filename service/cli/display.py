@@ -1,4 +1,8 @@
-"""Lays out the answers of the commands for a person to read."""
+"""Lays out the answers of the commands for a person to read.
+
+Nothing here loads data or decides a verdict. All text goes through `output.py`, which keeps control
+characters from a source off the terminal.
+"""
 
 from itertools import islice
 from typing import TYPE_CHECKING, Any

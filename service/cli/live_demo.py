@@ -132,7 +132,7 @@ class CacheScript:
 
 
 def serve_demo(port: int) -> None:
-    """Blocks until Ctrl-C."""
+    """Run the demo's daemon and caches, and serve the status page on `port` until Ctrl-C."""
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rpki-demo-")))
         vrps, routes = made_up_internet()

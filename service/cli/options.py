@@ -1,4 +1,8 @@
-"""The options that several commands share."""
+"""Declares the options that several commands share, so that they are spelt and explained alike.
+
+A command that answers from RPKI data is wrapped in `takes_data`, which gives it all the options that say
+where the data comes from.
+"""
 
 import functools
 import inspect

@@ -33,7 +33,7 @@ Cell = str | int | float | bool | None
 
 
 def decode(body: bytes, schema: type[T]) -> T:
-    """Raises `InvalidInputError`, which says where the body is wrong."""
+    """Read a JSON body as `schema`. Raises `InvalidInputError`, which says where the body is wrong."""
     if body.count(b",") > MAX_VALUES:
         raise BodyTooLarge(f"the body has over {MAX_VALUES:,} values; send it in parts")
     try:

@@ -37,7 +37,7 @@ _ROUTES = [
 
 
 class Shortcut:
-    """It is for the thread that serves `app`."""
+    """Answers plain requests in place of `app`. Only the thread that serves `app` may use it."""
 
     def __init__(self, app: Starlette, policy: AccessPolicy) -> None:
         self._app, self._policy = app, policy

@@ -52,7 +52,10 @@ class _File:
 
 
 class RouteFiles:
-    """It is for one thread. `remembered` stands in for the files until each of them has been read once."""
+    """The route files of one watch. Only one thread may use it.
+
+    The routes in `remembered` stand in for the files until each of them has been read once.
+    """
 
     def __init__(self, remembered: Routes | None) -> None:
         self._remembered = remembered

@@ -41,7 +41,10 @@ def _way_to_receiver(service: WatchService) -> object:
 
 
 class Webhook:
-    """Any thread may use it. `on_progress` is called when an alert has left the queue."""
+    """Queues and delivers the alerts of one watch. Any thread may use it.
+
+    `on_progress` is called after each attempt to deliver one.
+    """
 
     def __init__(
         self, service: WatchService, queued: Iterable[bytes], clock: Clock, on_progress: Callable[[], None]

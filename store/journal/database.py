@@ -165,7 +165,7 @@ class StoredChunks(NamedTuple):
         return np.array(self.positions, np.int64)[np.cumsum(self.sizes).searchsorted(rows, "right")]
 
     def split(self, rows: int) -> Iterator["StoredChunks"]:
-        """In parts of about that many rows, so that not all are unpacked at once."""
+        """Cut the chunks into parts of about `rows` rows, so that not all are unpacked at once."""
         cuts = np.flatnonzero(np.diff(np.cumsum(self.sizes) // rows)).tolist()
         for part in map(slice, [0, *cuts], [*cuts, None]):
             yield StoredChunks(self.family, self.positions[part], self.sizes[part], self.data[part])
@@ -230,7 +230,7 @@ class Database:
         return entry
 
     def coverage(self) -> list[Coverage]:
-        """In the order of the chain. An archive stops answering where a recording begins."""
+        """The stretches of time that are covered, in order. An archive's ends where a recording begins."""
         rows = self.sql.execute("SELECT position, start, end, ending FROM coverage ORDER BY 1").fetchall()
         listed = []
         for (first, start, end, ending), after in zip(rows, [*rows[1:], None], strict=False):

@@ -235,7 +235,7 @@ def _replay_latest(db: Database) -> tuple[float, list[_Found]]:
 
 
 def _replays(db: Database, moment: float) -> list[_Found]:
-    """One for each time that the clock showed `moment`."""
+    """What is needed to rebuild the set of `moment`, once for each time that the clock showed it."""
     coverage = db.coverage()
     parts = [part for part in coverage if part.start - TOLERANCE <= moment <= part.end + TOLERANCE]
     if not parts:

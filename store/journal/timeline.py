@@ -107,7 +107,7 @@ class _CoveringSince(NamedTuple):
 
 
 def timeline(db: Database, route: ParsedPrefix, origin: int | None, since: float, until: float) -> Timeline:
-    """`since` and `until` are infinite to take all that the journal covers on that side."""
+    """The periods of one route's verdict. An infinite `since` or `until` takes all that is covered there."""
     coverage = db.coverage()
     parts = [part for part in coverage if part.start <= until + TOLERANCE and since <= part.end + TOLERANCE]
     points = _points(db, route, parts, since) if parts else {}

@@ -1,4 +1,7 @@
-"""`pin` and `unpin`, which freeze or roll back what a running daemon serves."""
+"""The commands `pin` and `unpin`, which freeze or roll back what a running daemon serves.
+
+A pin reaches the routers at once. So `pin` first asks the daemon what it would change, and shows that.
+"""
 
 import sys
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,7 @@
-"""The work of `check`: read the routes, validate them, and hand each batch to a report."""
+"""Does the work of `check`: it reads the routes, validates them, and hands each batch to a report.
+
+The file is read a batch at a time, and every batch is validated against the same snapshot.
+"""
 
 import re
 import sys

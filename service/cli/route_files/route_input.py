@@ -1,4 +1,8 @@
-"""The route file of `check` and `audit`: its options, its messages, and a progress bar while it is read."""
+"""Reads the route file of `check` and `audit`, and tells the user how that is going.
+
+A bad row stops the command, unless `--skip-bad-rows` is given. The first few are then named and all are
+counted, so no route is left out without a word.
+"""
 
 import os
 import sys

@@ -24,7 +24,7 @@ _MOST_KINDS = 20
 
 
 class LastComparison:
-    """Any thread may use it. It does not keep the sources' own tables in memory."""
+    """Remembers the last comparison, without keeping the sources' tables alive. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -27,7 +27,7 @@ _ORIGIN_CODES = ("i", "e", "?")
 
 @dataclass(frozen=True, slots=True)
 class SearchText:
-    """It has a prefix, AS numbers, or both."""
+    """What a line of text was taken to mean. It has a prefix, AS numbers, or both."""
 
     prefix: str | None = None
     max_length: int | None = None
@@ -52,7 +52,7 @@ class SearchText:
 
 
 def read_search(text: str) -> SearchText:
-    """Raises `InvalidInputError`, in words for the person who typed the text."""
+    """Work out what `text` means. Raises `InvalidInputError`, in words for the person who typed it."""
     if len(text) > MOST_CHARACTERS:
         raise InvalidInputError(f"the text is over {MOST_CHARACTERS:,} characters long")
     tidy = re.sub(r" ?([/-]) ?", r"\1", _AS_LABEL.sub("AS", " ".join(text.split()).rstrip(".")))

@@ -1,4 +1,8 @@
-"""The past, from the supervisor's journal: what changed, and a route's verdict over time."""
+"""The requests about the past: which records changed, and a route's verdict over time.
+
+They are answered from the supervisor's journal. Each reply also lists the stretches of time that the journal
+covers, so that a client can tell a quiet time from a gap.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Any

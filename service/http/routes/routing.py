@@ -1,4 +1,8 @@
-"""What all groups of routes share: strict query strings, and the parameters that several of them take."""
+"""Provides what all groups of routes share.
+
+That is the check of query strings, the parameters that several requests take, and the members with which each
+page of a list begins.
+"""
 
 import inspect
 from collections.abc import Callable, Coroutine, Mapping

@@ -1,4 +1,8 @@
-"""Status, liveness, readiness and metrics."""
+"""The requests by which operators and their tools ask how the supervisor is doing.
+
+They give the status, liveness, readiness and the metrics. All but readiness succeed while there is no usable
+data, since that is when they are needed most.
+"""
 
 from contextlib import suppress
 from dataclasses import replace

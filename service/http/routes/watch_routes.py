@@ -1,4 +1,8 @@
-"""Following the verdicts of some routes, as a stream."""
+"""The request with which a client follows the verdicts of some routes.
+
+The reply is a stream that stays open. It begins with every verdict, and then has one message for each update
+that changes any. The number of such streams, and of the routes in them, is bounded.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
