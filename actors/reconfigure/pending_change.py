@@ -33,7 +33,7 @@ class PendingChange:
         return not self._claimed and not self.future.cancelled()
 
     def claim(self) -> bool:
-        """True for the first caller only, unless the change was cancelled. From then on it cannot be."""
+        """Take the right to decide the change. Only the first caller gets it, and only if not cancelled."""
         with self._lock:
             first, self._claimed = not self._claimed, True
             return first and self.future.set_running_or_notify_cancel()

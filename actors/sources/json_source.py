@@ -93,7 +93,7 @@ class JsonSourceActor(SourceActor[JsonSource]):
             self.due = min(self.due, max(next_poll, self._paused_until)) if self.failures else next_poll
 
     def _poll_after(self, last: float) -> float:
-        """Sooner as the document's own end nears, so that its successor is here in time."""
+        """When to poll next. That is sooner as the document's end nears, to get its successor in time."""
         left = self.context.clock.from_wall(self._valid_until) - last
         return last + min(self.source.poll_interval, max(left / 2, 1) if left > 0 else math.inf)
 
