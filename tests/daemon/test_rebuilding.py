@@ -251,7 +251,7 @@ def test_the_old_config_runs_again_if_its_successor_fails_on_the_same_store(star
             raise PersistenceError("the disk is gone")
         return real(config)
 
-    monkeypatch.setattr(Supervisor, "start", failing)
+    monkeypatch.setattr(daemon.components, "_new_supervisor", failing)
     edit(file, "= 30", "= 30\nclock_tolerance = 1")
     with pytest.raises(PersistenceError):
         admin.reload()
@@ -289,14 +289,14 @@ def test_a_listener_with_a_bad_security_setting_stops_the_start_or_is_left_off(s
 
 def test_requests_are_answered_while_the_store_changes_hands(start, file, monkeypatch):
     web, real, answers = free_port(), Supervisor.start, []
-    _, admin = start(table("http", web), '[persistence]\npath = "state.db"\nmode = "required"\n')
+    daemon, admin = start(table("http", web), '[persistence]\npath = "state.db"\nmode = "required"\n')
 
     def asking_first(config):
         with AdminClient(admin.address) as other:
             answers.extend([verdict(other.snapshot(), A), http_status(web)["ready"]])
         return real(config)
 
-    monkeypatch.setattr(Supervisor, "start", asking_first)
+    monkeypatch.setattr(daemon.components, "_new_supervisor", asking_first)
     edit(file, "= 30", "= 30\nclock_tolerance = 1")
     assert admin.reload().changed and answers == ["valid", True]
 
