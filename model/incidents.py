@@ -39,7 +39,9 @@ class Breakdown:
     def describe(self) -> str:
         """One sentence, or nothing if no VRP was counted."""
         if self.trust_anchors:
-            return f"By trust anchor, the missing VRPs are: {_listed(self.trust_anchors)}."
+            rest = sum(self.families.values()) - sum(self.trust_anchors.values())
+            others = f", and {rest:,} more" if rest > 0 else ""
+            return f"By trust anchor, the missing VRPs are: {_listed(self.trust_anchors)}{others}."
         if self.families:
             families, origins = _listed(self.families), _listed(self.origins)
             return f"By family, the missing VRPs are: {families}. The largest origins are: {origins}."

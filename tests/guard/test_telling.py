@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from rpki_supervisor import Client, InvalidInputError, Persistence, RtrSource, Status, Supervisor, load_config
+from rpki_supervisor.model.incidents import Breakdown
 from rpki_supervisor.testing import ManualClock, wait_for_status
 from tests.http.test_metrics import scraper
 from tests.support.cli import run
@@ -112,6 +113,11 @@ def test_a_loss_is_broken_down_by_the_trust_anchors_that_another_source_names(st
     serve(sup, "a", main, [*arin.page(10, 3000), *table(46, first=5000)])
     incident = sup.get_status().incidents[0]
     assert incident.size == 1010 and "has lost 1,010 of its 4,000 VRPs" in incident.cause
+
+
+def test_a_breakdown_adds_up_when_some_vrps_have_no_known_trust_anchor():
+    said = Breakdown({"apnic": 1000}, {"IPv4": 1000, "IPv6": 6}).describe()
+    assert said == "By trust anchor, the missing VRPs are: apnic 1,000, and 6 more."
 
 
 def test_accept_with_asyncio(cache):
