@@ -46,8 +46,8 @@ OUTAGE_BEGINS, OUTAGE_ENDS = 15, 21
 LOSS_BEGINS, LOSS_SPREADS, LOSS_ENDS = 32, 42, 49
 PIN_BEGINS, PIN_SECONDS = 60, 20
 THAW = STEPS_A_ROUND - 3
-PAST_STEPS, PAST_STEP_SECONDS = 26, 300.0
-PAST_MISTAKE = 10, 16
+PAST_STEPS, PAST_STEP_SECONDS = 6, 22 * 60.0
+PAST_MISTAKE = 2, 3
 TRUST_ANCHORS = ("north", "east", "south", "west", "isles")
 
 _STORY = {
@@ -91,7 +91,7 @@ class CacheScript:
         wait_for_status(supervisor, lambda status: all(s.healthy for s in status.sources.values()), 60)
         for step in range(PAST_STEPS):
             clock.advance(PAST_STEP_SECONDS)
-            self._change(1 + self._some(6), self._some(2), step, PAST_MISTAKE)
+            self._change(10 + self._some(6), self._some(3), step, PAST_MISTAKE)
             wait_for_status(supervisor, self._is_followed, 60)
 
     def _is_followed(self, status: Status) -> bool:
@@ -149,6 +149,7 @@ def serve_demo(port: int) -> None:
         slow_router = stack.enter_context(socket.create_connection(split_address(addresses["rtr"][0])))
         _announce(f"http://{addresses['http'][0]}/")
         for number in count():
+            ends_at = time.monotonic() + STEP_SECONDS
             if number % STEPS_A_ROUND == 1:
                 _catch_up(slow_router, supervisor)
             elif number % STEPS_A_ROUND == PIN_BEGINS:
@@ -158,7 +159,7 @@ def serve_demo(port: int) -> None:
             script.step(number)
             time.sleep(STEP_SECONDS / 10)
             router.refresh()
-            time.sleep(STEP_SECONDS * 9 / 10)
+            time.sleep(max(ends_at - time.monotonic(), 0))
 
 
 def _config(caches: Sequence[RtrCache], folder: Path, port: int) -> ConfigDocument:
@@ -166,7 +167,11 @@ def _config(caches: Sequence[RtrCache], folder: Path, port: int) -> ConfigDocume
     groups = (
         Group(id="main", priority=1, sources=(alpha, bravo), failback_delay=10),
         Group(id="spare", priority=2, sources=(charlie,)),
-        Group(id="export", priority=3, sources=(JsonSource(id="delta", location=str(folder / "vrps.json")),)),
+        Group(
+            id="export",
+            priority=3,
+            sources=(JsonSource(id="delta", location=str(folder / "vrps.json"), stale_after=12 * 3600),),
+        ),
     )
     client = ClientConfig(groups=groups, journal=Journal(folder / "journal.db"))
     service = ServiceConfig(
@@ -211,8 +216,8 @@ def _announce(url: str) -> None:
     show(
         text("The status page is at ", text(url, style="bold")),
         "A daemon follows three RTR caches and an export on this machine, with made-up data.",
-        f"It has two hours of history. The export is frozen, until it is accepted at {thaw:.0f} s.",
-        f"This story repeats every {length:.0f} s, and shows best with the plot set to 10m:",
+        f"It has two hours of history. The export is frozen until it is accepted at {thaw:.0f} s.",
+        f"This story repeats every {length:.0f} s, and the plot shows it if you choose 10m:",
         table([(f"at {step * STEP_SECONDS:.0f} s", event) for step, event in _STORY.items()]),
         f"Search for {prefix} AS{origin}, for AS65536, or for the path {PATHS[1]}. Ctrl-C ends it.",
     )
