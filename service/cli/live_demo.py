@@ -23,7 +23,7 @@ from rpki_supervisor.config.files.document import ConfigDocument
 from rpki_supervisor.config.schema.client import ClientConfig, Group, Journal, JsonSource
 from rpki_supervisor.config.schema.service import HttpService, RtrService, ServiceConfig, split_address
 from rpki_supervisor.config.schema.watch_settings import WatchService
-from rpki_supervisor.model.clock import SYSTEM_CLOCK, ManualClock
+from rpki_supervisor.model.clock import SYSTEM_CLOCK, ManualClock, monotonic
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import ConfigRevision, SnapshotId
 from rpki_supervisor.model.session import Session
@@ -149,7 +149,7 @@ def serve_demo(port: int) -> None:
         slow_router = stack.enter_context(socket.create_connection(split_address(addresses["rtr"][0])))
         _announce(f"http://{addresses['http'][0]}/")
         for number in count():
-            ends_at = time.monotonic() + STEP_SECONDS
+            ends_at = monotonic() + STEP_SECONDS
             if number % STEPS_A_ROUND == 1:
                 _catch_up(slow_router, supervisor)
             elif number % STEPS_A_ROUND == PIN_BEGINS:
@@ -159,7 +159,7 @@ def serve_demo(port: int) -> None:
             script.step(number)
             time.sleep(STEP_SECONDS / 10)
             router.refresh()
-            time.sleep(max(ends_at - time.monotonic(), 0))
+            time.sleep(max(ends_at - monotonic(), 0))
 
 
 def _config(caches: Sequence[RtrCache], folder: Path, port: int) -> ConfigDocument:

@@ -236,8 +236,11 @@ def test_a_typed_moment_is_fixed_in_the_address_or_refused_with_the_nearest(page
 
 
 def test_a_moment_that_the_journal_does_not_have_yet_is_shown_once_it_does(site, page):
-    page.goto(f"{site.url}#past?at={time.time() + 1.5:.0f}")
+    too_early = {"error": "data_unavailable", "message": "the journal has nothing later yet"}
+    page.route("**/page/moment?*", lambda request: request.fulfill(status=503, json=too_early))
+    page.goto(f"{site.url}#past?at=now")
     expect(page.locator("#view")).to_contain_text("nothing later yet")
+    page.unroute("**/page/moment?*")
     expect(page.locator("#banner")).to_contain_text("not the present")
 
 
