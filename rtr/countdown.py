@@ -32,11 +32,9 @@ def timers_until(timers: Timers, seconds: float) -> Timers:
 
 def seconds_left(timers: Timers) -> float:
     """How long the data has left in the supervisor that sent `timers`, or infinity if they do not say."""
-    counts_down = (timers.retry, timers.expire) == (
-        _MARK,
-        _LEAST_EXPIRE,
-    ) and timers.refresh >= _REFRESH_AT_THE_END
-    return 2.0 * (timers.refresh - _REFRESH_AT_THE_END) if counts_down else math.inf
+    if timers.retry != _MARK or timers.expire != _LEAST_EXPIRE or timers.refresh < _REFRESH_AT_THE_END:
+        return math.inf
+    return 2.0 * (timers.refresh - _REFRESH_AT_THE_END)
 
 
 def unmarked(timers: Timers) -> Timers:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError, ResourceLimitError
-from rpki_supervisor.model.records import Aspa, RouterKey
+from rpki_supervisor.model.records import Aspa, RecordClass, RouterKey
 from rpki_supervisor.model.tables.aspa_table import AspaTable
 from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.key_table import RouterKeyTable, key_order
@@ -61,8 +61,10 @@ class Response:
         self._has_v6 = False
         self._positions: dict[int, tuple[Any, ...]] = {}
         self._runs: list[PrefixRun] = []
-        self._held_keys = _or_empty(None if base is None else base.router_keys, RouterKeyTable.EMPTY)
-        self._held_aspas = _or_empty(None if base is None else base.aspas, AspaTable.EMPTY)
+        held = Dataset() if base is None else base
+        self._held_vrps: VrpTable = held.table(RecordClass.VRPS)
+        self._held_keys: RouterKeyTable = held.table(RecordClass.ROUTER_KEYS)
+        self._held_aspas: AspaTable = held.table(RecordClass.ASPAS)
         self._announced = ObjectCount()
         self._keys: dict[RouterKey, bool] = {}
         self._aspas: dict[int, Aspa | None] = {}
@@ -167,7 +169,7 @@ class Response:
         )
 
     def _new_vrps(self) -> VrpTable:
-        held = _or_empty(None if self.base is None else self.base.vrps, VrpTable.EMPTY)
+        held = self._held_vrps
         if not self._runs:
             return held
         families = [self._family(family) for family in FAMILIES]
@@ -180,10 +182,6 @@ class Response:
         if self._check_order:
             prefix_pdus.check_order(*pdus, self.version)
         return pdus
-
-
-def _or_empty(table: _Table | None, empty: _Table) -> _Table:
-    return empty if table is None else table
 
 
 def _reuse(new: _Table, old: _Table | None) -> _Table:
@@ -239,14 +237,11 @@ def _apply(families: list[_Family], held: VrpTable, version: int) -> VrpTable:
         misfits = opening.intersection(held) if announce else opening.difference(held)
         if len(misfits):
             code, problem = _MISFIT[announce]
-            vrp = next(iter(misfits))
             ends = (misfits.page(0, 1), VrpTable.EMPTY)
             (pdu,) = prefix_pdus.encode_prefixes(
                 *(ends if announce else ends[::-1]), versions=range(version, version + 1)
             )
-            raise ProtocolError(
-                code, problem.format(f"{vrp.prefix}-{vrp.max_length} AS{vrp.asn}"), bytes(pdu)
-            )
+            raise ProtocolError(code, problem.format(next(iter(misfits))), bytes(pdu))
         lasting = [
             f.take(first[(f.announces[first] == announce) & (f.announces[last] == announce)])
             for f, first, last in spans
