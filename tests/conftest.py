@@ -1,6 +1,7 @@
 """Rules for every test: seeded properties, and nothing left running."""
 
 import gc
+import logging
 import os
 import stat
 import threading
@@ -43,6 +44,15 @@ def nothing_left_running():
     if open_sockets() - sockets:
         gc.collect()
         assert not open_sockets() - sockets, "socket left open"
+
+
+@pytest.fixture(autouse=True)
+def log_level_restored():
+    """The daemon sets the level of our logger, since it owns its process. In a test it does not."""
+    logger = logging.getLogger("rpki_supervisor")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

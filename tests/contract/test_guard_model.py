@@ -392,7 +392,7 @@ RULES = {
     "records that return are not new": (10, guard._remembering, "history.withdrawn.after(now)", "NOTHING"),
     "expiry confirms nothing": (35, guard.reviewed, "removed if utc_offset is None", "removed if True"),
     "AS0 is not counted": (0, guard.reviewed, "count_without_as0(added.vrps)", "len(added.vrps)"),
-    "a collapse is refused": (0, guard.reviewed, "highest / 2", "0"),
+    "a collapse is refused": (0, guard.is_collapse, "highest / 2", "0"),
     "accept ends a loss": (0, guard.accepted, "without_loss(history, ACCEPTED)", "history"),
     "accept applies a collapse": (0, derivation._accepted, "if refused is None or", "if True or"),
     "recovery ends a loss": (
