@@ -76,8 +76,15 @@ class Soak:
                 id=id, host="127.0.0.1", port=port, query_timeout=timeout, trust_profile_id=profile
             )
 
+        # In a small run, the records that tell the sources apart are over 2% of the set.
         groups = tuple(
-            Group(id=ids, priority=rank, failback_delay=2 * self.pace, sources=tuple(map(source, ids)))
+            Group(
+                id=ids,
+                priority=rank,
+                partial=self.size < 50_000,
+                failback_delay=2 * self.pace,
+                sources=tuple(map(source, ids)),
+            )
             for rank, ids in enumerate(self.layout, 1)
         )
         return ClientConfig(groups=groups, slurm=Slurm([Vrp(*ASSERTED)]) if self.slurm else None)
