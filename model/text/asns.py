@@ -7,6 +7,7 @@
 import operator
 import re
 import struct
+from array import array
 from contextlib import suppress
 from functools import cache
 from typing import Any, Final, TypeAlias
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpki_supervisor.model.errors import InvalidInputError
-from rpki_supervisor.model.gil import pieces
+from rpki_supervisor.model.gil import SMALL_PIECE, pieces
 from rpki_supervisor.model.text.column_text import ROWS_AT_ONCE, VECTORISED_FROM, Texts, symbols_of
 from rpki_supervisor.model.text.columns import Cells, Column, as_cells, is_null, shown, slices
 
@@ -89,6 +90,11 @@ def parse_asns(column: Column) -> NDArray[np.int64]:
     cells = as_cells(column, "origins")
     if isinstance(cells, np.ndarray) and cells.dtype.kind != "S":
         return _from_numbers(cells)
+    if len(cells) <= SMALL_PIECE and isinstance(cells, list) and set(map(type, cells)) == {int}:
+        try:
+            return np.frombuffer(array("I", cells), np.uintc).astype(np.int64)
+        except OverflowError:
+            pass  # a number is out of range, and is found below
     if len(cells) < VECTORISED_FROM:
         return np.fromiter(map(_origin_code, cells), np.int64, len(cells))
     asns = np.empty(len(cells), np.int64)

@@ -20,7 +20,7 @@ from rpki_supervisor.model.text.prefixes import BITS, Prefixes, parse_prefix, pa
 OnError: TypeAlias = Literal["raise", "mark"]
 
 FEW_ROUTES: Final = 220
-"""Fewer routes than this do not repay the fixed cost of numpy's calls, and are validated one by one."""
+"""Fewer routes than this repay neither the fixed cost of working on whole columns nor building an index."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

@@ -6,6 +6,9 @@ Whoever defers an index should call `build` soon. If nobody does, the first larg
 single query at which the slow answers have cost more than building would. The answers are the same
 throughout.
 
+A batch goes one of three ways, whichever is fastest for its size: route by route through `validate`, through
+`rov_piece`, or through `rov_batch`. Only the last reports a bad row, so the others leave such a batch to it.
+
 There is no lock, so that a query never waits for another thread and survives a fork. Two threads may build
 the same index at once, and either result will do.
 """
@@ -16,13 +19,14 @@ from typing import Any, Final, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rpki_supervisor.model import gil
 from rpki_supervisor.model.errors import InvalidInputError
 from rpki_supervisor.model.records import Vrp
 from rpki_supervisor.model.revision import SnapshotId
 from rpki_supervisor.model.tables.vrp_block import pack_key, unpack_key
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.model.text.asns import OriginLike, parse_origin
-from rpki_supervisor.model.text.columns import Column, as_cells, as_list
+from rpki_supervisor.model.text.columns import Cells, Column, as_cells, as_list, slices
 from rpki_supervisor.model.text.prefixes import (
     AF_INET,
     AF_INET6,
@@ -35,12 +39,13 @@ from rpki_supervisor.model.validate.routes import FEW_ROUTES, OnError, Routes, c
 from rpki_supervisor.model.validate.rov_batch import route_codes
 from rpki_supervisor.model.validate.rov_forest import (
     BYTES_PER_ROW,
-    IPV6_BIT,
-    SHORT,
+    V4_LENGTHS,
+    V6_LENGTHS,
     Forest,
     build_forest,
     update_forest,
 )
+from rpki_supervisor.model.validate.rov_piece import SearchSteps, match_texts, search_steps
 from rpki_supervisor.model.validate.verdicts import (
     ERROR_CODE,
     NOT_FOUND_CODE,
@@ -58,15 +63,17 @@ T = TypeVar("T")
 _VERDICTS: Final = (*Validity, Validity.INVALID)
 _DETAILED_CODES: Final = VALID_CODE, NOT_FOUND_CODE, WRONG_AS_CODE, TOO_LONG_CODE
 
-# By the text of a length: the length, the key's bits that it keeps, and those that it sets.
-_V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
-_V6_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), IPV6_BIT | n) for n in range(SHORT + 1)}
 _from_bytes: Final = int.from_bytes
 
 
 _DEFERRED_FROM: Final = 20_000
 """A smaller table is indexed in under a millisecond."""
 _MOST_SLOW_ANSWERS: Final = 1000
+
+# The sizes of a batch of text for which `rov_piece` is faster than single queries and than `rov_batch`.
+_IN_PIECES_FROM: Final = 50
+_IN_PIECES_UP_TO: Final = 1000
+_IN_PIECES_WHEN_CONTENDED: Final = 30_000
 
 
 class VrpIndex:
@@ -76,7 +83,7 @@ class VrpIndex:
     once this one is built.
     """
 
-    __slots__ = ("__weakref__", "_builds", "_forest", "_slow_answers", "_start", "_views", "table")
+    __slots__ = ("__weakref__", "_builds", "_forest", "_slow_answers", "_start", "_steps", "_views", "table")
 
     def __init__(
         self, table: VrpTable, previous: "VrpIndex | None" = None, *, deferred: bool = False
@@ -85,6 +92,7 @@ class VrpIndex:
         self._start: tuple[Forest, VrpTable] | None = None if previous is None else previous._nearest_built()
         self._forest: Forest | None = None
         self._views: tuple[Any, ...] | None = None
+        self._steps: SearchSteps = []
         self._slow_answers: int = 0 if previous is None or previous.built else previous._slow_answers
         self._builds: list[None] = []  # an entry for each thread that is building; a list counts atomically
         if not deferred or len(table) < _DEFERRED_FROM:
@@ -115,6 +123,7 @@ class VrpIndex:
         self._builds.append(None)
         try:
             forest = build_forest(self.table) if start is None else update_forest(*start, self.table)
+            self._steps = search_steps(forest)
             # A memoryview gives a Python int several times faster than an array does.
             self._views = (*(column.data for column in forest), *_buckets(forest, _bucket_bits(self.table)))
             self._forest = forest
@@ -137,14 +146,14 @@ class VrpIndex:
         # This is one function, with the usual spellings inline, because a call costs a tenth of it.
         if (views := self._views) is None:
             return answers[self._ask_the_table(prefix, origin)]
-        keys, grants, too_long, longest, parent, root_length, starts, stops, shift = views
+        keys, grants, too_long, _, _, root_length, starts, stops, shift = views
         try:
             text, _, digits = prefix.partition("/")  # type: ignore[union-attr]
             if ":" in text:
-                length, kept, tail = _V6_LENGTHS[digits]
+                length, kept, tail = V6_LENGTHS[digits]
                 key = _from_bytes(pack_address(AF_INET6, text)) >> 65 & kept | tail
             else:
-                length, kept, tail = _V4_LENGTHS[digits]
+                length, kept, tail = V4_LENGTHS[digits]
                 key = _from_bytes(pack_address(AF_INET, text)) << 31 & kept | tail
         except (AttributeError, KeyError, OSError, TypeError, ValueError):
             length = -1
@@ -156,26 +165,12 @@ class VrpIndex:
             row = bisect_right(keys, key, starts[bucket], stops[bucket]) - 1
             found = keys[row]
             shared = 63 - (found ^ key).bit_length()
-        asn = origin if type(origin) is int and not origin >> 32 else parse_origin(origin) or 0
+        asn = origin if type(origin) is int and 0 <= origin <= 0xFFFFFFFF else parse_origin(origin) or 0
+        if found & 255 <= shared and grants[row] & 0xFFFFFFFF == asn and length < too_long[row]:
+            return answers[0]
         if root_length[row] > shared:
             return answers[1]
-        failure = 3
-        while True:
-            if found & 255 <= shared:
-                grant = grants[row]
-                if grant & 0xFFFFFFFF == asn and length < too_long[row]:
-                    return answers[0]
-                if length <= longest[row]:
-                    failure, first = 2, grant >> 32
-                    if first != row:
-                        wanted = first << 32 | asn
-                        at = bisect_right(grants, wanted, first, row + 1) - 1
-                        if grants[at] == wanted and length < too_long[at]:
-                            return answers[0]
-            row = parent[row]
-            if row < 0:
-                return answers[failure]
-            found = keys[row]
+        return answers[_climb(views, row, shared, length, asn)]
 
     def _ask_the_table(self, prefix: PrefixLike, origin: OriginLike) -> int:
         """Which of the four answers a route gets, by the definition and without the index."""
@@ -239,18 +234,45 @@ class VrpIndex:
         if type(prefixes) is not list or type(origins) is not list:
             prefixes, origins = as_cells(prefixes, "prefixes"), as_cells(origins, "origins")
             if len(prefixes) < FEW_ROUTES:
-                prefixes, origins = as_list(prefixes), as_list(origins)
-        if len(prefixes) == len(origins) < FEW_ROUTES:
+                # A float keeps its type, which tells whether it may have been rounded.
+                floats = isinstance(origins, np.ndarray) and origins.dtype.kind == "f"
+                prefixes, origins = as_list(prefixes), list(origins) if floats else as_list(origins)
+        if (count := len(prefixes)) == len(origins):
             try:
-                # Python calls Python faster than `map` does, and `zip` starts faster without a keyword.
-                codes = bytearray()
-                for prefix, origin in zip(prefixes, origins):  # noqa: B905
-                    codes.append(self.validate(prefix, origin, _DETAILED_CODES))
-                return Verdicts(Validity, codes, snapshot_id)
+                codes = self._in_pieces(prefixes, origins) if count >= _IN_PIECES_FROM else None
+                if codes is None and count < FEW_ROUTES:
+                    # Python calls Python faster than `map` does, and `zip` starts faster without a keyword.
+                    codes = bytearray()
+                    for prefix, origin in zip(prefixes, origins):  # noqa: B905
+                        codes.append(self.validate(prefix, origin, _DETAILED_CODES))
+                if codes is not None:
+                    return Verdicts(Validity, codes, snapshot_id)
             except InvalidInputError:
                 pass  # Routes.parse names the row, or marks it
         routes = Routes.parse(prefixes, origins, errors)
         return Verdicts(Validity, self._detailed_codes(routes), snapshot_id, routes.errors)
+
+    def _in_pieces(self, prefixes: Cells, origins: Cells) -> bytearray | None:
+        """The detailed codes by way of `rov_piece`, or `None` if another way suits this batch better."""
+        count = len(prefixes)
+        if count > _IN_PIECES_UP_TO and (count > _IN_PIECES_WHEN_CONTENDED or not gil.contended()):
+            return None
+        if not isinstance(prefixes, list) or (count < FEW_ROUTES and not self.built):
+            return None
+        forest, views, codes = self.build(), self._views, bytearray()
+        for part in slices(count, gil.SMALL_PIECE):
+            texts, asns = prefixes[part], origins[part]
+            if (matched := match_texts(forest, self._steps, texts, asns)) is None:
+                return None
+            some, climbers, unusual = matched
+            if len(unusual) >= FEW_ROUTES // 2:
+                return None
+            for at, row, shared, length, asn in zip(*[each.tolist() for each in climbers], strict=True):
+                some[at] = _DETAILED_CODES[_climb(views, row, shared, length, asn)]
+            for at in unusual:
+                some[at] = self.validate(texts[at], asns[at], _DETAILED_CODES)
+            codes += some
+        return codes
 
     def _locate(self, prefix: object) -> tuple[int, int, int]:
         """For a prefix in any form: the last row at or before it, the bits they share, and its length."""
@@ -261,6 +283,22 @@ class VrpIndex:
             return 0, 0, length
         shared = BITS[family] - (block.fields(before - 1)[0] ^ address).bit_length()
         return before + (len(self.table.blocks[0]) if family == 6 else 0), shared, length
+
+
+def _climb(views: Any, row: int, shared: int, length: int, asn: int) -> int:
+    """Which of the four answers a covered route gets from its row's prefix and from those around that."""
+    keys, grants, too_long, longest, parent, _, _, _, _ = views
+    failure = 3
+    while row > 0:
+        if keys[row] & 255 <= shared and length <= longest[row]:
+            failure, grant = 2, grants[row]
+            first = grant >> 32
+            wanted = first << 32 | asn
+            at = row if first == row or grant == wanted else bisect_right(grants, wanted, first, row + 1) - 1
+            if grants[at] == wanted and length < too_long[at]:
+                return 0
+        row = parent[row]
+    return failure
 
 
 def _bucket_bits(table: VrpTable) -> int:

@@ -28,12 +28,13 @@ _LEVELS_AT_ONCE: Final = 8
 # An operator takes an array of no dimensions faster than a number.
 _ASN: Final = np.array(0xFFFFFFFF)
 _ONE: Final = np.array(1, np.uint64)
+_KEY_BITS: Final = np.array(63, np.int16)
 _FAMILY_SHIFT: Final = np.array(62, np.uint64)
 _LONG: Final = 255
 """The length in the key of a long route. No VRP allows it, so that key can make no route valid."""
 
 
-class _Located(NamedTuple):
+class Located(NamedTuple):
     """Routes, each with the row of the index from which to look for its VRPs."""
 
     at: Indices
@@ -44,9 +45,18 @@ class _Located(NamedTuple):
     length: NDArray[np.uint8]
     origins: NDArray[np.int64]
 
-    def pick(self, which: Indices | slice) -> "_Located":
+    @classmethod
+    def by_keys(
+        cls, forest: Forest, at: Indices, rows: Indices, keys: NDArray[np.uint64], origins: NDArray[np.int64]
+    ) -> "Located":
+        """`rows` has the last row at or before each of `keys`."""
+        return cls(
+            at, rows, _KEY_BITS - _bit_length(keys ^ forest.keys[rows]), keys.astype(np.uint8), origins
+        )
+
+    def pick(self, which: Indices | slice) -> "Located":
         at, rows, shared, length, origins = self
-        return _Located(at[which], rows[which], shared[which], length[which], origins[which])
+        return Located(at[which], rows[which], shared[which], length[which], origins[which])
 
 
 def route_codes(
@@ -63,11 +73,11 @@ def _validate(
     forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64], codes: NDArray[np.uint8]
 ) -> None:
     keys, order, long = _keys_and_order(prefixes)
-    doubtful = [_match(forest, routes, codes) for routes in _locate(forest, keys, order, origins)]
+    doubtful = [match_own_rows(forest, routes, codes) for routes in _locate(forest, keys, order, origins)]
     if len(long):
         located = _locate_long(forest, v6, prefixes, origins, long)
-        doubtful += [_match(forest, routes, codes) for routes in located]
-    climbers = _Located._make(map(np.concatenate, zip(*doubtful, strict=True)))
+        doubtful += [match_own_rows(forest, routes, codes) for routes in located]
+    climbers = Located._make(map(np.concatenate, zip(*doubtful, strict=True)))
     for part in slices(len(climbers.at), _CLIMBERS_AT_ONCE):
         _climb(forest, climbers.pick(part), codes)
 
@@ -90,7 +100,7 @@ def _keys_and_order(prefixes: Prefixes) -> tuple[NDArray[np.uint64], Indices, In
 
 def _locate(
     forest: Forest, keys: NDArray[np.uint64], order: Indices, origins: NDArray[np.int64]
-) -> Iterator[_Located]:
+) -> Iterator[Located]:
     """Find each route's row. What this gives for a long route is to be replaced by `_locate_long`."""
     unsorted_bits = (1 << len(order).bit_length()) - 1 | 255
     for stretch in pieces(len(order), _ROUTES_AT_ONCE):
@@ -100,14 +110,13 @@ def _locate(
         first, stop = (bisect_left(forest.keys.data, bound, 1) for bound in bounds)
         places = forest.keys[first:stop].searchsorted(sought, "right")
         for part in pieces(len(at)):
-            key, rows = sought[part], places[part] + (first - 1)
-            shared = 63 - _bit_length(key ^ forest.keys[rows])
-            yield _Located(at[part], rows, shared, key.astype(np.uint8), their_origins[part])
+            rows = places[part] + (first - 1)
+            yield Located.by_keys(forest, at[part], rows, sought[part], their_origins[part])
 
 
 def _locate_long(
     forest: Forest, v6: Block, prefixes: Prefixes, origins: NDArray[np.int64], long: Indices
-) -> Iterator[_Located]:
+) -> Iterator[Located]:
     """Find the routes that have more bits than a key holds among the table's own keys."""
     columns: tuple[NDArray[Any], ...] = prefixes.high, prefixes.low, prefixes.length
     wanted = [last_keys(*(column[long[part]] for column in columns)) for part in pieces(len(long))]
@@ -121,7 +130,7 @@ def _locate_long(
         differing = high | low * (high == 0)
         shared = np.where(high != 0, np.int16(64), np.int16(128)) - _bit_length(differing & ~(differing >> 1))
         rows = np.where(before > 0, before + (len(forest.keys) - 1 - len(v6)), 0)
-        yield _Located(at, rows, shared, length, origins[at])
+        yield Located(at, rows, shared, length, origins[at])
 
 
 def _bit_length(numbers: NDArray[Any]) -> NDArray[np.int16]:
@@ -130,7 +139,7 @@ def _bit_length(numbers: NDArray[Any]) -> NDArray[np.int16]:
     return lengths
 
 
-def _match(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> _Located:
+def match_own_rows(forest: Forest, routes: Located, codes: NDArray[np.uint8]) -> Located:
     """Write the codes that each route's own row gives, and return the routes that it leaves invalid."""
     at, rows, shared, length, origins = routes
     missed = forest.grants[rows] & _ASN != origins
@@ -143,7 +152,7 @@ def _match(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> _Locat
     return routes.pick(doubtful)
 
 
-def _climb(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> None:
+def _climb(forest: Forest, routes: Located, codes: NDArray[np.uint8]) -> None:
     """Look for each route's origin among the VRPs of its row's prefix, and of all prefixes around that."""
     while len(routes.at):
         fitting, onward = [], []
@@ -158,11 +167,11 @@ def _climb(forest: Forest, routes: _Located, codes: NDArray[np.uint8]) -> None:
         for part in pieces(len(at)):
             valid = (forest.grants[rows[part]] == wanted[part]) & (forest.too_long[rows[part]] > length[part])
             codes[at[part][valid]] = VALID_CODE
-        routes = _Located._make(map(np.concatenate, zip(*onward, strict=True)))
+        routes = Located._make(map(np.concatenate, zip(*onward, strict=True)))
         routes = routes.pick((codes[routes.at] != VALID_CODE).nonzero()[0])
 
 
-def _fitting_prefixes(forest: Forest, routes: _Located) -> tuple[list[tuple[NDArray[Any], ...]], _Located]:
+def _fitting_prefixes(forest: Forest, routes: Located) -> tuple[list[tuple[NDArray[Any], ...]], Located]:
     """Climb a few levels, and note each prefix that covers a route and allows its length to some AS.
 
     A note is the route's place, its length, and the grant that would name its origin. Also returns the
@@ -175,5 +184,5 @@ def _fitting_prefixes(forest: Forest, routes: _Located) -> tuple[list[tuple[NDAr
         fits = (covers & (forest.longest[rows] >= length)).nonzero()[0]
         notes.append((at[fits], length[fits], forest.grants[rows[fits]] & ~_ASN | origins[fits]))
         parents = forest.parent[rows].astype(np.intp)
-        routes = _Located(at, parents, shared, length, origins).pick((parents > 0).nonzero()[0])
+        routes = Located(at, parents, shared, length, origins).pick((parents > 0).nonzero()[0])
     return notes, routes

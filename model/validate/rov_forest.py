@@ -27,6 +27,10 @@ ADDRESS_BITS: Final = (1 << SHORT) - 1 << 63 - SHORT
 NO_PARENT: Final = -(2**30)
 """Any negative row will do, so a splice can shift these along with the others."""
 
+# By the text of a route's length: the length, the bits that its key keeps of the address, and those it sets.
+V4_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), n) for n in range(33)}
+V6_LENGTHS: Final = {str(n): (n, (1 << 63) - (1 << 63 - n), IPV6_BIT | n) for n in range(SHORT + 1)}
+
 _MOST_CHANGES: Final = 300
 _BELOW: Final = np.array([(1 << 63 - min(length, SHORT)) - 1 for length in range(256)], np.uint64)
 

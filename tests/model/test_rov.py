@@ -67,13 +67,17 @@ def many(index, *columns, **options):
     return index.validate_many(*columns, snapshot_id="id", **options)
 
 
+SIZES = 5, rov._IN_PIECES_FROM, FEW_ROUTES, rov._IN_PIECES_UP_TO + 1
+"""A batch for each way of validating one."""
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_known_cases_on_every_path(case):
     vrps, prefix, origin, expected = CASES[case]
     index = index_of(vrps)
     assert index.validate(prefix, origin) is expected
     assert index.validate(ipaddress.ip_network(prefix), origin) is expected
-    for size in (1, FEW_ROUTES):
+    for size in (1, *SIZES):
         columns = [prefix] * size, [origin] * size
         assert list(many(index, *columns)) == list(many(index, Routes.parse(*columns))) == [expected] * size
 
@@ -98,8 +102,9 @@ def check_against_a_scan(index, vrps, source, count):
         verdicts.append(verdict.code)
         fits = any(length <= vrp.max_length for vrp in covering)
         reasons.append(None if verdict is not INVALID else "as" if fits else "length")
-    for repeats in (1, 2):  # one by one, and as columns
-        batch = many(index, texts * repeats, origins * repeats)
+    assert many(index, texts[:40], origins[:40]).reasons() == reasons[:40]
+    for repeats, columns in (1, tuple), (2, tuple), (2, lambda both: [Routes.parse(*both)]):
+        batch = many(index, *columns((texts * repeats, origins * repeats)))
         assert (batch.codes.tolist(), batch.reasons()) == (verdicts * repeats, reasons * repeats)
         assert batch[3:90:2].reasons() == reasons[3:90:2]
     assert index.codes(Routes.parse(texts, origins)).tolist() == verdicts
@@ -155,6 +160,7 @@ def test_every_level_of_the_longest_chain_counts():
     origins = list(range(FEW_ROUTES))
     expected = [VALID if 1 <= origin <= 129 else INVALID for origin in origins]
     assert list(many(index, ["::/128"] * len(origins), origins)) == expected
+    assert list(many(index, ["::/48"] * len(origins), origins)) == expected[:50] + [INVALID] * 170
     assert [index.validate("::", origin) for origin in origins] == expected
 
 
@@ -166,7 +172,7 @@ def test_each_of_thousands_of_vrps_on_one_prefix_counts():
     assert [index.validate("10.1.0.0/17", origin) for origin in origins] == expected
 
 
-@pytest.mark.parametrize("size", [5, FEW_ROUTES])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(
     ("prefix", "origin"),
     [
@@ -208,6 +214,31 @@ def test_a_batch_of_the_wrong_shape_is_refused(columns, options, cause):
         many(index_of([]), *columns, **options)
 
 
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("prefix", "origin", "expected"),
+    [
+        ("10.9.9.9/8", "AS1", VALID),
+        ("10.0.0.1", 1, INVALID),
+        (" 10.0.0.0/8", 1.0, VALID),
+        ("10.0.0.0/8", "{1}", INVALID),
+        ("2001:DB8::1/64", 1, VALID),
+        (ipaddress.ip_network("11.0.0.0/8"), np.int64(1), NOT_FOUND),
+    ],
+)
+def test_an_unusual_row_gets_its_verdict_among_usual_ones(prefix, origin, expected, size):
+    index = index_of([("10.0.0.0/8", 24, 1), ("2001:db8::/64", 64, 1)])
+    prefixes, origins = ["10.0.0.0/8"] * size, [1] * size
+    prefixes[-1], origins[-1] = prefix, origin
+    assert list(many(index, prefixes, origins)) == [VALID] * (size - 1) + [expected]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_origin_that_its_float_type_may_have_rounded_is_refused(size):
+    with pytest.raises(InvalidInputError, match=r"^row 0: .* may have rounded it"):
+        many(index_of([]), ["10.0.0.0/8"] * size, np.full(size, 2**24 + 1, np.float32))
+
+
 def test_an_empty_batch_has_no_verdicts():
     assert len(many(index_of([]), [], [])) == len(index_of([]).codes(Routes.concat([]))) == 0
 
@@ -230,3 +261,8 @@ def test_real_routes_get_the_verdicts_that_rtrlib_gives(real_data):
     batch = many(index, texts, origins)
     assert batch.counts() == {"valid": 643_628, "invalid": 54_954, "not-found": 548_614}
     assert list(map(index.validate, texts[::10], origins[::10])) == list(batch[::10])
+    for at in range(0, len(texts), 7000):
+        some = slice(at, at + 700)
+        assert many(index, texts[some], origins[some]).detailed_codes.tolist() == list(
+            batch.detailed_codes[some]
+        )
