@@ -60,7 +60,6 @@ def first_answer(config: ClientConfig, probe: Probe, as_batch: bool = False) -> 
 _PROGRAM = """
 import sys
 from rpki_supervisor import ClientConfig, Supervisor
-from rpki_supervisor.actors.supervisor.children import actor_class
 location, prefix, origin, patience = sys.argv[1:]
 with Supervisor.start(ClientConfig.of(location)) as supervisor:
     supervisor.wait_ready(timeout=float(patience))

@@ -343,6 +343,9 @@ def _judged(
             records = records if rules.allow_empty else supplied(records)
     trouble = _trouble(source, data, records, frozen, now)
     troubled_since = trouble and (since if source.troubled_since is None else source.troubled_since)
+    judged = records, trouble, troubled_since, level_with, frozen
+    if judged == (source.records, source.trouble, source.troubled_since, source.level_with, source.frozen):
+        return source
     return replace(
         source,
         records=records,

@@ -6,7 +6,7 @@ A supervisor and a reader of its store both report through this module, so they 
 import math
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from rpki_supervisor.model.clock import Clock
 from rpki_supervisor.model.incidents import Incident
@@ -16,6 +16,7 @@ from rpki_supervisor.model.text.times import utc_text
 from rpki_supervisor.state.derivation import DataState
 from rpki_supervisor.state.rules import GroupRules, SourceRules
 from rpki_supervisor.state.selection import why_not_preferred
+from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.sources.source_state import SourceState
 
 
@@ -79,7 +80,7 @@ def _source_status(
 ) -> SourceStatus:
     source = state.sources[rules.id]
     usable = source.usable_data(state.time) is not None
-    status = SourceStatus(
+    return SourceStatus(
         id=rules.id,
         group=group,
         kind=rules.kind,
@@ -101,29 +102,28 @@ def _source_status(
         errors=source.errors,
         large_withdrawals=source.large_withdrawals,
         acknowledged_revision=source.acknowledged,
+        **({} if source.data is None else _facts_of(source.data, clock)),
     )
-    if (data := source.data) is None:
-        return status
+
+
+def _facts_of(data: SourceData, clock: Clock) -> dict[str, Any]:
+    """The fields of a `SourceStatus` that describe its data."""
     now = clock.now()
     left = None if data.deadline == math.inf else max(data.deadline - now, 0.0)
-    status = replace(
-        status,
-        age=now - data.generated_at,
-        deadline=_utc(data.deadline, clock),
-        time_left=left,
-        notes=data.notes,
-    )
+    facts: dict[str, Any] = {
+        "age": now - data.generated_at,
+        "deadline": _utc(data.deadline, clock),
+        "time_left": left,
+        "notes": data.notes,
+    }
     if (session := data.session) is not None:
-        status = replace(status, version=session.version, session=session.session_id, serial=session.serial)
+        facts.update(version=session.version, session=session.session_id, serial=session.serial)
     if (document := data.document) is not None:
-        status = replace(
-            status,
-            generated_at=document.generation.time,
-            time_basis=document.generation.basis,
-            dialect=document.dialect,
-            skipped=document.skipped,
+        date = document.generation
+        facts.update(
+            generated_at=date.time, time_basis=date.basis, dialect=document.dialect, skipped=document.skipped
         )
-    return status
+    return facts
 
 
 def incidents_of(state: DataState, clock: Clock) -> tuple[Incident, ...]:

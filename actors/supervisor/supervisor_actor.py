@@ -15,11 +15,13 @@ from rpki_supervisor.actors.messages import (
     Accept,
     Built,
     Commit,
+    EndOfData,
     PublishBarrier,
     Reconcile,
     RefreshSources,
     Relay,
     SetPin,
+    SourceActivity,
     SourceCrashed,
     SourceReport,
     SupervisorMessage,
@@ -73,6 +75,8 @@ class SupervisorActor(Actor[SupervisorMessage]):
         self._barriers: list[PublishBarrier] = []
         self._wanted: Build | None = None
         """The most urgent derivation of this round that lacks work on the tables."""
+        self._current_until = -math.inf
+        """Until then, deriving `_state` again would change nothing. Most messages end that at once."""
         self._dropped = 0
         self._building = self._has_built = self._reconcile_queued = False
 
@@ -90,6 +94,7 @@ class SupervisorActor(Actor[SupervisorMessage]):
     def handle(self, message: SupervisorMessage) -> None:
         if isinstance(message, Built):
             self._building, self._has_built = False, True
+        before = self._state
         match message:
             case Reconcile():
                 self._reconcile_queued = False
@@ -121,6 +126,10 @@ class SupervisorActor(Actor[SupervisorMessage]):
                     self._children.send(id, Refresh())
             case PublishBarrier():
                 self._barriers.append(message)
+        # The messages on the path of an update leave the present data as it is.
+        is_waiting_update = isinstance(message, EndOfData) and self._state.sources == before.sources
+        if not (is_waiting_update or isinstance(message, SourceActivity | Built)):
+            self._current_until = -math.inf
         if not self._reconcile_queued:
             self._reconcile_queued = True
             self.send(Reconcile())
@@ -157,13 +166,18 @@ class SupervisorActor(Actor[SupervisorMessage]):
         step = Step.at(self._context.clock)
         while True:
             work, self._wanted = TableWork(self._results, may_build=False), None
-            live = self._derived(self._state, step, work, with_standby=False)
-            if live is None:
+            if step.now < self._current_until:
+                live = self._state
+                work.used.update(self._context.publisher.last.results)
+            elif derived := self._derived(self._state, step, work, with_standby=False):
+                live = derived
+            else:
                 self._give_job()
                 return
             self._publish(live, step, work)
             if not self._apply_staged(step, work) and not self._apply_commit(step, work):
                 break
+            self._current_until = -math.inf
 
         changes_at = next_change(live)
         build_at = changes_at - BUILD_AHEAD
@@ -174,6 +188,10 @@ class SupervisorActor(Actor[SupervisorMessage]):
         has_documents = any(source.data and source.data.document for source in live.sources.values())
         moments = changes_at, build_at, next_expiry(live), step.now + _DATE_CHECK_INTERVAL * has_documents
         wake_at = min((moment for moment in moments if moment > step.now), default=math.inf)
+        # A record that stops being new raises a group's measure, though it needs no timer of its own.
+        self._current_until = min(
+            [wake_at, *(s.history.new.next_time(live.time) for s in live.sources.values())]
+        )
         self._context.scheduler.set(self, wake_at, lambda: self.send(Wake()))
         for barrier in [b for b in self._barriers if not (b.fully and self._building)]:
             self._barriers.remove(barrier)
@@ -240,7 +258,9 @@ class SupervisorActor(Actor[SupervisorMessage]):
                 views.append(view_of(state, group, work))
             except NotBuilt:
                 self._wanted = self._wanted or Build(state, step, self._results, with_standby=True)
-        publish(state, tuple(views), dict(work.used), self._dropped, self._context, self._announce)
+        last = self._context.publisher.last
+        if (state, tuple(views), self._dropped) != (last.state, last.views, last.dropped_messages):
+            publish(state, tuple(views), dict(work.used), self._dropped, self._context, self._announce)
 
     def _give_job(self) -> None:
         wanted, self._wanted = self._wanted, None

@@ -7,6 +7,7 @@ apart, with `None` for the first and an empty table for the second, and every op
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class Dataset:
         table = getattr(self, name)
         return TABLE_TYPES[name].EMPTY if table is None else table
 
-    @property
+    @cached_property
     def capabilities(self) -> frozenset[RecordClass]:
         return frozenset(self.tables())
 
@@ -96,7 +97,9 @@ class Dataset:
     def only(self, classes: Iterable[RecordClass]) -> "Dataset":
         """The set with only these classes of records. It is `self` if there are no others."""
         wanted = frozenset(classes)
-        return self._with({name: table for name, table in self.tables().items() if name in wanted})
+        if self.capabilities <= wanted:
+            return self
+        return Dataset.of_tables({name: table for name, table in self.tables().items() if name in wanted})
 
     def expiry_times(self) -> NDArray[np.int64]:
         """The stated expiries of all records, sorted, in Unix seconds."""
