@@ -15,7 +15,7 @@ from benchmarks.measure import PATIENCE, Probe, Row, check
 from benchmarks.replay import Replay
 from benchmarks.table import Table, verdicts
 from benchmarks.workload import Workload, config_of, first_answer, synced
-from rpki_supervisor import Routes
+from rpki_supervisor import ClientConfig, Guard, Routes, RtrSource
 from rpki_supervisor.testing import wait_for_status
 
 
@@ -54,13 +54,19 @@ def queries(arrange: Callable[[Table], Table], work: Workload, count: int) -> fl
         return work.batch(supervisor, codes, parsed)
 
 
+def believing(cache: Replay) -> ClientConfig:
+    """A config under which the guard lets any withdrawal through."""
+    source = RtrSource(id="cache", host="127.0.0.1", port=cache.port, allow_empty=True)
+    return ClientConfig.of(source, guard=Guard(hold=0))
+
+
 def half_withdrawn(work: Workload, count: int) -> float:
     vrps = made_up.vrps(count, seed=work.seed).shuffled()
     removed, kept = vrps[: count // 2], vrps[count // 2 :]
     probe = Probe.of(kept, made_up.routes(vrps, 2000))
 
     def once() -> float:
-        with Replay(vrps) as cache, synced(config_of([cache])) as supervisor:
+        with Replay(vrps) as cache, synced(believing(cache)) as supervisor:
             sent = cache.update(vrps[:0], removed)
             wait_for_status(supervisor, lambda status: status.counts["vrps"] == len(kept), PATIENCE)
             probe.first_answer(supervisor)

@@ -46,7 +46,7 @@ def run(work: Workload) -> Iterator[Row]:
             seconds = 3 if work.scale >= 1 else 1
             single = if_installed(lambda: _wrk(f"{url}/api/v1/validate?{route}", seconds))
             # With this header the same request passes through h11 and FastAPI, as every other kind does.
-            long_way = ["-H", "Content-Length: 0"]
+            long_way = ["-H", "Upgrade: none"]
             routed = if_installed(lambda: _wrk(f"{url}/api/v1/validate?{route}", seconds, *long_way))
             work_done = "HTTP requests for one route, 16 connections"
             yield Row(work_done, single, "the same through FastAPI", routed, 3, unit="/s")
