@@ -259,8 +259,9 @@ class Engine:
 
     def status_of(self, published: Published) -> Status:
         state = published.state
+        transports = {id: state.bindings.transport_of(source) for id, source in state.config.sources.items()}
         status = replace(
-            _with_transports(status_of(state, published.snapshot, self.context.clock), state),
+            status_of(state, published.snapshot, self.context.clock, transports),
             dropped_messages=published.dropped_messages,
             failovers=published.failovers,
             retiring_workers=tuple(self.context.workers.retiring(state.incarnations).values()),
@@ -526,8 +527,3 @@ def _first_published(
     state = derive(state, step._replace(updates=expiries_due(state, step.now)), work)
     snapshot = numbered_snapshot(state, sequence, clock)
     return Published(state, snapshot, (state.view,), work.used, incidents_of(state, clock))
-
-
-def _with_transports(status: Status, state: SupervisorState) -> Status:
-    used = {id: state.bindings.transport_of(source) for id, source in state.config.sources.items()}
-    return replace(status, sources={id: replace(s, transport=used[id]) for id, s in status.sources.items()})

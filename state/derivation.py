@@ -341,6 +341,8 @@ def _judged(
         if now < data.deadline:
             records = work.of(plus, data.records, source.held) if source.held.size else data.records
             records = records if rules.allow_empty else supplied(records)
+            if _same_tables(records, source.records):
+                records = source.records  # so that an unchanged source stays the same object
     trouble = _trouble(source, data, records, frozen, now)
     troubled_since = trouble and (since if source.troubled_since is None else source.troubled_since)
     judged = records, trouble, troubled_since, level_with, frozen

@@ -5,7 +5,7 @@ A supervisor and a reader of its store both report through this module, so they 
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rpki_supervisor.model.clock import Clock
@@ -20,7 +20,9 @@ from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.sources.source_state import SourceState
 
 
-def status_of(state: DataState, snapshot: Snapshot, clock: Clock) -> Status:
+def status_of(
+    state: DataState, snapshot: Snapshot, clock: Clock, transports: Mapping[str, str] | None = None
+) -> Status:
     """The counters that only a running supervisor has are left at 0."""
     selection = state.selection
     in_view = {member.source_id for group in selection.groups.values() for member in group.members}
@@ -38,7 +40,9 @@ def status_of(state: DataState, snapshot: Snapshot, clock: Clock) -> Status:
         deadline=snapshot.expires_at,
         groups={group.id: _group_status(group, state, clock) for group in state.rules.groups},
         sources={
-            source.id: _source_status(source, group.id, state, source.id in in_view, clock)
+            source.id: _source_status(
+                source, group.id, state, source.id in in_view, (transports or {}).get(source.id), clock
+            )
             for group in state.rules.groups
             for source in group.sources
         },
@@ -76,7 +80,7 @@ def _condition(source: SourceState, now: float) -> SourceCondition:
 
 
 def _source_status(
-    rules: SourceRules, group: str, state: DataState, in_view: bool, clock: Clock
+    rules: SourceRules, group: str, state: DataState, in_view: bool, transport: str | None, clock: Clock
 ) -> SourceStatus:
     source = state.sources[rules.id]
     usable = source.usable_data(state.time) is not None
@@ -90,6 +94,7 @@ def _source_status(
         activity=source.activity,
         problem=source.problem,
         in_view=in_view,
+        transport=transport,
         handover=source.inherited and usable,
         supplement=rules.supplement,
         counts=source.records.counts(),
