@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +122,8 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def audits(work: Workload) -> Iterator[Row]:
-    distinct = work.routes.unique()
+    # A made-up route keeps the max length of the VRP that it came from, which must not tell two apart.
+    distinct = replace(work.routes, max_length=work.routes.length).unique()
     codes = verdicts(work.vrps, distinct)
 
     def judge(counts: dict[str, int], rows: np.ndarray | slice) -> None:
