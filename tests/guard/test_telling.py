@@ -212,3 +212,15 @@ def test_a_store_of_format_1_is_migrated_whole(path, follow):
             assert db.execute("PRAGMA user_version").fetchone() == (2,)
     assert seen[0] == seen[1] and list(follow(clock=clock).snapshot().view.records) == seen[0][0]
     assert not list(path.parent.glob("*damaged*"))
+
+
+def test_a_store_of_format_2_is_read_with_its_hold(path, follow):
+    """The file is never made again: each later release has to read it as it is."""
+    shutil.copy(Path(__file__).parent.parent / "store/format-2.db", path)
+    clock = ManualClock(1_800_000_100)
+    reader = follow(clock=clock)
+    (incident,) = reader.get_status().incidents
+    assert (incident.key, incident.held, incident.ends_at) == (("loss", "cache"), 500, 1_800_003_600)
+    assert list(reader.snapshot().vrps) == [*table(2000), A] and len(reader.snapshot().aspas) == 1
+    clock.advance(3500)
+    assert list(reader.snapshot().vrps) == [*table(1500), A]
