@@ -16,6 +16,7 @@ from rpki_supervisor.model.tables.dataset import Dataset
 from rpki_supervisor.model.tables.vrp_counts import count_by_holders
 from rpki_supervisor.model.tables.vrp_table import VrpTable
 from rpki_supervisor.state.rules import LARGE_SET, GroupRules, Rules
+from rpki_supervisor.state.sources.guard import is_collapse
 from rpki_supervisor.state.sources.source_data import SourceData
 from rpki_supervisor.state.sources.source_state import SourceState, Trouble
 from rpki_supervisor.state.table_work import TableWork
@@ -213,7 +214,7 @@ def _remnant_problem(
         return None
     left = sum(voters[id].history.count for id in loaded)
     had = max((source.history.count for id, source in voters.items() if id not in loaded), default=0)
-    if not left < LARGE_SET <= had or left >= had / 2:
+    if left >= LARGE_SET or not is_collapse(left, had):
         return None
     return f"only {left:,} VRPs are left beside a source that had {had:,}; set partial = true to serve them"
 
